@@ -1,0 +1,127 @@
+//! Knows when every worker has passed a burst boundary, so that what was removed can be reused.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use crate::region::Region;
+
+const MAX_READERS: usize = 4096;
+const IDLE: u64 = 0;
+
+#[repr(C, align(128))]
+struct Slot {
+    /// The epoch in which the reader's burst began, or [`IDLE`].
+    since: AtomicU64,
+    taken: AtomicU32,
+}
+
+#[repr(C)]
+struct Shared {
+    epoch: AtomicU64,
+    slots_used: AtomicU32,
+    slots: [Slot; MAX_READERS],
+}
+
+/// The workers of one process, in memory that other writers of its maps can see.
+pub struct Domain {
+    region: Region,
+    /// What was unlinked, with the epoch after which it can be dropped.
+    deferred: Mutex<Vec<(u64, Box<dyn Send>)>>,
+}
+
+static LOCAL: OnceLock<Domain> = OnceLock::new();
+
+impl Domain {
+    /// This process's domain.
+    pub fn local() -> io::Result<&'static Self> {
+        if let Some(domain) = LOCAL.get() {
+            return Ok(domain);
+        }
+        let region = Region::create("uxdp-epochs", size_of::<Shared>() as u64)?;
+        Ok(LOCAL.get_or_init(|| Self { region, deferred: Mutex::default() }))
+    }
+
+    pub(crate) fn open(file: OwnedFd) -> io::Result<Self> {
+        let region = Region::open(file)?;
+        if region.len() != size_of::<Shared>() {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "not a table of uxdp's workers"));
+        }
+        Ok(Self { region, deferred: Mutex::default() })
+    }
+
+    /// The descriptor that another process needs to write this process's maps.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.region.fd()
+    }
+
+    fn shared(&self) -> &Shared {
+        // SAFETY: the region has this size, and any bytes are valid for a struct of atomics.
+        unsafe { self.region.base().cast().as_ref() }
+    }
+
+    /// Registers a worker.
+    pub fn reader(&'static self) -> io::Result<Reader> {
+        let shared = self.shared();
+        let index = shared.slots.iter().position(|slot| slot.taken.swap(1, Acquire) == 0);
+        let index =
+            index.ok_or_else(|| io::Error::other(format!("more than {MAX_READERS} runners at once")))?;
+        shared.slots_used.fetch_max(index as u32 + 1, SeqCst);
+        Ok(Reader { epoch: &shared.epoch, slot: &shared.slots[index] })
+    }
+
+    /// Starts a grace period, and returns its mark, which is never zero.
+    pub(crate) fn mark(&self) -> u64 {
+        self.shared().epoch.fetch_add(1, SeqCst) + 1
+    }
+
+    /// Whether every burst that began before `mark` has ended.
+    pub(crate) fn has_passed(&self, mark: u64) -> bool {
+        let shared = self.shared();
+        shared.slots.iter().take(shared.slots_used.load(SeqCst) as usize).all(|slot| {
+            let since = slot.since.load(SeqCst);
+            since == IDLE || since > mark
+        })
+    }
+
+    /// Drops `garbage` once no burst can refer to it.
+    pub fn defer_drop(&self, garbage: impl Send + 'static) {
+        self.deferred.lock().unwrap_or_else(PoisonError::into_inner).push((self.mark(), Box::new(garbage)));
+        self.collect();
+    }
+
+    /// Drops whatever has waited long enough.
+    pub fn collect(&self) {
+        let mut deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+        let ripe: Vec<_> = deferred.extract_if(.., |(mark, _)| self.has_passed(*mark)).collect();
+        // Dropping may defer more.
+        drop(deferred);
+        drop(ripe);
+    }
+}
+
+/// A worker's place in its [`Domain`].
+pub struct Reader {
+    epoch: &'static AtomicU64,
+    slot: &'static Slot,
+}
+
+impl Reader {
+    /// Runs `burst`. Nothing that it finds in a map is reused or unmapped before it returns.
+    #[inline]
+    pub fn protect<T>(&mut self, burst: impl FnOnce() -> T) -> T {
+        // A swap, because the announcement must be visible before the burst's first load.
+        self.slot.since.swap(self.epoch.load(Acquire) + 1, SeqCst);
+        let result = burst();
+        self.slot.since.store(IDLE, Release);
+        result
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.slot.since.store(IDLE, Release);
+        self.slot.taken.store(0, Release);
+    }
+}

@@ -1,0 +1,224 @@
+//! Where everything lies in a map's memory. Compiled lookups are built from these numbers.
+//!
+//! A map is one block: a [`Header`] page, then the parts that [`Layout`] locates by offset.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crate::{MapDef, MapKind, Storage, flags, hash::Seeds, pool::PoolState, possible_cpus};
+
+/// The first bytes of every map.
+pub const MAGIC: [u8; 8] = *b"uxdp-map";
+/// The version of everything in this module. It changes whenever a byte changes its meaning.
+pub const VERSION: u32 = 1;
+/// Where an array's values, a table's buckets or a ring's bytes start.
+pub const DATA: u64 = 4096;
+
+/// Slots in a [`Bucket`].
+pub const LANES: usize = 7;
+/// Where an entry's key starts. Its value follows, aligned to 8 bytes.
+pub const ENTRY_KEY: u64 = size_of::<EntryMeta>() as u64;
+/// [`EntryMeta::used`] after a lookup.
+pub const REFERENCED: u8 = 0xff;
+
+/// The stored size of a slot: up to 8 bytes that a program may read, then [`SLOT_TARGET`].
+pub const SLOT_SIZE: u64 = 16;
+/// Where a slot has the address of its inner map or program. Zero means an empty slot.
+pub const SLOT_TARGET: u64 = 8;
+
+/// A trie cell that holds the index of a node of [`NODE_CELLS`] cells.
+pub const CELL_NODE: u32 = 1 << 31;
+/// A trie cell that holds the only longer prefix below it, which a lookup must still compare.
+pub const CELL_TAIL: u32 = 1 << 30;
+/// The index in a trie cell. Zero means no match.
+pub const CELL_INDEX: u32 = CELL_TAIL - 1;
+/// Key bits that one node decides.
+pub const NODE_BITS: u32 = 4;
+/// Cells in a node: one cache line.
+pub const NODE_CELLS: usize = 1 << NODE_BITS;
+
+/// The bytes that a perf event array buffers for its reader.
+pub const PERF_RING_SIZE: u64 = 4 << 20;
+
+/// Half a cache line of a hash table, compared as one vector.
+///
+/// A slot is zero (empty), an entry's index (claimed by a writer, unseen by readers), or an index
+/// under a tag of hash bits, which is never zero (live).
+#[repr(C, align(32))]
+pub struct Bucket {
+    /// The slots.
+    pub slots: [AtomicU32; LANES],
+    /// How many entries passed this bucket to settle in a later one.
+    pub overflow: AtomicU32,
+}
+
+/// What precedes the key in a table's entry.
+#[repr(C)]
+pub struct EntryMeta {
+    /// The home bucket of a live entry, or the next entry in a free list.
+    pub(crate) link: AtomicU32,
+    /// Changes on reuse, for readers whom no epoch protects.
+    pub(crate) version: AtomicU16,
+    pub(crate) live: AtomicU8,
+    /// [`REFERENCED`], or the tick at which an LRU entry was last known to be used.
+    pub used: AtomicU8,
+}
+
+/// A map's geometry, a function of its definition and the number of CPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Layout {
+    /// The number of buckets, less one.
+    pub bucket_mask: u32,
+    /// The bits of a slot that index an entry.
+    pub index_mask: u32,
+    /// Where entry 0, which is never used, starts.
+    pub entries: u64,
+    /// Bytes from one entry, or array element, to the next.
+    pub stride: u64,
+    /// Where the value lies in an entry.
+    pub value: u64,
+    /// Where CPU 0's values start. Each CPU has a plane of its own, so none share a cache line.
+    pub planes: u64,
+    /// Bytes from one CPU's plane to the next.
+    pub plane_size: u64,
+    /// Bytes from one value in a plane to the next.
+    pub plane_stride: u64,
+    /// Where a trie's root cells start.
+    pub root: u64,
+    /// Where a trie's nodes start.
+    pub nodes: u64,
+    /// Where an entry of a trie has the cell that applies when its own prefix does not match.
+    pub fallback: u64,
+    /// Key bits that a trie's root decides.
+    pub root_bits: u32,
+    /// Planes: the number of possible CPUs, or one.
+    pub cpus: u32,
+    /// Entries, with the spare ones.
+    pub(crate) capacity: u32,
+    pub(crate) node_capacity: u32,
+    pub(crate) node_links: u64,
+    /// The bytes of a ring, or the bits of a bloom filter.
+    pub(crate) span: u64,
+    /// The size of the whole map.
+    pub size: u64,
+}
+
+/// The first page of a map.
+#[repr(C)]
+pub struct Header {
+    pub(crate) magic: [u8; 8],
+    pub(crate) version: u32,
+    pub(crate) id: u32,
+    /// The definition.
+    pub def: MapDef,
+    /// The hash function's secret.
+    pub seeds: Seeds,
+    /// The geometry.
+    pub layout: Layout,
+    pub(crate) state: State,
+}
+
+/// What writers change, kept off the cache lines that every lookup reads.
+#[repr(C, align(128))]
+pub(crate) struct State {
+    pub entries: PoolState,
+    pub count: AtomicU32,
+    pub clock_hand: AtomicU32,
+    pub insertions: AtomicU32,
+    pub frozen: AtomicU32,
+    pub lock: AtomicU32,
+    pub consumers: AtomicU32,
+    pub nodes: PoolState,
+    pub produced: AtomicU64,
+    pub lost: AtomicU64,
+    /// One bit for each prefix length that a trie has ever held.
+    pub lengths: [AtomicU64; 33],
+    /// The prefix that a trie's writer is changing, so that the next can finish the job.
+    pub pending: [AtomicU8; 260],
+    pub consumed: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Header>() as u64 <= DATA);
+
+impl Layout {
+    /// The geometry of a valid definition.
+    pub fn of(def: &MapDef) -> Self {
+        let cpus = if def.kind.is_per_cpu() { possible_cpus() } else { 1 };
+        let mut layout = Self { cpus, size: DATA, ..Self::default() };
+        let entries = u64::from(def.max_entries);
+        let value =
+            if def.kind.has_slots() { SLOT_SIZE } else { u64::from(def.value_size).next_multiple_of(8) };
+        match def.kind.storage() {
+            Storage::Array => {
+                let packs = def.value_size <= 4 && value == 8 && def.flags & flags::MMAPABLE == 0;
+                layout.stride = if packs { 4 } else { value };
+                layout.add_planes(layout.stride, entries);
+            }
+            Storage::Table if def.kind.is_per_cpu() => {
+                layout.add_table(def, 0);
+                layout.add_planes(value, layout.capacity.into());
+            }
+            Storage::Table => layout.add_table(def, value),
+            Storage::Trie => layout.add_trie(def, value),
+            Storage::Queue => {
+                layout.stride = value;
+                layout.add((entries + 1) * value);
+            }
+            Storage::Ring => {
+                layout.span = if def.kind == MapKind::RingBuf { entries } else { PERF_RING_SIZE };
+                // A record that wraps runs on past the end instead.
+                layout.add(2 * layout.span);
+            }
+            Storage::Bloom => {
+                layout.span = crate::bloom::bits(def);
+                layout.add(layout.span / 8);
+            }
+        }
+        layout
+    }
+
+    fn add(&mut self, bytes: u64) -> u64 {
+        let start = self.size;
+        self.size = start.saturating_add(bytes).min(1 << 62).next_multiple_of(DATA);
+        start
+    }
+
+    fn add_planes(&mut self, stride: u64, count: u64) {
+        self.plane_stride = stride;
+        self.plane_size = (stride * count).next_multiple_of(128);
+        self.planes = self.add(self.plane_size.saturating_mul(self.cpus.into()));
+    }
+
+    fn add_table(&mut self, def: &MapDef, value: u64) {
+        // At three entries a bucket, one bucket in eighty overflows.
+        let buckets = def.max_entries.div_ceil(3).max(2).next_power_of_two();
+        self.bucket_mask = buckets - 1;
+        self.add(u64::from(buckets) * size_of::<Bucket>() as u64);
+
+        self.value = ENTRY_KEY + u64::from(def.key_size).next_multiple_of(8);
+        let size = self.value + value;
+        self.stride = if size <= 64 { size.next_power_of_two() } else { size };
+        // Spare entries hold what was removed until no worker can see it.
+        let spare = ((16 << 20) / self.stride).clamp(16, 8192) as u32;
+        self.capacity = 1 + def.max_entries + def.max_entries / 16 + spare;
+        self.index_mask = self.capacity.next_power_of_two().max(1 << 16) - 1;
+        self.entries = self.add(u64::from(self.capacity) * self.stride);
+    }
+
+    fn add_trie(&mut self, def: &MapDef, value: u64) {
+        // After the value: the fallback cell, then the key's bytes as they were given.
+        self.add_table(def, value + u64::from(def.key_size).next_multiple_of(8));
+        self.fallback = self.value + value;
+        let key_bits = (def.key_size - 4) * 8;
+        self.root_bits = key_bits.min(match def.max_entries {
+            ..=256 => 8,
+            65_537.. if key_bits <= 32 => 24,
+            _ => 16,
+        });
+        self.root = self.add(4 << self.root_bits);
+        let levels = u64::from((key_bits - self.root_bits) / NODE_BITS);
+        self.node_capacity = (levels * (u64::from(def.max_entries) + 256) + 1).min(1 << 28) as u32;
+        self.nodes = self.add(u64::from(self.node_capacity) * 4 * NODE_CELLS as u64);
+        self.node_links = self.add(u64::from(self.node_capacity) * 4);
+    }
+}

@@ -1,0 +1,424 @@
+//! The control plane's handle: the element operations of `bpf(2)`, on copies.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::hash::Seeds;
+use crate::layout::{DATA, Header, Layout, MAGIC, SLOT_SIZE, VERSION};
+use crate::lock::Caller;
+use crate::raw::slot_target;
+use crate::region::Region;
+use crate::table::Table;
+use crate::trie::Trie;
+use crate::value::{Value, copy_words};
+use crate::{DefError, Domain, ENOTSUPP, Errno, MapDef, MapKind, RawMap, Record, Result, Storage, Target};
+use crate::{array, bloom, flags, queue};
+
+/// The most address space that one map may reserve.
+const MAX_SIZE: u64 = 1 << 40;
+
+/// Why a map could not be made or opened.
+#[derive(Debug, thiserror::Error)]
+pub enum CreateError {
+    /// The kernel would refuse the definition.
+    #[error(transparent)]
+    Def(#[from] DefError),
+    /// The memory is not a map of this layout version.
+    #[error("not a uxdp map of layout version {VERSION}")]
+    Foreign,
+    /// The system refused.
+    #[error("cannot reserve its memory: {0}")]
+    Memory(#[from] io::Error),
+}
+
+/// An owned, cloneable map.
+#[derive(Clone)]
+pub struct Map(Arc<Shared>);
+
+struct Shared {
+    region: Region,
+    /// The workers that read the map.
+    domain: Workers,
+    template: Option<MapDef>,
+    targets: Mutex<HashMap<Box<[u8]>, Target>>,
+    consumer: Mutex<()>,
+}
+
+enum Workers {
+    Local(&'static Domain),
+    Remote(Domain),
+}
+
+impl Map {
+    /// A new map. `template` is the shape of the inner maps, for a map of maps.
+    pub fn create(def: MapDef, template: Option<MapDef>) -> std::result::Result<Self, CreateError> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        def.validate()?;
+        match template {
+            Some(inner)
+                if def.kind.holds_maps() && !inner.kind.holds_maps() && inner.kind != MapKind::ProgArray =>
+            {
+                inner.validate()?
+            }
+            None if !def.kind.holds_maps() => {}
+            _ => Err(DefError(
+                "a map of maps needs an inner map's definition, and nests one level deep".into(),
+            ))?,
+        }
+        let layout = Layout::of(&def);
+        if layout.size > MAX_SIZE {
+            Err(DefError(format!("{} bytes are more than the 1 TiB that a map may take", layout.size)))?;
+        }
+        let region = Region::create("uxdp-map", layout.size)?;
+        let seeds = Seeds::random()?;
+        // SAFETY: the region is new, zeroed and larger than a header, whose state starts as zeros.
+        unsafe {
+            let state = std::mem::zeroed();
+            let id = NEXT_ID.fetch_add(1, Relaxed);
+            region.base().cast().write(Header {
+                magic: MAGIC,
+                version: VERSION,
+                id,
+                def,
+                seeds,
+                layout,
+                state,
+            });
+        }
+        Ok(Self::with(region, Workers::Local(Domain::local()?), template))
+    }
+
+    /// Opens another process's map from [`Self::fd`] and [`Domain::fd`].
+    ///
+    /// # Safety
+    /// Whoever else can write the memory must keep to this crate's protocols.
+    pub unsafe fn open(map: OwnedFd, domain: OwnedFd) -> std::result::Result<Self, CreateError> {
+        let region = Region::open(map)?;
+        let header = region.base().cast::<Header>().as_ptr();
+        // SAFETY: the size is checked first, and the kind before it is read as an enum.
+        let sound = region.len() as u64 >= DATA
+            && unsafe {
+                (*header).magic == MAGIC
+                    && (*header).version == VERSION
+                    && MapKind::from_number((&raw const (*header).def.kind).cast::<u32>().read()).is_some()
+                    && (*header).def.validate().is_ok()
+                    && (*header).layout == Layout::of(&(*header).def)
+                    && (*header).layout.size == region.len() as u64
+            };
+        sound.then_some(()).ok_or(CreateError::Foreign)?;
+        Ok(Self::with(region, Workers::Remote(Domain::open(domain)?), None))
+    }
+
+    fn with(region: Region, domain: Workers, template: Option<MapDef>) -> Self {
+        Self(Arc::new(Shared {
+            region,
+            domain,
+            template,
+            targets: Mutex::default(),
+            consumer: Mutex::default(),
+        }))
+    }
+
+    /// The map as programs hold it.
+    pub fn raw(&self) -> RawMap<'_> {
+        // SAFETY: the region starts with a header, and lives as long as `self`.
+        unsafe { RawMap::from_address(self.0.region.base().as_ptr() as usize) }
+    }
+
+    /// The definition.
+    pub fn def(&self) -> &MapDef {
+        self.raw().def()
+    }
+
+    /// The shape of the inner maps.
+    pub fn template(&self) -> Option<&MapDef> {
+        self.0.template.as_ref()
+    }
+
+    /// A number that no other map of the owning process has.
+    pub fn id(&self) -> u32 {
+        self.raw().header().id
+    }
+
+    /// The map's memory, for [`Self::open`].
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.region.fd()
+    }
+
+    pub(crate) fn domain(&self) -> &Domain {
+        match &self.0.domain {
+            Workers::Local(domain) => domain,
+            Workers::Remote(domain) => domain,
+        }
+    }
+
+    /// Whether this process made the map.
+    pub fn is_owner(&self) -> bool {
+        matches!(self.0.domain, Workers::Local(_))
+    }
+
+    pub(crate) fn targets(&self) -> MutexGuard<'_, HashMap<Box<[u8]>, Target>> {
+        self.0.targets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// How many entries a hash map, trie, queue or stack holds.
+    pub fn count(&self) -> Option<u32> {
+        match self.def().kind.storage() {
+            Storage::Table | Storage::Trie => Some(self.raw().state().count.load(Relaxed)),
+            Storage::Queue => Some(queue::len(self.raw())),
+            _ => None,
+        }
+    }
+
+    /// The bytes of memory in use.
+    pub fn resident(&self) -> u64 {
+        self.0.region.resident()
+    }
+
+    /// Moves the well-filled parts of this map and its inner maps to huge pages, where the kernel has any.
+    pub fn use_huge_pages(&self) {
+        self.0.region.use_huge_pages();
+        self.inner_maps().iter().for_each(Self::use_huge_pages);
+    }
+
+    /// Refuses the control plane's writes from now on.
+    pub fn freeze(&self) -> Result<()> {
+        if self.def().has_special_fields() {
+            return Err(ENOTSUPP);
+        }
+        if self.raw().state().frozen.swap(1, SeqCst) == 0 { Ok(()) } else { Err(Errno::PERM) }
+    }
+
+    /// Whether [`Self::freeze`] was called.
+    pub fn is_frozen(&self) -> bool {
+        self.raw().state().frozen.load(SeqCst) != 0
+    }
+
+    /// The size of a value for the control plane: for a per-CPU map, each CPU's, padded to 8 bytes.
+    pub fn value_len(&self) -> usize {
+        let size = self.def().value_size as usize;
+        if self.def().kind.is_per_cpu() {
+            size.next_multiple_of(8) * self.raw().layout().cpus as usize
+        } else {
+            size
+        }
+    }
+
+    fn check(&self, key: &[u8], forbidden: bool) -> Result<()> {
+        if forbidden {
+            return Err(Errno::PERM);
+        }
+        if key.len() == self.def().key_size as usize { Ok(()) } else { Err(Errno::INVAL) }
+    }
+
+    pub(crate) fn check_write(&self, key: &[u8]) -> Result<()> {
+        self.check(key, self.is_frozen() || self.def().flags & flags::RDONLY != 0)
+    }
+
+    fn check_read(&self, key: &[u8], value_len: usize, lookup_flags: u64) -> Result<()> {
+        self.check(key, self.def().flags & flags::WRONLY != 0)?;
+        let allowed = if self.def().lock_offset == MapDef::ABSENT { 0 } else { flags::LOCK };
+        if value_len == self.value_len() && lookup_flags & !allowed == 0 { Ok(()) } else { Err(Errno::INVAL) }
+    }
+
+    /// Copies a value out, unless it is an empty slot.
+    fn read(&self, value: Value<'_>, into: &mut [u8], lookup_flags: u64) -> bool {
+        if !self.def().kind.has_slots() {
+            value.read(into, lookup_flags);
+            return true;
+        }
+        let (occupied, mut slot) = (slot_target(value).load(Acquire) != 0, [0; SLOT_SIZE as usize]);
+        value.read(&mut slot, 0);
+        into.copy_from_slice(&slot[..into.len()]);
+        occupied
+    }
+
+    /// `BPF_MAP_LOOKUP_ELEM`. It does not count as a use of an LRU entry.
+    pub fn lookup(&self, key: &[u8], value: &mut [u8], lookup_flags: u64) -> Result<()> {
+        self.check_read(key, value.len(), lookup_flags)?;
+        let (raw, table) = (self.raw(), Table(self.raw()));
+        let mut read = |found| self.read(found, value, lookup_flags);
+        let found = match self.def().kind.storage() {
+            Storage::Array => array::value(raw, array::index(key)).map(read),
+            Storage::Table => table.read(key, |index| read(table.value(index))).map(|(_, found)| found),
+            Storage::Trie => Trie(raw).read_longest(key, |index| read(table.value(index))),
+            Storage::Queue => return queue::take(raw, value, false, Caller::ControlPlane),
+            Storage::Bloom => return bloom::test(raw, value),
+            Storage::Ring => return Err(ENOTSUPP),
+        };
+        if found == Some(true) { Ok(()) } else { Err(Errno::NOENT) }
+    }
+
+    /// `BPF_MAP_UPDATE_ELEM`.
+    pub fn update(&self, key: &[u8], value: &[u8], update_flags: u64) -> Result<()> {
+        self.check_write(key)?;
+        let (def, kind) = (self.def(), self.def().kind);
+        if value.len() != self.value_len()
+            || (update_flags & flags::LOCK != 0 && def.lock_offset == MapDef::ABSENT)
+        {
+            return Err(Errno::INVAL);
+        }
+        match kind.storage() {
+            _ if kind.holds_destinations() => self.set_destination(key, value, update_flags),
+            _ if kind.has_slots() => Err(Errno::BADF),
+            Storage::Queue | Storage::Bloom => self.raw().push_as(value, update_flags, Caller::ControlPlane),
+            Storage::Ring => Err(ENOTSUPP),
+            _ => self.raw().store(key, value, update_flags, Caller::ControlPlane, self.domain()),
+        }
+    }
+
+    /// Writes part of an array's first value: one variable of global data.
+    pub fn write_part(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_write(&[0; 4])?;
+        let fits =
+            self.def().kind == MapKind::Array && offset.saturating_add(bytes.len()) <= self.value_len();
+        let value = array::value(self.raw(), 0).filter(|_| fits).ok_or(Errno::INVAL)?;
+        // SAFETY: the bytes lie inside the value.
+        unsafe { copy_words(bytes.as_ptr(), value.on(0).add(offset), bytes.len()) };
+        Ok(())
+    }
+
+    /// `BPF_MAP_DELETE_ELEM`.
+    pub fn delete(&self, key: &[u8]) -> Result<()> {
+        self.check_write(key)?;
+        match self.def().kind {
+            kind if kind.has_slots() => self.clear_slot(key),
+            MapKind::BloomFilter => Err(Errno::OPNOTSUPP),
+            MapKind::RingBuf | MapKind::PerfEventArray => Err(ENOTSUPP),
+            _ => self.raw().remove(key, Caller::ControlPlane, self.domain()),
+        }
+    }
+
+    /// `BPF_MAP_LOOKUP_AND_DELETE_ELEM`.
+    pub fn take(&self, key: &[u8], value: &mut [u8], lookup_flags: u64) -> Result<()> {
+        self.check_write(key)?;
+        self.check_read(key, value.len(), lookup_flags)?;
+        let table = Table(self.raw());
+        match self.def().kind.storage() {
+            Storage::Queue => queue::take(self.raw(), value, true, Caller::ControlPlane),
+            Storage::Table if !self.def().kind.has_slots() => loop {
+                let read = table.read(key, |index| table.value(index).read(value, lookup_flags));
+                if table.remove(read.ok_or(Errno::NOENT)?.0) {
+                    return Ok(());
+                }
+            },
+            _ => Err(ENOTSUPP),
+        }
+    }
+
+    /// `BPF_MAP_GET_NEXT_KEY`. After a key that is not in the map comes the first.
+    pub fn next_key(&self, key: Option<&[u8]>, next: &mut [u8]) -> Result<()> {
+        self.check_read(next, self.value_len(), 0)?;
+        key.map_or(Ok(()), |key| self.check(key, false))?;
+        let table = Table(self.raw());
+        let found = match self.def().kind.storage() {
+            Storage::Array => {
+                let last = self.def().max_entries - 1;
+                let index = key.map(array::index).filter(|index| *index <= last).map_or(0, |index| index + 1);
+                next.copy_from_slice(&index.to_ne_bytes());
+                return if index <= last { Ok(()) } else { Err(Errno::NOENT) };
+            }
+            Storage::Table => key.and_then(|key| table.find(key, table.probe(key))),
+            Storage::Trie => key.and_then(|key| Trie(self.raw()).position(key)),
+            Storage::Queue => return Err(Errno::INVAL),
+            Storage::Bloom => return Err(Errno::OPNOTSUPP),
+            Storage::Ring => return Err(ENOTSUPP),
+        };
+        let from = found.map_or(0, |found| u64::from(found.bucket) * 8 + found.lane as u64 + 1);
+        self.read_from(from, next, None).map(drop).ok_or(Errno::NOENT)
+    }
+
+    /// Copies out the first entry of a table from `position` on, and returns where it was.
+    fn read_from(&self, mut position: u64, key: &mut [u8], mut value: Option<&mut [u8]>) -> Option<u64> {
+        let table = Table(self.raw());
+        loop {
+            position = table.next_live(position, |offset| self.0.region.next_data(offset))?.0;
+            let slot = table.slot_at(position)?;
+            let word = slot.load(SeqCst);
+            let copy = |index| {
+                // SAFETY: the entry and the slice both have a whole key, and a trie's entry has
+                // the key's bytes a second time.
+                unsafe {
+                    copy_words(table.key(index), key.as_mut_ptr(), key.len());
+                    if self.def().kind == MapKind::LpmTrie {
+                        copy_words(Trie(self.raw()).given_bytes(index), key[4..].as_mut_ptr(), key.len() - 4);
+                    }
+                }
+                value.as_deref_mut().map(|value| self.read(table.value(index), value, 0))
+            };
+            if word > self.raw().layout().index_mask && table.read_slot(slot, word, copy).is_some() {
+                return Some(position);
+            }
+        }
+    }
+
+    /// Calls `visit` with each key and value, whatever the handle's access flags. It leaves out
+    /// empty slots and array elements that are all zero. A queue's elements come oldest first.
+    pub fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
+        let (mut key, mut value) = (vec![0; self.def().key_size as usize], vec![0; self.value_len()]);
+        match self.def().kind.storage() {
+            Storage::Array => {
+                for index in self.touched_indices() {
+                    let present =
+                        array::value(self.raw(), index).is_some_and(|found| self.read(found, &mut value, 0));
+                    if present && (self.def().kind.has_slots() || value.iter().any(|byte| *byte != 0)) {
+                        visit(&index.to_ne_bytes(), &value);
+                    }
+                }
+            }
+            Storage::Table | Storage::Trie => {
+                let mut from = 0;
+                while let Some(position) = self.read_from(from, &mut key, Some(&mut value)) {
+                    visit(&key, &value);
+                    from = position + 1;
+                }
+            }
+            Storage::Queue => {
+                queue::elements(self.raw()).iter().flatten().for_each(|value| visit(&[], value))
+            }
+            Storage::Ring | Storage::Bloom => {}
+        }
+    }
+
+    /// The indices of an array that lie in touched memory on any CPU, in order.
+    fn touched_indices(&self) -> impl Iterator<Item = u32> {
+        let layout = self.raw().layout();
+        let mut spans: Vec<(u64, u64)> = (0..u64::from(layout.cpus))
+            .map(|cpu| layout.planes + cpu * layout.plane_size)
+            .flat_map(|plane| {
+                let extents =
+                    self.0.region.extents(plane..plane + u64::from(self.def().max_entries) * layout.stride);
+                extents.map(move |bytes| {
+                    ((bytes.start - plane) / layout.stride, (bytes.end - plane).div_ceil(layout.stride))
+                })
+            })
+            .collect();
+        spans.sort_unstable();
+        let mut done = 0;
+        spans.into_iter().flat_map(move |(start, end)| {
+            let fresh = start.max(done) as u32..end as u32;
+            done = done.max(end);
+            fresh
+        })
+    }
+
+    /// Counts a consumer of events in or out. Without one, a perf event array refuses output.
+    pub fn count_consumer(&self, attached: bool) {
+        self.raw().state().consumers.fetch_add(if attached { 1 } else { u32::MAX }, Relaxed);
+    }
+
+    /// Takes the oldest event of a ring buffer or perf event array that this process owns.
+    pub fn next_record(&self) -> Option<Record> {
+        let _only_consumer = self.0.consumer.lock().unwrap_or_else(PoisonError::into_inner);
+        self.raw().ring().filter(|_| self.is_owner())?.consume()
+    }
+}
+
+impl std::fmt::Debug for Map {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Map").field("id", &self.id()).field("def", self.def()).finish()
+    }
+}
