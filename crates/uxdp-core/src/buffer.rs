@@ -1,0 +1,182 @@
+//! A burst that owns its memory, laid out as in the kernel's test run.
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::{
+    BURST, Burst, FRAGMENT_SIZE, Fragment, Fragments, Frame, HEADROOM, MAX_FRAGMENTS, MAX_LINEAR, MIN_FRAME,
+};
+
+/// A page and a line, so that the frames' first lines fall into different cache sets.
+const STRIDE: usize = 4096 + 64;
+const START: usize = 256;
+const FRAGMENT_AREA: usize = MAX_FRAGMENTS * FRAGMENT_SIZE;
+
+/// A cache line of a stored frame.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [u8; 64]);
+
+/// Why a frame cannot be given to a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Misfit {
+    /// It is shorter than an Ethernet header.
+    #[error("the frame is shorter than an Ethernet header")]
+    TooShort,
+    /// It has more than 3,520 bytes, or 73,152 with fragments.
+    #[error("the frame is too large")]
+    TooLarge,
+    /// The burst already has 64 frames.
+    #[error("the burst is full")]
+    Full,
+}
+
+impl Misfit {
+    #[doc(hidden)]
+    pub fn check(len: usize, fragments: bool) -> Result<(), Self> {
+        match len {
+            ..MIN_FRAME => Err(Self::TooShort),
+            _ if len > MAX_LINEAR + if fragments { FRAGMENT_AREA } else { 0 } => Err(Self::TooLarge),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Memory for one [`Burst`], filled by copying. Each frame has 216 zero bytes of headroom and can
+/// grow to 3,520 bytes.
+pub struct BurstBuffer {
+    memory: MmapRaw,
+    frames: Box<[Frame; BURST]>,
+    /// One list for each frame, or none if fragments are not allowed.
+    fragments: Vec<Fragments>,
+    len: usize,
+}
+
+// SAFETY: the pointers lead only into memory that the buffer owns.
+unsafe impl Send for BurstBuffer {}
+
+impl Default for BurstBuffer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl BurstBuffer {
+    /// An empty buffer for frames of up to 3,520 bytes.
+    pub fn new() -> Self {
+        Self::allocate(0)
+    }
+
+    /// An empty buffer that splits larger frames into fragments, for `xdp.frags` programs.
+    pub fn with_fragments() -> Self {
+        Self::allocate(BURST)
+    }
+
+    fn allocate(lists: usize) -> Self {
+        let size = BURST * STRIDE + lists * FRAGMENT_AREA;
+        let memory = MmapRaw::from(MmapMut::map_anon(size).expect("out of memory for a burst"));
+        let mut frames = Box::new([Frame::EMPTY; BURST]);
+        for (index, frame) in frames.iter_mut().enumerate() {
+            frame.describe(memory.as_mut_ptr().wrapping_add(index * STRIDE + START), 0, MAX_LINEAR);
+        }
+        let none = Fragment { data: std::ptr::null_mut(), len: 0, room: 0 };
+        let fragments = (0..lists).map(|_| Fragments { count: 0, list: [none; MAX_FRAGMENTS] }).collect();
+        Self { memory, frames, fragments, len: 0 }
+    }
+
+    /// Whether frames may have fragments.
+    pub fn takes_fragments(&self) -> bool {
+        !self.fragments.is_empty()
+    }
+
+    /// Whether there is no room for another frame.
+    pub fn is_full(&self) -> bool {
+        self.len == BURST
+    }
+
+    /// Removes every frame.
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    /// The frames.
+    #[inline]
+    pub fn burst(&mut self) -> &mut Burst {
+        // SAFETY: each frame describes its own part of the buffer's memory.
+        unsafe { Burst::from_frames(&mut self.frames[..self.len]) }
+    }
+
+    /// Adds a copy of a frame.
+    pub fn push(&mut self, bytes: &[u8]) -> Result<(), Misfit> {
+        Misfit::check(bytes.len(), self.takes_fragments())?;
+        let frame = self.frames.get_mut(self.len).ok_or(Misfit::Full)?;
+        let (linear, rest) = bytes.split_at(bytes.len().min(MAX_LINEAR));
+        // SAFETY: a frame has room for this much.
+        unsafe { reset(frame, linear.len()).copy_from_nonoverlapping(linear.as_ptr(), linear.len()) };
+        frame.fragments = std::ptr::null_mut();
+        if !rest.is_empty() {
+            let list = &mut self.fragments[self.len];
+            let area = self.memory.as_mut_ptr().wrapping_add(BURST * STRIDE + self.len * FRAGMENT_AREA);
+            // SAFETY: the size was checked against the area's.
+            unsafe { area.copy_from_nonoverlapping(rest.as_ptr(), rest.len()) };
+            for (index, part) in rest.chunks(FRAGMENT_SIZE).enumerate() {
+                list.list[index] = Fragment {
+                    data: area.wrapping_add(index * FRAGMENT_SIZE),
+                    len: part.len() as u32,
+                    room: FRAGMENT_SIZE as u32,
+                };
+                list.count = index + 1;
+            }
+            frame.fragments = list;
+        }
+        self.len += 1;
+        Ok(())
+    }
+
+    /// Replaces the frames with the first of `lengths`, which lie in `lines` one after another,
+    /// each padded to whole lines. Returns how many frames and lines it took.
+    #[doc(hidden)]
+    #[inline]
+    pub fn refill(&mut self, lengths: &[u32], mut lines: &[Line]) -> (usize, usize) {
+        let (lengths, available) = (&lengths[..lengths.len().min(BURST)], lines.len());
+        let mut next = |len: u32| {
+            lines.split_off(..(len as usize).div_ceil(size_of::<Line>())).expect("a frame for each length")
+        };
+        if self.takes_fragments() {
+            self.clear();
+            lengths.iter().for_each(|len| _ = self.push(&bytemuck::cast_slice(next(*len))[..*len as usize]));
+        } else {
+            for (frame, len) in self.frames.iter_mut().zip(lengths) {
+                assert!((MIN_FRAME..=MAX_LINEAR).contains(&(*len as usize)));
+                let (source, target) = (next(*len), reset(frame, *len as usize).cast::<Line>());
+                // SAFETY: a frame starts on a line, and its room is a whole number of lines.
+                unsafe {
+                    target.write(source[0]);
+                    if source.len() > 1 {
+                        target.add(1).copy_from_nonoverlapping(source.as_ptr().add(1), source.len() - 1);
+                    }
+                }
+            }
+            self.len = lengths.len();
+        }
+        (lengths.len(), available - lines.len())
+    }
+}
+
+/// Makes a frame as new, with `len` bytes, and returns where they go.
+#[inline]
+fn reset(frame: &mut Frame, len: usize) -> *mut u8 {
+    let data = frame.floor.wrapping_add(HEADROOM);
+    if frame.lowest != data {
+        // SAFETY: `START` bytes before the frame are its own.
+        unsafe {
+            data.cast::<[u8; 32]>().sub(1).write([0; 32]);
+            if frame.lowest < data.sub(32) {
+                data.sub(START).write_bytes(0, START);
+            }
+        }
+        frame.lowest = data;
+    }
+    (frame.data, frame.meta, frame.end) = (data, data, data.wrapping_add(len));
+    data
+}

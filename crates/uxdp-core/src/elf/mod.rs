@@ -1,0 +1,145 @@
+//! An ELF object: its programs, maps and global variables.
+
+mod externs;
+mod link;
+mod maps;
+mod read;
+mod sections;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::btf::{Btf, Ext, Kind, TypeId};
+use crate::{Flavour, LoadError, MapSpec};
+pub use externs::kernel_config;
+use read::{Elf, Place};
+
+/// The largest object file.
+pub const MAX_OBJECT_SIZE: usize = 256 << 20;
+
+/// A variable in `.data`, `.bss` or `.rodata`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Global {
+    pub name: String,
+    pub map: usize,
+    pub offset: usize,
+    pub size: usize,
+    pub type_id: TypeId,
+}
+
+/// A program or map that the object has and uxdp leaves alone.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Skipped {
+    pub name: String,
+    pub reason: String,
+}
+
+/// A parsed object. Parsing needs neither privileges nor a kernel.
+#[derive(Clone, Debug)]
+pub struct ObjectFile {
+    elf: Elf,
+    ext: Ext,
+    /// The XDP programs, by name.
+    programs: Vec<(String, Place, Flavour)>,
+    /// Which map is defined where. An error indexes `skipped_maps`.
+    map_places: BTreeMap<Place, Result<usize, usize>>,
+    /// Where each `__kconfig` variable lies in its map, or why it has no value.
+    config: BTreeMap<String, Result<(usize, u32), String>>,
+    /// The object's types.
+    pub btf: Option<Arc<Btf>>,
+    /// The maps, global data included.
+    pub maps: Vec<MapSpec>,
+    /// The global variables.
+    pub globals: Vec<Global>,
+    /// Programs that are not XDP.
+    pub skipped_programs: Vec<Skipped>,
+    /// Maps that uxdp cannot provide. They matter only to a program that uses them.
+    pub skipped_maps: Vec<Skipped>,
+}
+
+impl ObjectFile {
+    /// Parses an object's bytes.
+    pub fn parse(bytes: &[u8]) -> Result<Self, LoadError> {
+        let elf = Elf::parse(bytes)?;
+        let btf = elf
+            .section(".BTF")
+            .map(|section| Btf::parse(&section.data))
+            .transpose()?
+            .map(|btf| complete(btf, &elf));
+        let ext = btf
+            .as_ref()
+            .zip(elf.section(".BTF.ext"))
+            .map(|(btf, section)| Ext::parse(&section.data, btf))
+            .transpose()?;
+        let mut object = Self {
+            elf,
+            ext: ext.unwrap_or_default(),
+            programs: Vec::new(),
+            map_places: BTreeMap::new(),
+            config: BTreeMap::new(),
+            btf: btf.map(Arc::new),
+            maps: Vec::new(),
+            globals: Vec::new(),
+            skipped_programs: Vec::new(),
+            skipped_maps: Vec::new(),
+        };
+        object.find_programs();
+        object.find_maps()?;
+        object.find_config();
+        Ok(object)
+    }
+
+    /// The names of the XDP programs, in the object's order.
+    pub fn programs(&self) -> impl Iterator<Item = &str> {
+        self.programs.iter().map(|(name, ..)| name.as_str())
+    }
+
+    /// Where and on what an XDP program expects to run.
+    pub fn flavour(&self, program: &str) -> Option<Flavour> {
+        self.programs.iter().find(|(name, ..)| name == program).map(|(.., flavour)| *flavour)
+    }
+
+    /// Sets a global variable's initial bytes, of which there must be as many as it has.
+    pub fn set_global(&mut self, global: &Global, bytes: &[u8]) {
+        let spec = &mut self.maps[global.map];
+        let mut data = spec.data.as_deref().unwrap_or_default().to_vec();
+        data.resize(data.len().max(global.offset + global.size), 0);
+        data[global.offset..][..global.size].copy_from_slice(bytes);
+        spec.data = Some(data.into());
+    }
+}
+
+/// Fills in what the compiler left to the loader.
+fn complete(mut btf: Btf, elf: &Elf) -> Btf {
+    let offsets: BTreeMap<_, _> = elf
+        .symbols
+        .iter()
+        .filter_map(|symbol| Some(((symbol.place?.0, symbol.name.as_str()), symbol.place?.1)))
+        .collect();
+    let indices: BTreeMap<_, _> =
+        elf.sections.iter().enumerate().map(|(index, section)| (section.name.as_str(), index)).collect();
+    let sections: Vec<_> = btf
+        .types()
+        .filter(|ty| ty.kind() == Kind::Section)
+        .filter_map(|ty| Some((ty.id, *indices.get(ty.name())?)))
+        .collect();
+    for (id, index) in sections {
+        btf.place_section(id, elf.sections[index].size as u32, |name| {
+            offsets.get(&(index, name)).map(|offset| *offset as u32)
+        });
+    }
+    // Rust's intrinsics are global in name only, and would not verify on their own.
+    let hidden: std::collections::HashSet<_> =
+        elf.symbols.iter().filter(|symbol| symbol.hidden).map(|symbol| symbol.name.as_str()).collect();
+    let is_private =
+        |name| hidden.contains(name) || matches!(name, "memcpy" | "memmove" | "memset" | "memcmp");
+    let private: Vec<_> = btf
+        .types()
+        .filter(|ty| ty.kind() == Kind::Function && is_private(ty.name()))
+        .map(|ty| ty.id)
+        .collect();
+    private.into_iter().for_each(|id| btf.make_static(id));
+    btf
+}

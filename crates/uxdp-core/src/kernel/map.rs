@@ -1,0 +1,229 @@
+//! Maps and types in the kernel. Nothing is ever pinned, so all ends with its descriptor.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use uxdp_maps::{MapDef, MapKind, Storage, possible_cpus};
+
+use super::sys::{self, address};
+use crate::btf::Btf;
+use crate::{LoadError, MapSpec, Shape};
+
+/// An object's types, loaded.
+pub struct KernelBtf(pub(super) OwnedFd);
+
+impl KernelBtf {
+    /// None if the kernel refuses the types. As with libbpf, a program that needs none still loads.
+    pub fn load(btf: Option<&Btf>) -> Option<Self> {
+        let bytes = btf?.to_kernel_bytes();
+        // SAFETY: the attribute is the types' address, no log, and their size.
+        unsafe { sys::bpf_open(sys::BTF_LOAD, &mut [address(&*bytes), 0, bytes.len() as u64]) }.ok().map(Self)
+    }
+}
+
+/// A map in the kernel.
+pub struct KernelMap {
+    fd: OwnedFd,
+    def: MapDef,
+}
+
+impl AsFd for KernelMap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl KernelMap {
+    /// Creates a map, with its global data, frozen if that is constant.
+    pub fn create(spec: &MapSpec, btf: Option<&KernelBtf>) -> Result<Self, LoadError> {
+        let create = || {
+            let template =
+                spec.inner.map(|inner| Self::with_shape(&spec.name, &inner, None, btf)).transpose()?;
+            let map = Self::with_shape(&spec.name, &spec.shape, template.as_ref(), btf)?;
+            if let Some(mut data) = spec.data.as_deref().filter(|data| !data.is_empty()).map(<[u8]>::to_vec) {
+                data.resize(map.value_len(), 0);
+                map.update(&[0; 4], &data, 0)?;
+            }
+            if spec.frozen {
+                map.freeze()?;
+            }
+            Ok(map)
+        };
+        create().map_err(|error: io::Error| match error.raw_os_error() {
+            Some(libc::EPERM) => LoadError::Privileges,
+            _ => LoadError::Map {
+                map: spec.name.clone(),
+                reason: format!("the kernel refuses to create it: {error}"),
+            },
+        })
+    }
+
+    fn with_shape(
+        name: &str,
+        shape: &Shape,
+        template: Option<&Self>,
+        btf: Option<&KernelBtf>,
+    ) -> io::Result<Self> {
+        let def = shape.def;
+        let mut attr = sys::MapCreate {
+            kind: def.kind as u32,
+            key_size: def.key_size,
+            value_size: def.value_size,
+            max_entries: def.max_entries,
+            flags: def.flags,
+            inner_fd: template.map_or(0, |map| map.fd.as_raw_fd() as u32),
+            name: sys::object_name(name),
+            extra: def.extra.into(),
+            ..Default::default()
+        };
+        // The verifier needs types only to know of locks and timers.
+        if let Some(btf) = btf.filter(|_| def.has_special_fields()) {
+            (attr.btf_fd, attr.key_type, attr.value_type) =
+                (btf.0.as_raw_fd() as u32, shape.key_type, shape.value_type);
+        }
+        // SAFETY: the attribute holds no address.
+        Ok(Self { fd: unsafe { sys::bpf_open(sys::MAP_CREATE, &mut attr) }?, def })
+    }
+
+    /// The inner map with this id, whose shape is `template`'s.
+    pub fn by_id(id: u32, template: MapDef) -> io::Result<Self> {
+        // SAFETY: the attribute is an id.
+        let fd = unsafe { sys::bpf_open(sys::MAP_GET_FD_BY_ID, &mut [id, 0, 0]) }?;
+        let mut info = [0u32; 5];
+        let mut attr =
+            [(size_of_val(&info) as u64) << 32 | fd.as_raw_fd() as u64, address(&raw mut info[..])];
+        // SAFETY: the attribute is a descriptor, and the size and address of a buffer.
+        unsafe { sys::bpf(sys::OBJ_GET_INFO_BY_FD, &mut attr) }?;
+        let [kind, _, key_size, value_size, max_entries] = info;
+        let matches =
+            (kind, key_size, value_size) == (template.kind as u32, template.key_size, template.value_size);
+        matches
+            .then_some(Self { fd, def: MapDef { max_entries, ..template } })
+            .ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    /// The definition.
+    pub fn def(&self) -> &MapDef {
+        &self.def
+    }
+
+    /// The size of a value, with every CPU's in a per-CPU map.
+    pub fn value_len(&self) -> usize {
+        let size = self.def.value_size as usize;
+        if self.def.kind.is_per_cpu() { size.next_multiple_of(8) * possible_cpus() as usize } else { size }
+    }
+
+    /// Runs a command that takes a key, or none, and a second buffer of `expected` bytes.
+    fn element(
+        &self,
+        command: u32,
+        key: &[u8],
+        second: *const [u8],
+        expected: usize,
+        flags: u64,
+    ) -> io::Result<()> {
+        assert!(second.len() == expected && (key.is_empty() || key.len() == self.def.key_size as usize));
+        let mut attr =
+            sys::Element { fd: self.fd.as_raw_fd() as u64, key: address(key), value: address(second), flags };
+        // SAFETY: both buffers have the sizes that this map's commands use.
+        unsafe { sys::bpf(command, &mut attr) }.map(drop)
+    }
+
+    /// `BPF_MAP_LOOKUP_ELEM`.
+    pub fn lookup(&self, key: &[u8], value: &mut [u8], flags: u64) -> io::Result<()> {
+        self.element(sys::MAP_LOOKUP_ELEM, key, std::ptr::from_mut(value), self.value_len(), flags)
+    }
+
+    /// `BPF_MAP_UPDATE_ELEM`.
+    pub fn update(&self, key: &[u8], value: &[u8], flags: u64) -> io::Result<()> {
+        self.element(sys::MAP_UPDATE_ELEM, key, value, self.value_len(), flags)
+    }
+
+    /// Stores a map, program, socket or event.
+    pub fn store_fd(&self, key: &[u8], fd: impl AsFd) -> io::Result<()> {
+        self.update(key, &fd.as_fd().as_raw_fd().to_ne_bytes(), 0)
+    }
+
+    /// `BPF_MAP_DELETE_ELEM`.
+    pub fn delete(&self, key: &[u8]) -> io::Result<()> {
+        self.element(sys::MAP_DELETE_ELEM, key, &[], 0, 0)
+    }
+
+    /// `BPF_MAP_LOOKUP_AND_DELETE_ELEM`.
+    pub fn take(&self, key: &[u8], value: &mut [u8], flags: u64) -> io::Result<()> {
+        self.element(sys::MAP_LOOKUP_AND_DELETE_ELEM, key, std::ptr::from_mut(value), self.value_len(), flags)
+    }
+
+    /// `BPF_MAP_GET_NEXT_KEY`. An empty key asks for the first.
+    pub fn next_key(&self, key: &[u8], next: &mut [u8]) -> io::Result<()> {
+        self.element(sys::MAP_GET_NEXT_KEY, key, std::ptr::from_mut(next), self.def.key_size as usize, 0)
+    }
+
+    /// `BPF_MAP_FREEZE`.
+    pub fn freeze(&self) -> io::Result<()> {
+        self.element(sys::MAP_FREEZE, &[], &[], 0, 0)
+    }
+
+    /// Calls `visit` with each key and value. This empties a queue or stack, in the order of popping.
+    pub fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let (mut key, mut value) = (Vec::new(), vec![0; self.value_len()]);
+        match self.def.kind.storage() {
+            Storage::Ring | Storage::Bloom => {}
+            Storage::Queue => {
+                while present(self.take(&[], &mut value, 0))? {
+                    visit(&[], &value);
+                }
+            }
+            _ if self.def.kind == MapKind::XskMap => {}
+            Storage::Array | Storage::Table if !self.def.kind.has_slots() => {
+                self.for_each_in_batches(visit)?
+            }
+            _ => {
+                let mut next = vec![0; self.def.key_size as usize];
+                while present(self.next_key(&key, &mut next))? {
+                    key.clone_from(&next);
+                    if present(self.lookup(&key, &mut value, 0))? {
+                        visit(&key, &value);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn for_each_in_batches(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let (key_len, value_len) = (self.def.key_size as usize, self.value_len());
+        let count =
+            ((16 << 20) / (key_len + value_len)).clamp(32, 1 << 16).min(self.def.max_entries as usize);
+        let (mut keys, mut values) = (vec![0u8; count * key_len], vec![0u8; count * value_len]);
+        let (mut cursor, mut from) = (0u64, 0);
+        loop {
+            let (next, fd) = (&raw mut cursor as u64, self.fd.as_raw_fd() as u32);
+            let mut attr = sys::Batch {
+                from,
+                next,
+                keys: address(&raw mut *keys),
+                values: address(&raw mut *values),
+                count: count as u32,
+                fd,
+            };
+            // SAFETY: the buffers hold `count` elements, and these maps' cursors have four bytes.
+            let more = present(unsafe { sys::bpf(sys::MAP_LOOKUP_BATCH, &mut attr) })?;
+            keys.chunks(key_len)
+                .zip(values.chunks(value_len))
+                .take(attr.count as usize)
+                .for_each(|(key, value)| visit(key, value));
+            if !more {
+                return Ok(());
+            }
+            from = next;
+        }
+    }
+}
+
+fn present<T>(result: io::Result<T>) -> io::Result<bool> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        other => other.map(|_| true),
+    }
+}

@@ -1,0 +1,12 @@
+//! The running kernel: its verifier, and its results and times for comparison.
+
+mod events;
+mod map;
+mod program;
+mod sys;
+mod timing;
+
+pub use events::KernelEvents;
+pub use map::{KernelBtf, KernelMap};
+pub use program::{KernelProgram, verify};
+pub use timing::{Stopwatch, Timing};

@@ -1,0 +1,173 @@
+//! Loading a program into the kernel, which is to say verifying it.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use uxdp_maps::Storage;
+
+use super::sys::{self, address};
+use super::{KernelBtf, KernelMap};
+use crate::btf::{Btf, Kind};
+use crate::insn::{Insn, Op};
+use crate::{
+    FRAGMENT_SIZE, FunctionInfo, Hook, LineInfo, LoadError, MAX_FRAGMENTS, MapSpec, Rejection, Relocated,
+    Verified,
+};
+
+const PROG_TYPE_XDP: u32 = 6;
+const ATTACH_XDP: u32 = 37;
+const HAS_FRAGS: u32 = 1 << 5;
+const DEV_BOUND_ONLY: u32 = 1 << 6;
+const LOOPBACK: u32 = 1;
+/// The kernel keeps the end of a longer log.
+const LOG_SIZE: usize = 16 << 20;
+
+/// Has the kernel verify a program, against scratch maps of the same shapes.
+pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
+    let btf = KernelBtf::load(program.btf.as_deref());
+    let scratch = |spec: &MapSpec| {
+        let mut spec = spec.clone();
+        // The verifier draws nothing from a hash map's capacity, and the kernel would preallocate it.
+        for shape in std::iter::once(&mut spec.shape)
+            .chain(&mut spec.inner)
+            .filter(|shape| shape.def.kind.storage() == Storage::Table)
+        {
+            shape.def.max_entries = shape.def.max_entries.min(1024);
+        }
+        KernelMap::create(&spec, btf.as_ref())
+    };
+    let maps = program.maps.iter().map(scratch).collect::<Result<Vec<_>, _>>()?;
+    KernelProgram::load(&program, &maps, btf.as_ref())?;
+    Ok(Verified(program))
+}
+
+/// A program in the kernel.
+pub struct KernelProgram(OwnedFd);
+
+impl AsFd for KernelProgram {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl KernelProgram {
+    /// Loads `program`, with one of `maps` for each of its own.
+    pub fn load(program: &Relocated, maps: &[impl AsFd], btf: Option<&KernelBtf>) -> Result<Self, LoadError> {
+        let unsupported = |what| LoadError::Unsupported { program: program.name.clone(), what };
+        let insns = with_kfunc_ids(program)
+            .map_err(|name| unsupported(format!("kfunc `{name}`, which this kernel lacks")))?;
+        if insns.iter().any(|insn| insn.code == crate::insn::LOAD_WIDE && matches!(insn.src(), 1..=3)) {
+            return Err(unsupported("a raw descriptor or kernel address as a constant".into()));
+        }
+        let fds: Vec<i32> = maps.iter().map(|map| map.as_fd().as_raw_fd()).collect();
+        let reads_beyond = |insn: &Insn| {
+            insn.code == crate::insn::LOAD_WIDE && insn.src() >= 5 && insn.imm as usize >= fds.len()
+        };
+        if insns.iter().any(reads_beyond) {
+            return Err(LoadError::damaged("an instruction names a map that does not exist"));
+        }
+        let license = CString::new(program.license.as_str()).unwrap_or_default();
+        let device_bound = program.kfuncs.iter().any(|name| name.starts_with("bpf_xdp_metadata_"));
+        let mut attr = sys::ProgLoad {
+            kind: PROG_TYPE_XDP,
+            insn_count: insns.len() as u32,
+            insns: address(&*insns),
+            license: license.as_ptr() as u64,
+            flags: if program.flavour.fragments { HAS_FRAGS } else { 0 }
+                | if device_bound { DEV_BOUND_ONLY } else { 0 },
+            name: sys::object_name(&program.name),
+            ifindex: if device_bound { LOOPBACK } else { 0 },
+            attach_type: match program.flavour.hook {
+                Hook::Interface => ATTACH_XDP,
+                Hook::DevMap => 33,
+                Hook::CpuMap => 35,
+            },
+            fd_array: address(&*fds),
+            ..Default::default()
+        };
+        if let Some(btf) = btf {
+            attr.btf_fd = btf.0.as_raw_fd() as u32;
+            (attr.functions, attr.function_count) =
+                (address(&*program.functions), program.functions.len() as u32);
+            (attr.lines, attr.line_count) = (address(&*program.lines), program.lines.len() as u32);
+            (attr.function_size, attr.line_size) =
+                (size_of::<FunctionInfo>() as u32, size_of::<LineInfo>() as u32);
+        }
+        // SAFETY: every address and count in the attribute describes a live slice.
+        let load = |attr: &mut sys::ProgLoad| unsafe { sys::bpf_open(sys::PROG_LOAD, attr) };
+        // A signal interrupts the verifier.
+        let interrupted = |result: &io::Result<_>| {
+            result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        let error = match (0..5).map(|_| load(&mut attr)).find(|result| !interrupted(result)) {
+            Some(Ok(fd)) => return Ok(Self(fd)),
+            Some(Err(error)) => error,
+            None => io::ErrorKind::Interrupted.into(),
+        };
+        let mut log = vec![0u8; LOG_SIZE];
+        (attr.log_level, attr.log, attr.log_size) = (1, address(&raw mut *log), LOG_SIZE as u32);
+        load(&mut attr).map(Self).map_err(|_| rejection(program, &log, error))
+    }
+
+    /// Runs the program once on `frame`. Returns its return value, with the frame afterwards in `out`.
+    pub fn run(&self, frame: &[u8], out: &mut Vec<u8>) -> io::Result<u32> {
+        self.repeat(frame, out, 1)
+    }
+
+    pub(super) fn repeat(&self, frame: &[u8], out: &mut Vec<u8>, repeat: u32) -> io::Result<u32> {
+        out.clear();
+        out.reserve((MAX_FRAGMENTS + 1) * FRAGMENT_SIZE);
+        let mut attr = sys::TestRun {
+            fd: self.0.as_raw_fd() as u32,
+            size_in: frame.len() as u32,
+            size_out: out.capacity() as u32,
+            data_in: address(frame),
+            data_out: out.as_mut_ptr() as u64,
+            repeat,
+            ..Default::default()
+        };
+        // SAFETY: both buffers are live with these sizes, and on success the kernel has written
+        // `size_out` bytes.
+        unsafe {
+            sys::bpf(sys::PROG_TEST_RUN, &mut attr)?;
+            out.set_len(attr.size_out as usize);
+        }
+        Ok(attr.code)
+    }
+
+    /// Attaches the program to an interface, for as long as the returned link is open.
+    pub fn attach(&self, ifindex: u32, generic: bool) -> io::Result<OwnedFd> {
+        let mode = if generic { 1 << 1 } else { 1 << 2 };
+        // SAFETY: the attribute holds no address.
+        unsafe {
+            sys::bpf_open(sys::LINK_CREATE, &mut [self.0.as_raw_fd() as u32, ifindex, ATTACH_XDP, mode])
+        }
+    }
+}
+
+/// The instructions, with the kernel's number for each kfunc. The error is a missing one's name.
+fn with_kfunc_ids(program: &Relocated) -> Result<Vec<Insn>, &str> {
+    let id = |name| {
+        Btf::kernel()
+            .and_then(|btf| btf.find(Kind::Function, name))
+            .map(|function| function.id as i32)
+            .ok_or(name)
+    };
+    let ids = program.kfuncs.iter().map(|name| id(name.as_str())).collect::<Result<Vec<_>, _>>()?;
+    let patch = |(insn, op): (&Insn, Op)| {
+        if let Op::Kfunc { index } = op { Insn { imm: ids[index], ..*insn } } else { *insn }
+    };
+    Ok(program.insns.iter().zip(program.ops()).map(patch).collect())
+}
+
+fn rejection(program: &Relocated, log: &[u8], error: io::Error) -> LoadError {
+    let log = String::from_utf8_lossy(log.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned();
+    if log.is_empty() {
+        return LoadError::system("load the program into the kernel")(error);
+    }
+    let last_insn = log.lines().rev().find_map(|line| line.split_once(": (")?.0.parse().ok());
+    let place = last_insn.and_then(|pc| program.source(pc)).map(|line| line.to_string());
+    let log = if log.starts_with("processed ") { format!("{error}\n{log}") } else { log };
+    LoadError::Rejected(Box::new(Rejection { program: program.name.clone(), place, log }))
+}

@@ -1,0 +1,21 @@
+//! From an ELF object to programs that the kernel has verified, and the frames that they run on.
+//!
+//! This crate is an implementation detail of `uxdp`.
+
+pub mod asm;
+pub mod btf;
+mod buffer;
+mod elf;
+mod error;
+mod frame;
+pub mod insn;
+pub mod kernel;
+mod program;
+mod text;
+
+pub use buffer::{BurstBuffer, Line, Misfit};
+pub use elf::{Global, MAX_OBJECT_SIZE, ObjectFile, Skipped, kernel_config};
+pub use error::{LoadError, Rejection};
+pub use frame::*;
+pub use program::*;
+pub use text::{Plain, name_list};

@@ -1,0 +1,180 @@
+//! A program after relocation: all that the verifier and the compiler need, and no ELF.
+
+use std::fmt;
+use std::sync::Arc;
+
+use uxdp_maps::MapDef;
+
+use crate::btf::{Btf, TypeId};
+use crate::insn::{Insn, Op, decode};
+
+/// The most instructions in a program, as in the kernel.
+pub const MAX_INSNS: usize = 1_000_000;
+/// The most maps that a program may use, as in the kernel.
+pub const MAX_MAPS: usize = 64;
+
+/// A map's definition, with the BTF types of its keys and values, or zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub def: MapDef,
+    pub key_type: TypeId,
+    pub value_type: TypeId,
+}
+
+impl From<MapDef> for Shape {
+    fn from(def: MapDef) -> Self {
+        Self { def, key_type: 0, value_type: 0 }
+    }
+}
+
+/// A map as an object declares it.
+#[derive(Clone, Debug)]
+pub struct MapSpec {
+    /// Its name, or its section's for global data.
+    pub name: String,
+    /// Its shape.
+    pub shape: Shape,
+    /// The shape of its inner maps.
+    pub inner: Option<Shape>,
+    /// The start of the first value of global data. The rest is zero.
+    pub data: Option<Arc<[u8]>>,
+    /// Whether `data` is all of it and never changes, as the verifier is told.
+    pub frozen: bool,
+    /// The programs or maps that it holds from the start, by index and name.
+    pub slots: Vec<(u32, String)>,
+}
+
+impl MapSpec {
+    /// An ordinary map that starts empty.
+    pub fn new(name: &str, shape: impl Into<Shape>) -> Self {
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            inner: None,
+            data: None,
+            frozen: false,
+            slots: Vec::new(),
+        }
+    }
+
+    /// The definition.
+    pub fn def(&self) -> &MapDef {
+        &self.shape.def
+    }
+
+    /// The bytes, if they can never change.
+    pub fn constant(&self) -> Option<&[u8]> {
+        self.data.as_deref().filter(|_| self.frozen)
+    }
+}
+
+/// Where a program expects to run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Hook {
+    #[default]
+    Interface,
+    DevMap,
+    CpuMap,
+}
+
+/// What programs must agree on to tail-call each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flavour {
+    /// Where it runs.
+    pub hook: Hook,
+    /// Whether it takes multi-buffer frames.
+    pub fragments: bool,
+}
+
+/// `struct bpf_func_info`: where a function starts, and its BTF type.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct FunctionInfo {
+    pub start: u32,
+    pub type_id: TypeId,
+}
+
+/// `struct bpf_line_info`: the source of the instructions from `start` on.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct LineInfo {
+    pub start: u32,
+    pub file: u32,
+    pub text: u32,
+    pub line_and_column: u32,
+}
+
+/// A line of a program's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct SourceLine<'a> {
+    pub file: &'a str,
+    pub line: u32,
+    pub text: &'a str,
+}
+
+impl fmt::Display for SourceLine<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}: {}", self.file, self.line, self.text.trim())
+    }
+}
+
+/// A program and its subprograms. Instructions name maps and kfuncs by their index here.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Relocated {
+    pub name: String,
+    pub license: String,
+    pub flavour: Flavour,
+    pub insns: Vec<Insn>,
+    pub maps: Vec<MapSpec>,
+    pub kfuncs: Vec<String>,
+    pub btf: Option<Arc<Btf>>,
+    pub functions: Vec<FunctionInfo>,
+    pub lines: Vec<LineInfo>,
+}
+
+impl Relocated {
+    /// The decoded instructions, one for each slot.
+    pub fn ops(&self) -> Vec<Op> {
+        decode(&self.insns, self.maps.len(), self.kfuncs.len())
+    }
+
+    /// The source of the instruction at `pc`.
+    pub fn source(&self, pc: usize) -> Option<SourceLine<'_>> {
+        let btf = self.btf.as_ref()?;
+        let info =
+            self.lines.iter().rfind(|info| info.start as usize <= pc && info.line_and_column >> 10 != 0)?;
+        Some(SourceLine {
+            file: btf.string(info.file),
+            line: info.line_and_column >> 10,
+            text: btf.string(info.text),
+        })
+    }
+}
+
+/// A program that the running kernel's verifier accepted, exactly as it is here.
+#[derive(Clone, Debug)]
+pub struct Verified(pub(crate) Relocated);
+
+impl Verified {
+    /// Skips the verifier.
+    ///
+    /// # Safety
+    /// A verifier that knows all the helpers in the program must be sure to accept it.
+    pub unsafe fn assume(program: Relocated) -> Self {
+        Self(program)
+    }
+}
+
+impl std::ops::Deref for Verified {
+    type Target = Relocated;
+
+    fn deref(&self) -> &Relocated {
+        &self.0
+    }
+}

@@ -1,0 +1,29 @@
+//! Showing names that came from an object.
+
+use std::fmt::{self, Write};
+
+/// Displays text with control characters escaped, so that it cannot drive a terminal.
+pub struct Plain<T>(pub T);
+
+impl<T: fmt::Display> fmt::Display for Plain<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = String::new();
+        for letter in self.0.to_string().chars() {
+            match letter {
+                '\n' | '\t' if f.alternate() => text.push(letter),
+                '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                    write!(text, "{}", letter.escape_unicode())?
+                }
+                _ if letter.is_control() => write!(text, "{}", letter.escape_default())?,
+                _ => text.push(letter),
+            }
+        }
+        f.pad(&text)
+    }
+}
+
+/// The names that a user could have meant, for an error message.
+pub fn name_list(names: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    let names: Vec<String> = names.into_iter().map(|name| Plain(name).to_string()).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
