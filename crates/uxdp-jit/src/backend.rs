@@ -1,0 +1,58 @@
+//! Optimisation and code generation.
+
+use inkwell::OptimizationLevel;
+use inkwell::module::Module;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{
+    CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
+};
+
+use crate::{CompileError, Output};
+
+/// The lifter keeps each register both as a number and as a pointer. The unused forms must go
+/// before the usual pipeline, or they would make the stack look as if it escaped.
+const PIPELINE: &str = "function(mem2reg,adce),default<O2>";
+
+fn failed(error: impl ToString) -> CompileError {
+    CompileError(error.to_string())
+}
+
+pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> {
+    static INITIALISE: std::sync::Once = std::sync::Once::new();
+    INITIALISE.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
+    if !cfg!(target_arch = "x86_64") {
+        return Err(failed("the compiler supports only x86-64; use the checked engine"));
+    }
+    let triple = TargetTriple::create("x86_64-unknown-linux-gnu");
+    let host = || {
+        (TargetMachine::get_host_cpu_name().to_string(), TargetMachine::get_host_cpu_features().to_string())
+    };
+    let (cpu, features) = cpu.map_or_else(host, |cpu| (cpu.into(), String::new()));
+    let target = Target::from_triple(&triple).map_err(failed)?;
+    let machine = target.create_target_machine(
+        &triple,
+        &cpu,
+        &features,
+        OptimizationLevel::Default,
+        RelocMode::PIC,
+        CodeModel::Small,
+    );
+    machine.ok_or_else(|| failed(format!("LLVM cannot compile for {cpu}")))
+}
+
+pub fn emit(module: &Module<'_>, machine: &TargetMachine, output: Output) -> Result<Vec<u8>, CompileError> {
+    module.verify().map_err(|error| failed(format!("uxdp made invalid IR, which is a bug: {error}")))?;
+    let options = PassBuilderOptions::create();
+    options.set_loop_vectorization(true);
+    // Its wide loads of header fields that were just stored stall on store forwarding.
+    options.set_loop_slp_vectorization(false);
+    module.run_passes(PIPELINE, machine, options).map_err(failed)?;
+    let file_type = match output {
+        Output::Ir => return Ok(module.to_string().into_bytes()),
+        Output::Assembly => FileType::Assembly,
+        Output::Object => FileType::Object,
+    };
+    let buffer = machine.write_to_memory_buffer(module, file_type).map_err(failed)?;
+    let bytes = buffer.as_slice();
+    Ok(if output == Output::Assembly { bytes.strip_suffix(&[0]).unwrap_or(bytes) } else { bytes }.to_vec())
+}

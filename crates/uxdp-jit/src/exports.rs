@@ -1,0 +1,73 @@
+//! The functions that compiled code exports: the burst loop, the scout and the tail-call entry.
+
+use std::mem::offset_of;
+
+use inkwell::attributes::AttributeLoc;
+use inkwell::module::Linkage;
+use inkwell::values::FunctionValue;
+use uxdp_core::{Frame, Relocated, Tally};
+use uxdp_vm::Env;
+use uxdp_vm::helpers::Helper;
+use uxdp_vm::native::symbol;
+
+use crate::analysis::{Graph, State};
+use crate::ir::{Int, Ir, Load, Ptr, result};
+use crate::lift::{Lifter, Shared, scout};
+use crate::{CompileError, Level, Options};
+
+const PROGRAM: &str = "program";
+
+pub fn build(ir: &Ir<'_>, program: &Relocated, options: &Options) -> Result<(), CompileError> {
+    let shared = Shared::new(ir, program, options.level);
+    let graph = Graph::build(&shared.code, 0, State::of_program());
+    let (word, pointer) = (ir.int_type(64).into(), ir.ptr_type().into());
+
+    let function = ir.declare(
+        if options.tail_callee { symbol::ENTRY } else { PROGRAM },
+        ir.signature(Some(word), [pointer; 2]),
+    );
+    let params = ir.define(function, if options.tail_callee { Linkage::External } else { Linkage::Internal });
+    Lifter::new(&shared, &graph, ir.ptr(params[0]), ir.ptr(params[1]), None).lift(&params[..1])?;
+    if !options.tail_callee {
+        ir.attribute(function, AttributeLoc::Function, "alwaysinline", 0);
+        burst(&shared, ir.declare(symbol::BURST, ir.signature(Some(word), [pointer, word, pointer])));
+        if options.level >= Level::LookAhead {
+            scout::build(&shared, &graph)?;
+        }
+    }
+    shared.lift_called_functions()
+}
+
+/// Starts a function that takes frames, their number and the environment.
+pub fn over_frames<'c>(ir: &Ir<'c>, function: FunctionValue<'c>) -> (Ptr<'c>, Int<'c>, Ptr<'c>) {
+    ir.attribute(function, AttributeLoc::Param(2), "dereferenceable", size_of::<Env>() as u64);
+    ir.attribute(function, AttributeLoc::Param(2), "align", 8);
+    let params = ir.define(function, Linkage::External);
+    (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]))
+}
+
+fn burst<'c>(shared: &Shared<'_, 'c>, function: FunctionValue<'c>) {
+    let ir = shared.ir;
+    let (frames, count, env) = over_frames(ir, function);
+    let tally = ir.variable(ir.int_type(64));
+    ir.store(tally, ir.word(0), None);
+    ir.repeat(count, |index| {
+        let frame = ir.inside(frames, ir.mul(index, size_of::<Frame>() as u64));
+        if shared.code.ops.iter().any(|(_, helper)| *helper == Some(Helper::TailCall)) {
+            ir.store(
+                ir.field(env, offset_of!(Env, tail_calls)),
+                ir.int_type(32).const_zero(),
+                shared.aliases.env(),
+            );
+        }
+        let code = ir.low_half(result(ir.call(PROGRAM, 64, &[frame.into(), env.into()])));
+        ir.store(ir.field(frame, offset_of!(Frame, code)), ir.resize(code, 32), shared.aliases.frame());
+        let byte = ir.intrinsic("umin", &[code, ir.word(Tally::INVALID.into())]);
+        ir.store(
+            tally,
+            ir.add(ir.load(64, tally, Load::Private, None), ir.shl(ir.word(1), ir.mul(byte, 8))),
+            None,
+        );
+    });
+    ir.ret(Some(ir.load(64, tally, Load::Private, None)));
+}

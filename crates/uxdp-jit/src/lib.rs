@@ -1,0 +1,67 @@
+//! Compiles verified XDP programs with LLVM. This is the only crate that links it.
+//!
+//! [`analysis`] finds what each register points to, [`lift`] turns the program and its helpers
+//! into IR with that knowledge, and [`backend`] optimises the IR and emits an object file.
+//!
+//! This crate is an implementation detail of `uxdp`.
+
+mod alias;
+mod analysis;
+mod backend;
+mod exports;
+mod ir;
+mod lift;
+
+use inkwell::context::Context;
+use uxdp_core::Verified;
+
+/// How much is compiled together with the program. Each level includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// Every helper is a call.
+    Plain,
+    /// Helpers are inlined, but map lookups are calls.
+    Helpers,
+    /// Map lookups are inlined too.
+    Maps,
+    /// A look-ahead pass prefetches what large lookups will need.
+    #[default]
+    LookAhead,
+}
+
+/// How to compile.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// What to inline.
+    pub level: Level,
+    /// LLVM's name of the processor, if not this machine's.
+    pub cpu: Option<String>,
+    /// Whether to make a target of tail calls, rather than a burst loop.
+    pub tail_callee: bool,
+}
+
+/// What to produce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    /// An object file for [`uxdp_vm::native::Code`].
+    Object,
+    /// The optimised IR, as text.
+    Ir,
+    /// Assembly, as text.
+    Assembly,
+}
+
+/// Why a verified program did not compile.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CompileError(String);
+
+/// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
+pub fn compile(program: &Verified, options: &Options, output: Output) -> Result<Vec<u8>, CompileError> {
+    let machine = backend::target_machine(options.cpu.as_deref())?;
+    let context = Context::create();
+    let ir = ir::Ir::new(&context, &machine);
+    exports::build(&ir, program, options)?;
+    backend::emit(&ir.module, &machine, output)
+}

@@ -1,0 +1,72 @@
+//! Calls of helpers that are not inlined.
+//!
+//! A buffer on the stack is passed as a copy. Otherwise its address would escape, and the whole
+//! stack would have to stay in memory.
+
+use uxdp_core::insn::STACK_SIZE;
+use uxdp_vm::helpers::{Arg, Helper, Len};
+
+use super::Lifter;
+use crate::analysis::{Detail, State};
+use crate::ir::{Int, Load, Ptr, result};
+
+impl<'c> Lifter<'_, 'c> {
+    fn known_len(&self, state: &State, len: Len) -> Option<u64> {
+        let of_maps = |size: fn(uxdp_maps::MapDef) -> u32| {
+            let mut sizes = state.reg(1).maps.definitions(self.program()).map(size);
+            sizes.next().filter(|first| sizes.all(|size| size == *first))
+        };
+        let len = match len {
+            Len::Key => of_maps(|def| def.key_size),
+            Len::Value => of_maps(|def| def.value_size),
+            Len::Fixed(len) => Some(len),
+            Len::Arg(index) => state.reg(index + 1).constant().map(|len| len as u32),
+        };
+        len.map(u64::from).filter(|len| (1..=STACK_SIZE as u64).contains(len))
+    }
+
+    pub(super) fn call_out(&self, state: &State, helper: Helper) -> Int<'c> {
+        let ir = self.ir;
+        let (mut args, mut copies, mut all_copied) = (vec![ir.word(0).into(); 5], Vec::new(), true);
+        for (index, arg) in helper.args().iter().enumerate() {
+            let (known, value) = (state.reg(index + 1), self.reg(state, index + 1));
+            let copy = arg.borrows().and_then(|(len, writes)| Some((self.known_len(state, len)?, writes)));
+            let copy = copy.filter(|_| matches!(known.detail, Detail::Stack { .. }));
+            all_copied &= copy.is_some() || arg.borrows().is_none();
+            args[index] = match (arg, copy) {
+                (Arg::Context | Arg::Frame, _) => ir.int(self.frame),
+                (Arg::Callback, _) => ir.int(self.callback_address(state, index + 1)),
+                (_, Some((len, writes))) => {
+                    let (original, copy) = (self.pointer(known, value), ir.buffer(len as usize));
+                    self.copy_words(copy, original, len);
+                    copies.extend(writes.then_some((original, copy, len)));
+                    ir.int(copy)
+                }
+                _ => ir.int(value),
+            }
+            .into();
+        }
+        args.push(self.env.into());
+        let call = ir.call(helper.name(), 64, &args);
+        if all_copied && matches!(helper, Helper::MapLookup | Helper::MapUpdate | Helper::MapDelete) {
+            let touched = if helper == Helper::MapLookup {
+                self.shared.aliases.index()
+            } else {
+                self.shared.aliases.maps()
+            };
+            result(call).as_instruction().inspect(|call| ir.annotate(*call, "tbaa", touched));
+        }
+        copies.into_iter().for_each(|(original, copy, len)| self.copy_words(original, copy, len));
+        result(call)
+    }
+
+    /// Copies in the units that the helpers read, so that their loads forward from these stores.
+    fn copy_words(&self, to: Ptr<'c>, from: Ptr<'c>, len: u64) {
+        let ir = self.ir;
+        for offset in (0..len).step_by(8) {
+            let word =
+                ir.load(8 * (len - offset).min(8) as u32, ir.offset(from, offset), Load::Private, None);
+            ir.store(ir.offset(to, offset), word, None);
+        }
+    }
+}

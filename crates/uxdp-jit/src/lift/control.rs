@@ -1,0 +1,232 @@
+//! Whatever ends a block: jumps, calls, callbacks and tail calls.
+
+use std::mem::offset_of;
+
+use inkwell::IntPredicate::*;
+use uxdp_core::Action;
+use uxdp_core::insn::Op;
+use uxdp_maps::Errno;
+use uxdp_maps::layout::{DATA, SLOT_SIZE, SLOT_TARGET};
+use uxdp_vm::helpers::Helper;
+use uxdp_vm::native::{Element, symbol};
+use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
+
+use super::Lifter;
+use crate::analysis::{Detail, Point, State};
+use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value, result};
+
+impl<'c> Lifter<'_, 'c> {
+    pub(super) fn end_block(&mut self, here: Point, state: &State, end: Option<(Op, Option<Helper>)>) {
+        let (ir, next) = (self.ir, here.at(here.pc + 1));
+        match end {
+            None => self.go(here),
+            Some((Op::Jump { target }, _)) => {
+                self.count_loop(here, target);
+                self.go(here.at(target));
+            }
+            Some((Op::Branch { condition, wide, left, right, target }, _)) => {
+                self.count_loop(here, target);
+                let taken =
+                    self.condition(condition, wide, self.reg(state, left), self.operand(state, right));
+                self.flush();
+                ir.branch(taken, self.block(here.at(target)), self.block(next), Odds::Unknown);
+            }
+            Some((Op::MayGoto { target }, _)) => {
+                self.count_loop(here, target);
+                self.flush();
+                self.may_goto(here.at(target), next);
+            }
+            Some((Op::Call { start }, _)) => self.call(here, state, start),
+            Some((Op::Exit, _)) => {
+                let value = self.reg(state, 0);
+                self.written = Default::default();
+                self.leave(value);
+            }
+            Some((_, Some(Helper::TailCall))) => self.tail_call(state, next),
+            Some((_, Some(helper))) => self.iterate(here, state, helper),
+            // The verifier has shown that this never runs.
+            Some(_) => {
+                self.written = Default::default();
+                self.finish(ir.word(Action::Aborted as u64));
+            }
+        }
+    }
+
+    fn go(&mut self, to: Point) {
+        self.flush();
+        self.ir.jump(self.block(to));
+    }
+
+    fn finish(&self, value: Int<'c>) {
+        self.scouting.map_or_else(|| self.ir.ret(Some(value)), |scouting| self.ir.jump(scouting.end));
+    }
+
+    /// Returns from the present activation.
+    fn leave(&mut self, value: Value<'c>) {
+        let Some(call) = self.graph.activations[self.activation].caller else {
+            return self.finish(self.ir.int(value));
+        };
+        self.save(call.activation, 0, value);
+        let after = self.after_callback.get(&self.activation).copied();
+        self.ir.jump(after.unwrap_or_else(|| self.block(call.at(call.pc + 1))));
+    }
+
+    fn may_goto(&mut self, exhausted: Point, next: Point) {
+        let (ir, budget) = (self.ir, self.locals[self.activation].loop_budget);
+        let steps = || ir.load(64, budget, Load::Private, None);
+        ir.when(ir.compare(steps(), EQ, 1), Odds::Rare, || {
+            // On a copy, so that the count itself can stay in a register.
+            let (copy, size) = (ir.buffer(16), size_of::<uxdp_vm::clock::LoopBudget>() as u64);
+            ir.copy(copy, budget, size);
+            ir.call(symbol::RENEW_BUDGET, 0, &[copy.into()]);
+            ir.copy(budget, copy, size);
+        });
+        ir.leave_if(ir.is_zero(steps()), self.block(exhausted), Odds::Rare);
+        ir.store(budget, ir.sub(steps(), 1), None);
+        ir.jump(self.block(next));
+    }
+
+    fn call(&mut self, here: Point, state: &State, start: usize) {
+        let args = self.args(state);
+        self.set_result(self.ir.word(0));
+        if let Some(entry) = self.graph.expansion(here, start) {
+            self.flush();
+            return self.start_activation(entry, &args);
+        }
+        self.set(
+            0,
+            self.call_function(self.shared.function(start).as_global_value().as_pointer_value(), &args),
+        );
+        self.go(here.at(here.pc + 1));
+    }
+
+    /// Calls a subprogram that was compiled on its own.
+    fn call_function(&self, function: Ptr<'c>, args: &[Value<'c>]) -> Int<'c> {
+        let ir = self.ir;
+        self.stop_scouting();
+        let regs = (0..5).map(|index| args.get(index).map_or(ir.word(0), |arg| ir.int(*arg)).into());
+        self.call_address(function, &regs.chain([self.frame.into(), self.env.into()]).collect::<Vec<_>>())
+    }
+
+    fn call_address(&self, function: Ptr<'c>, args: &[Value<'c>]) -> Int<'c> {
+        let ir = self.ir;
+        let signature = ir.signature(Some(ir.int_type(64).into()), args.iter().map(Value::get_type));
+        result(
+            ir.builder
+                .build_indirect_call(
+                    signature,
+                    function,
+                    &args.iter().map(|arg| (*arg).into()).collect::<Vec<_>>(),
+                    "",
+                )
+                .built(),
+        )
+    }
+
+    /// The native function for a callback, which a register holds as its position.
+    pub(super) fn callback_address(&self, state: &State, reg: usize) -> Ptr<'c> {
+        let (ir, position) = (self.ir, self.ir.int(self.reg(state, reg)));
+        let candidates = if let Detail::Function { start } = state.reg(reg).detail {
+            [start].into()
+        } else {
+            self.shared.code.callbacks()
+        };
+        let address = |start| ir.int(self.shared.function(start).as_global_value().as_pointer_value());
+        ir.ptr(candidates.into_iter().fold(ir.word(0), |other, start| {
+            ir.select(ir.compare(position, EQ, start as u64), address(start), other)
+        }))
+    }
+
+    fn tail_call(&mut self, state: &State, next: Point) {
+        let (ir, aliases) = (self.ir, &self.shared.aliases);
+        let (array, index) = (self.reg(state, 2), ir.low_half(self.reg(state, 3)));
+        let (entries, array) = match self.site(state.reg(2), array) {
+            Some(site) => (self.max_entries(&site), site.base),
+            None => (self.header_entries(ir.ptr(array)), ir.ptr(array)),
+        };
+        self.set_result(ir.word(0));
+        self.flush();
+        self.stop_scouting();
+        let (failed, calls) = (self.block(next), ir.field(self.env, offset_of!(Env, tail_calls)));
+        let made = ir.load(32, calls, Load::Private, aliases.env());
+        ir.leave_if(
+            ir.or(ir.compare(index, UGE, entries), ir.compare(made, UGE, u64::from(MAX_TAIL_CALLS))),
+            failed,
+            Odds::Rare,
+        );
+        let target = ir.load_ptr(
+            ir.inside(array, ir.add(ir.mul(index, SLOT_SIZE), DATA + SLOT_TARGET)),
+            Load::Shared,
+            aliases.index(),
+        );
+        ir.leave_if(ir.is_null(target), failed, Odds::Unknown);
+        ir.store(calls, ir.add(made, 1), aliases.env());
+        self.leave(self.call_address(target, &[self.frame.into(), self.env.into()]).into());
+    }
+
+    /// `bpf_loop` and `bpf_for_each_map_elem`, as a native loop around the callback.
+    fn iterate(&mut self, here: Point, state: &State, helper: Helper) {
+        let ir = self.ir;
+        let [first, _, context, flags, _] = self.args(state);
+        let expansion = if let Detail::Function { start } = state.reg(2).detail {
+            self.graph.expansion(here, start)
+        } else {
+            None
+        };
+        let function = expansion.is_none().then(|| self.callback_address(state, 2));
+        self.set_result(ir.word(0));
+        self.flush();
+
+        let (outcome, element) = (ir.variable(ir.int_type(64)), ir.buffer(size_of::<Element>()));
+        let [head, returned, done]: [Block<'c>; 3] =
+            ["iterate", "returned", "iterated"].map(|name| ir.block(name));
+        let refuse = |condition, errno| {
+            ir.store(outcome, ir.errno(errno), None);
+            ir.leave_if(condition, done, Odds::Rare);
+        };
+        refuse(ir.compare(ir.int(flags), NE, 0), Errno::INVAL);
+        if helper == Helper::Loop {
+            refuse(ir.compare(ir.low_half(first), UGT, u64::from(MAX_LOOPS)), Errno::TOOBIG);
+        }
+        ir.store(outcome, ir.word(0), None);
+        ir.zero(element, size_of::<Element>() as u64);
+        ir.jump(head);
+
+        ir.enter(head);
+        self.count_loop(here, here.pc);
+        let step = ir.load(64, outcome, Load::Private, None);
+        let args = if helper == Helper::Loop {
+            ir.leave_if(ir.compare(step, UGE, ir.low_half(first)), done, Odds::Unknown);
+            vec![step.into(), context]
+        } else {
+            let found = ir.call(
+                symbol::NEXT_ELEMENT,
+                64,
+                &[ir.ptr(first).into(), element.into(), self.setting(offset_of!(Env, cpu)).into()],
+            );
+            ir.leave_if(ir.is_zero(result(found)), done, Odds::Unknown);
+            let field = |offset| ir.load_ptr(ir.field(element, offset), Load::Private, None).into();
+            vec![first, field(offset_of!(Element, key)), field(offset_of!(Element, value)), context]
+        };
+        ir.store(outcome, ir.add(step, 1), None);
+        match expansion {
+            Some(entry) => {
+                self.after_callback.insert(entry.activation, returned);
+                self.start_activation(entry, &args);
+            }
+            None => {
+                function.inspect(|function| {
+                    self.save(self.activation, 0, self.call_function(*function, &args).into())
+                });
+                ir.jump(returned);
+            }
+        }
+
+        ir.enter(returned);
+        let verdict = ir.load(64, self.locals[self.activation].regs[0].0, Load::Private, None);
+        ir.branch(ir.is_zero(verdict), head, done, Odds::Unknown);
+        ir.enter(done);
+        self.set(0, ir.load(64, outcome, Load::Private, None));
+        self.go(here.at(here.pc + 1));
+    }
+}

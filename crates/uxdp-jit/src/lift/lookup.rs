@@ -1,0 +1,169 @@
+//! `bpf_map_lookup_elem`, inlined and specialised on the map's definition.
+
+use std::mem::offset_of;
+
+use inkwell::IntPredicate::UGE;
+use uxdp_core::Relocated;
+use uxdp_maps::layout::{DATA, Header, Layout, SLOT_TARGET};
+use uxdp_maps::{MapDef, Storage};
+use uxdp_vm::Env;
+use uxdp_vm::helpers::Helper;
+
+use super::Lifter;
+use crate::Level;
+use crate::analysis::{Abstract, Maps, State};
+use crate::ir::{Int, Load, Odds, Ptr, Value};
+
+/// The longest prefix that fits an integer of LLVM's and is walked inline.
+const MAX_TRIE_KEY: u32 = 4 + 16;
+
+/// The map of one call.
+pub struct Site<'c> {
+    pub base: Ptr<'c>,
+    pub def: MapDef,
+    pub layout: Layout,
+    /// The program's index of the map. Without one it is any map of this shape, whose capacity,
+    /// and all that follows from it, must be read from its header.
+    pub index: Option<usize>,
+}
+
+/// The definition that all of `maps` share but for their capacity, if lookups in it can be inlined.
+pub fn common_shape(maps: Maps, program: &Relocated) -> Option<MapDef> {
+    let shape = |def: &MapDef| (def.kind, def.key_size, def.value_size, Layout::of(def).stride);
+    let mut defs = maps.definitions(program);
+    let first = defs.next().filter(|first| defs.all(|def| shape(&def) == shape(first)))?;
+    let longest_key = match first.kind.storage() {
+        Storage::Array | Storage::Table => uxdp_maps::hash::BLOCK as u32,
+        Storage::Trie => MAX_TRIE_KEY,
+        _ => return None,
+    };
+    (first.key_size <= longest_key).then_some(first)
+}
+
+/// A number of the site's layout: a constant, or a load from the header.
+macro_rules! geometry {
+    ($lifter:expr, $site:expr, $field:ident) => {
+        $lifter.geometry(
+            $site,
+            $site.layout.$field.into(),
+            std::mem::offset_of!(uxdp_maps::layout::Header, layout.$field),
+            size_of_val(&$site.layout.$field),
+        )
+    };
+}
+pub(super) use geometry;
+
+impl<'c> Site<'c> {
+    /// Any map that is shaped like `def`.
+    pub fn like(def: MapDef, base: Ptr<'c>) -> Self {
+        Self { base, def, layout: Layout::of(&def), index: None }
+    }
+}
+
+impl<'c> Lifter<'_, 'c> {
+    pub(super) fn site(&self, known: Abstract, value: Value<'c>) -> Option<Site<'c>> {
+        let (def, index) = (common_shape(known.maps, self.program())?, known.maps.only_named());
+        Some(Site {
+            index,
+            ..Site::like(def, index.map_or_else(|| self.ir.ptr(value), |index| self.shared.map(index)))
+        })
+    }
+
+    pub(super) fn header(&self, map: Ptr<'c>, offset: usize, bytes: usize) -> Int<'c> {
+        self.ir.resize(
+            self.ir.load(
+                8 * bytes as u32,
+                self.ir.field(map, offset),
+                Load::Invariant,
+                self.shared.aliases.index(),
+            ),
+            64,
+        )
+    }
+
+    pub(super) fn geometry(&self, site: &Site<'c>, named: u64, offset: usize, bytes: usize) -> Int<'c> {
+        if site.index.is_some() { self.ir.word(named) } else { self.header(site.base, offset, bytes) }
+    }
+
+    pub(super) fn header_entries(&self, map: Ptr<'c>) -> Int<'c> {
+        self.header(map, offset_of!(Header, def.max_entries), 4)
+    }
+
+    pub(super) fn max_entries(&self, site: &Site<'c>) -> Int<'c> {
+        site.index
+            .map_or_else(|| self.header_entries(site.base), |_| self.ir.word(site.def.max_entries.into()))
+    }
+
+    /// `len` bytes of the key in r2, from `offset` on, as one little-endian integer.
+    pub(super) fn key_bytes(&self, state: &State, offset: u32, len: u32) -> Int<'c> {
+        let (known, ir) = (state.reg(2), self.ir);
+        ir.load(
+            8 * len,
+            ir.offset(self.pointer(known, self.reg(state, 2)), u64::from(offset)),
+            self.load_mode(known),
+            self.tag(known),
+        )
+    }
+
+    pub(super) fn array_index(&self, state: &State) -> Int<'c> {
+        self.ir.resize(self.key_bytes(state, 0, 4), 64)
+    }
+
+    pub(super) fn lookup(&self, state: &State) -> Option<Ptr<'c>> {
+        let site =
+            self.site(state.reg(1), self.reg(state, 1)).filter(|_| self.shared.level >= Level::Maps)?;
+        Some(match site.def.kind.storage() {
+            Storage::Array => self.array_lookup(&site, self.array_index(state)),
+            Storage::Table => self.table_lookup(&site, state),
+            _ => self.trie_lookup(&site, state),
+        })
+    }
+
+    /// The helper itself, for what the inlined code leaves to it.
+    pub(super) fn slow_lookup(&self, state: &State) -> Ptr<'c> {
+        self.stop_scouting();
+        self.ir.ptr(self.call_out(state, Helper::MapLookup))
+    }
+
+    /// This CPU's value of element `index`, in a map that has planes.
+    pub(super) fn plane_offset(&self, site: &Site<'c>, index: Int<'c>) -> Int<'c> {
+        let ir = self.ir;
+        let planes = if site.def.kind.storage() == Storage::Array {
+            ir.word(DATA)
+        } else {
+            geometry!(self, site, planes)
+        };
+        let cpu = if site.def.kind.is_per_cpu() { self.setting(offset_of!(Env, cpu)) } else { ir.word(0) };
+        ir.add(
+            ir.add(planes, ir.mul(cpu, geometry!(self, site, plane_size))),
+            ir.mul(index, site.layout.plane_stride),
+        )
+    }
+
+    pub(super) fn array_lookup(&self, site: &Site<'c>, index: Int<'c>) -> Ptr<'c> {
+        let ir = self.ir;
+        ir.ptr(ir.merge(|merge| {
+            merge.give_if(ir.compare(index, UGE, self.max_entries(site)), ir.null(), Odds::Rare);
+            match site.index.filter(|map| self.program().maps[*map].frozen) {
+                Some(map) => self.shared.first_value(map),
+                None => self.through_slot(site, ir.inside(site.base, self.plane_offset(site, index))),
+            }
+        }))
+    }
+
+    /// What a program gets for a stored value: the value, a slot's inner map, or null for an empty slot.
+    pub(super) fn through_slot(&self, site: &Site<'c>, value: Ptr<'c>) -> Ptr<'c> {
+        let ir = self.ir;
+        if !site.def.kind.has_slots() {
+            return value;
+        }
+        let target = ir.load_ptr(ir.inside(value, SLOT_TARGET), self.racy(), self.shared.aliases.index());
+        if site.def.kind.holds_maps() {
+            return target;
+        }
+        ir.ptr(ir.merge(|merge| {
+            merge.give_if(ir.is_null(target), ir.null(), Odds::Unknown);
+            value
+        }))
+    }
+}

@@ -1,0 +1,275 @@
+//! From instructions to LLVM IR.
+//!
+//! Whatever may be a pointer is kept as one and moved by `getelementptr`, and known stack slots
+//! are addressed directly, so that LLVM sees what it would see in source.
+
+mod alu;
+mod calls;
+mod control;
+mod helpers;
+mod lookup;
+mod memory;
+mod packet;
+pub mod scout;
+mod table;
+mod trie;
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+
+use inkwell::module::Linkage;
+use inkwell::values::{BasicValue, FunctionValue};
+use uxdp_core::Relocated;
+use uxdp_core::insn::{FRAME_POINTER, Op, Operand, Reg, STACK_SIZE};
+use uxdp_vm::clock::LoopBudget;
+use uxdp_vm::native::symbol;
+
+use crate::alias::Aliases;
+use crate::analysis::{Code, Graph, Point, State};
+use crate::ir::{Block, Ir, Load, Ptr, Value};
+use crate::{CompileError, Level};
+use scout::Scouting;
+
+/// What all the functions of a module share.
+pub struct Shared<'a, 'c> {
+    pub ir: &'a Ir<'c>,
+    pub aliases: Aliases<'a, 'c>,
+    pub code: Code<'a>,
+    level: Level,
+    /// The subprograms that are called, not expanded.
+    called: RefCell<BTreeSet<usize>>,
+}
+
+impl<'a, 'c> Shared<'a, 'c> {
+    pub fn new(ir: &'a Ir<'c>, program: &'a Relocated, level: Level) -> Self {
+        Self { ir, aliases: Aliases::new(ir), code: Code::new(program), level, called: RefCell::default() }
+    }
+
+    /// The subprogram at `start`, which takes five registers, the frame and the environment.
+    fn function(&self, start: usize) -> FunctionValue<'c> {
+        let (word, pointer) = (self.ir.int_type(64).into(), self.ir.ptr_type().into());
+        self.called.borrow_mut().insert(start);
+        self.ir.declare(
+            &format!("function_{start}"),
+            self.ir.signature(Some(word), [word, word, word, word, word, pointer, pointer]),
+        )
+    }
+
+    pub fn lift_called_functions(&self) -> Result<(), CompileError> {
+        let mut done = BTreeSet::new();
+        while let Some(start) = { self.called.borrow().difference(&done).next().copied() } {
+            done.insert(start);
+            let params = self.ir.define(self.function(start), Linkage::Internal);
+            let graph = Graph::build(&self.code, start, State::of_function());
+            Lifter::new(self, &graph, self.ir.ptr(params[5]), self.ir.ptr(params[6]), None)
+                .lift(&params[..5])?;
+        }
+        Ok(())
+    }
+
+    /// A global that the loader binds to the map, or that holds the bytes of constant data.
+    fn global(&self, name: &str, constant: Option<&[u8]>) -> Ptr<'c> {
+        let ir = self.ir;
+        let declare = || {
+            let bytes = ir.context.const_string(constant.unwrap_or_default(), false);
+            let global = ir.module.add_global(bytes.get_type(), None, name);
+            global.set_alignment(if constant.is_some() { 8 } else { 4096 });
+            if constant.is_some() {
+                global.set_initializer(&bytes);
+                global.set_constant(true);
+                global.set_linkage(Linkage::Private);
+            }
+            global
+        };
+        ir.module.get_global(name).unwrap_or_else(declare).as_pointer_value()
+    }
+
+    fn map(&self, index: usize) -> Ptr<'c> {
+        self.global(&format!("{}{index}", symbol::MAP), None)
+    }
+
+    /// The first value of an array. Frozen data is part of the code, so that LLVM folds it.
+    fn first_value(&self, index: usize) -> Ptr<'c> {
+        match self.code.program.maps[index].constant() {
+            Some(bytes) => self.global(&format!("constants_{index}"), Some(bytes)),
+            None => self.ir.inside(self.map(index), uxdp_maps::layout::DATA),
+        }
+    }
+}
+
+/// One activation's variables.
+#[derive(Clone, Copy)]
+struct Locals<'c> {
+    /// Each register as a number and as a pointer. Only the one that its next reader wants survives.
+    regs: [(Ptr<'c>, Ptr<'c>); FRAME_POINTER],
+    stack: Ptr<'c>,
+    loop_budget: Ptr<'c>,
+}
+
+/// Lifts one native function.
+pub struct Lifter<'a, 'c> {
+    shared: &'a Shared<'a, 'c>,
+    ir: &'a Ir<'c>,
+    graph: &'a Graph,
+    frame: Ptr<'c>,
+    env: Ptr<'c>,
+    scouting: Option<&'a Scouting<'c>>,
+    locals: Vec<Locals<'c>>,
+    blocks: HashMap<Point, Block<'c>>,
+    pending: Vec<Point>,
+    /// Where each callback's activation goes when it returns.
+    after_callback: HashMap<usize, Block<'c>>,
+    activation: usize,
+    /// The registers that the present block has written.
+    written: [Option<Value<'c>>; FRAME_POINTER],
+}
+
+impl<'a, 'c> Lifter<'a, 'c> {
+    pub fn new(
+        shared: &'a Shared<'a, 'c>,
+        graph: &'a Graph,
+        frame: Ptr<'c>,
+        env: Ptr<'c>,
+        scouting: Option<&'a Scouting<'c>>,
+    ) -> Self {
+        let ir = shared.ir;
+        let locals = graph.activations.iter().map(|_| Locals {
+            regs: std::array::from_fn(|_| (ir.variable(ir.int_type(64)), ir.variable(ir.ptr_type()))),
+            stack: ir.buffer(STACK_SIZE),
+            loop_budget: ir.buffer(size_of::<LoopBudget>()),
+        });
+        let (blocks, pending, after_callback) = Default::default();
+        Self {
+            shared,
+            ir,
+            graph,
+            frame,
+            env,
+            scouting,
+            locals: locals.collect(),
+            blocks,
+            pending,
+            after_callback,
+            activation: 0,
+            written: Default::default(),
+        }
+    }
+
+    pub fn lift(mut self, args: &[Value<'c>]) -> Result<(), CompileError> {
+        self.start_activation(Point { activation: 0, pc: self.graph.activations[0].start }, args);
+        while let Some(block) = self.pending.pop() {
+            self.ir.enter(self.blocks[&block]);
+            self.activation = block.activation;
+            let mut outcome = Ok(());
+            let (here, state, end) = self.graph.walk(&self.shared.code, block, |here, state| {
+                if outcome.is_ok() {
+                    outcome = self.instruction(here.pc, state);
+                }
+            });
+            outcome?;
+            self.end_block(here, &state, end);
+        }
+        Ok(())
+    }
+
+    fn program(&self) -> &'a Relocated {
+        self.shared.code.program
+    }
+
+    /// The block for `point`, which will be lifted if it is new.
+    fn block(&mut self, point: Point) -> Block<'c> {
+        if let Some(scouting) = self.scouting.filter(|scouting| !scouting.leads_to_target(point)) {
+            return scouting.end;
+        }
+        *self.blocks.entry(point).or_insert_with(|| {
+            self.pending.push(point);
+            self.ir.block(&format!("insn_{}", point.pc))
+        })
+    }
+
+    /// Sets up a function's registers and stack, and jumps to it. Nothing is left undefined,
+    /// because a program may read stack that it never wrote and then test what it read.
+    fn start_activation(&mut self, entry: Point, args: &[Value<'c>]) {
+        let (ir, locals) = (self.ir, self.locals[entry.activation]);
+        for reg in 0..FRAME_POINTER {
+            self.save(
+                entry.activation,
+                reg,
+                args.get(reg.wrapping_sub(1)).copied().unwrap_or(ir.word(0).into()),
+            );
+        }
+        ir.zero(locals.stack, STACK_SIZE as u64);
+        ir.zero(locals.loop_budget, size_of::<LoopBudget>() as u64);
+        ir.store(locals.loop_budget, ir.word(LoopBudget::NEW.steps), None);
+        ir.jump(self.block(entry));
+    }
+
+    fn save(&self, activation: usize, reg: Reg, value: Value<'c>) {
+        let (number, pointer) = self.locals[activation].regs[reg];
+        self.ir.store(number, self.ir.int(value), None);
+        self.ir.store(pointer, self.ir.ptr(value), None);
+    }
+
+    /// Hands the registers on to the next block.
+    fn flush(&mut self) {
+        for (reg, value) in std::mem::take(&mut self.written).into_iter().enumerate() {
+            value.inspect(|value| self.save(self.activation, reg, *value));
+        }
+    }
+
+    fn reg(&self, state: &State, reg: Reg) -> Value<'c> {
+        let (ir, locals) = (self.ir, &self.locals[self.activation]);
+        match locals.regs.get(reg).map(|variables| (self.written[reg], variables)) {
+            None => ir.offset(locals.stack, STACK_SIZE as u64).into(),
+            Some((Some(value), _)) => value,
+            Some((None, (_, pointer))) if state.reg(reg).is_address() => {
+                ir.load_ptr(*pointer, Load::Private, None).into()
+            }
+            Some((None, (number, _))) => ir.load(64, *number, Load::Private, None).into(),
+        }
+    }
+
+    fn operand(&self, state: &State, operand: Operand) -> Value<'c> {
+        match operand {
+            Operand::Reg(reg) => self.reg(state, reg),
+            Operand::Imm(imm) => self.ir.word(i64::from(imm) as u64).into(),
+        }
+    }
+
+    fn args(&self, state: &State) -> [Value<'c>; 5] {
+        std::array::from_fn(|index| self.reg(state, index + 1))
+    }
+
+    fn set(&mut self, reg: Reg, value: impl BasicValue<'c>) {
+        self.written[reg] = Some(value.as_basic_value_enum());
+    }
+
+    /// Sets r0, and clears the arguments so that no stale pointer stays alive.
+    fn set_result(&mut self, value: impl BasicValue<'c>) {
+        self.set(0, value);
+        (1..=5).for_each(|reg| self.set(reg, self.ir.word(0)));
+    }
+
+    fn instruction(&mut self, pc: usize, state: &State) -> Result<(), CompileError> {
+        let ir = self.ir;
+        match self.shared.code.at(pc) {
+            (Op::Alu { op, wide, dst, src }, _) => self.set(dst, self.alu(state, op, wide, dst, src)),
+            (Op::Endian { dst, bits, swap }, _) => {
+                self.set(dst, self.endian(ir.int(self.reg(state, dst)), bits, swap))
+            }
+            (Op::Constant { dst, value }, _) => self.set(dst, ir.word(value)),
+            (Op::Function { dst, start }, _) => self.set(dst, ir.word(start as u64)),
+            (Op::Map { dst, map }, _) => self.set(dst, self.shared.map(map)),
+            (Op::MapValue { dst, map, offset }, _) => {
+                self.set(dst, ir.offset(self.shared.first_value(map), u64::from(offset)))
+            }
+            (Op::Load { dst, from, signed, acquire }, _) => {
+                self.set(dst, self.load(state, from, signed, acquire)?)
+            }
+            (Op::Store { to, src, release }, _) => self.store(state, to, self.operand(state, src), release),
+            (Op::Atomic { op, fetch, at, src }, _) => self.atomic(state, op, fetch, at, src),
+            (_, helper) => helper.into_iter().for_each(|helper| self.set_result(self.helper(state, helper))),
+        }
+        Ok(())
+    }
+}

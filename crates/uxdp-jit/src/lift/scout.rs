@@ -1,0 +1,274 @@
+//! Look-ahead: a clone of the program that runs over the burst first, only to prefetch.
+//!
+//! The scout passes `skip` lookups in large maps for real, prefetches the first line of the next,
+//! and ends. A short second loop then reads those lines and prefetches the entries that they name.
+//! So each run overlaps one level of a burst's cache misses, and the runner picks which levels pay.
+//!
+//! It writes only its own stack and a copy of the frame's descriptor, so it cannot change a result.
+//! It is as safe as the program: all that it changes of what the program would see is the contents
+//! of packets and maps and the numbers that helpers return, none of which the verifier trusted.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::mem::offset_of;
+
+use inkwell::IntPredicate::*;
+use uxdp_core::{BURST, Frame, Relocated};
+use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, ENTRY_KEY, Layout};
+use uxdp_maps::{MapDef, Storage};
+use uxdp_vm::clock::Clock;
+use uxdp_vm::helpers::Helper;
+use uxdp_vm::native::symbol;
+
+use super::lookup::{Site, common_shape};
+use super::table::Probe;
+use super::{Lifter, Shared};
+use crate::CompileError;
+use crate::analysis::{Graph, Kinds, Point, State};
+use crate::ir::{Block, Built, Load, Odds, Ptr, Value};
+
+/// A smaller map stays in the second-level cache.
+const LARGE: u64 = 256 << 10;
+/// The most large lookups along one path that a scout can be sent to.
+const MAX_DEPTH: usize = 8;
+/// How many times a scout may go round the program's loops.
+const FUEL: u64 = 64;
+
+/// What the first loop leaves for the second.
+#[repr(C)]
+struct Note {
+    /// The bucket or root cell.
+    line: usize,
+    map: usize,
+    tag: u32,
+    /// The position of the map's shape in [`Scouting::shapes`], counted from one. Zero is no note.
+    shape: u32,
+}
+
+pub struct Scouting<'c> {
+    /// Where the scout of one frame ends.
+    pub end: Block<'c>,
+    useful: HashSet<Point>,
+    skip: Ptr<'c>,
+    fuel: Ptr<'c>,
+    note: Ptr<'c>,
+    shapes: RefCell<Vec<(MapDef, Option<usize>)>>,
+}
+
+impl Scouting<'_> {
+    pub fn leads_to_target(&self, block: Point) -> bool {
+        self.useful.contains(&block)
+    }
+}
+
+/// Whether a call is worth prefetching for.
+fn is_target(state: &State, helper: Option<Helper>, program: &Relocated) -> bool {
+    let maps = state.reg(1).maps;
+    let is_large = |def: MapDef| {
+        let (layout, may_grow) = (Layout::of(&def), maps.inner != 0 && !def.fixes_inner_size());
+        may_grow
+            || u64::from(def.max_entries)
+                * (layout.stride + if def.kind.storage() == Storage::Array { 0 } else { 16 })
+                >= LARGE
+    };
+    matches!(helper, Some(Helper::MapLookup | Helper::MapUpdate | Helper::MapDelete))
+        && common_shape(maps, program).is_some()
+        && maps.definitions(program).any(is_large)
+}
+
+/// The number of targets, and the blocks from which one can be reached.
+fn survey(shared: &Shared<'_, '_>, graph: &Graph) -> (usize, HashSet<Point>) {
+    let mut pending = Vec::new();
+    for block in graph.blocks.keys() {
+        graph.walk(&shared.code, *block, |here, state| {
+            pending.extend(is_target(state, shared.code.at(here.pc).1, shared.code.program).then_some(*block))
+        });
+    }
+    let mut predecessors: HashMap<_, Vec<_>> = HashMap::new();
+    graph.edges.iter().for_each(|(from, to)| predecessors.entry(*to).or_default().push(*from));
+    let (targets, mut useful) = (pending.len(), HashSet::new());
+    while let Some(block) = pending.pop() {
+        useful.insert(block);
+        pending.extend(predecessors.remove(&block).unwrap_or_default());
+    }
+    (targets, useful)
+}
+
+pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileError> {
+    let (ir, (targets, useful)) = (shared.ir, survey(shared, graph));
+    if targets == 0 {
+        return Ok(());
+    }
+    let depth = ir.module.add_global(ir.int_type(32), None, symbol::SCOUT_DEPTH);
+    depth.set_initializer(&ir.int_type(32).const_int(targets.min(MAX_DEPTH) as u64, false));
+    depth.set_constant(true);
+
+    let pointer = ir.ptr_type().into();
+    let function = ir.declare(
+        symbol::SCOUT,
+        ir.signature(None, [pointer, ir.int_type(64).into(), pointer, ir.int_type(32).into()]),
+    );
+    let (frames, count, env) = crate::exports::over_frames(ir, function);
+    let (notes, frame) = (ir.buffer(BURST * size_of::<Note>()), ir.buffer(size_of::<Frame>()));
+    let note = |index| ir.inside(notes, ir.mul(index, size_of::<Note>() as u64));
+    let (mut outcome, mut shapes) = (Ok(()), Vec::new());
+    ir.repeat(count, |index| {
+        let [skip, fuel] = [ir.resize(ir.int(function.get_params()[3]), 64), ir.word(FUEL)].map(|start| {
+            let counter = ir.variable(ir.int_type(64));
+            ir.store(counter, start, None);
+            counter
+        });
+        let scouting = Scouting {
+            end: ir.block("scouted"),
+            useful,
+            skip,
+            fuel,
+            note: note(index),
+            shapes: RefCell::default(),
+        };
+        ir.store(ir.field(scouting.note, offset_of!(Note, shape)), ir.int_type(32).const_zero(), None);
+        ir.copy(
+            frame,
+            ir.inside(frames, ir.mul(index, size_of::<Frame>() as u64)),
+            size_of::<Frame>() as u64,
+        );
+        outcome = Lifter::new(shared, graph, frame, env, Some(&scouting)).lift(&[frame.into()]);
+        ir.enter(scouting.end);
+        shapes = scouting.shapes.take();
+    });
+    ir.repeat(count, |index| Lifter::new(shared, graph, frame, env, None).follow(note(index), &shapes));
+    ir.ret(None);
+    outcome
+}
+
+impl<'c> Lifter<'_, 'c> {
+    /// Ends the scout here. What is lifted after this never runs.
+    pub(super) fn stop_scouting(&self) {
+        if let Some(scouting) = self.scouting {
+            self.ir.jump(scouting.end);
+            self.ir.enter(self.ir.block("unreached"));
+        }
+    }
+
+    /// Counts one down, and tells if it was already zero.
+    fn count_down(&self, counter: Ptr<'c>) -> crate::ir::Int<'c> {
+        let left = self.ir.load(64, counter, Load::Private, None);
+        self.ir.store(counter, self.ir.sub(left, 1), None);
+        self.ir.is_zero(left)
+    }
+
+    /// Spends a scout's fuel on a jump backwards.
+    pub(super) fn count_loop(&self, here: Point, target: usize) {
+        if let Some(scouting) = self.scouting.filter(|_| target <= here.pc) {
+            self.ir.leave_if(self.count_down(scouting.fuel), scouting.end, Odds::Rare);
+        }
+    }
+
+    /// A scout's version of a helper, or none if the usual one is free of effects.
+    pub(super) fn scout_helper(&self, state: &State, helper: Helper) -> Option<Value<'c>> {
+        use Helper::*;
+        let (ir, scouting) = (self.ir, self.scouting?);
+        let site = self.site(state.reg(1), self.reg(state, 1));
+        if let Some(site) = site.as_ref().filter(|_| is_target(state, Some(helper), self.program())) {
+            ir.when(self.count_down(scouting.skip), Odds::Unknown, || {
+                self.prefetch_first_line(site, state, scouting);
+                self.stop_scouting();
+            });
+        }
+        match helper {
+            MapLookup if site.is_some() => return None,
+            AdjustTail if !self.program().flavour.fragments => return None,
+            LoadBytes if state.reg(3).pointees() == Kinds::STACK => return None,
+            Cpu | NumaNode | BufferLen | AdjustHead | AdjustMeta | CsumDiff | IterNew | IterNext
+            | IterDestroy | Strncmp => return None,
+            CoarseTime | Jiffies | RcuReadLock | RcuReadUnlock => return None,
+            Time | BootTime | TaiTime => {
+                let clock = [Time, BootTime].iter().position(|known| *known == helper).unwrap_or(2);
+                return Some(
+                    ir.load(64, self.clock_field(clock, offset_of!(Clock, last)), Load::Private, None).into(),
+                );
+            }
+            MapUpdate | MapDelete | MapPush | StoreBytes | Random | TracePrintk | TraceVprintk
+            | PerfEventOutput | RingOutput => {}
+            _ => self.stop_scouting(),
+        }
+        Some(ir.word(0).into())
+    }
+
+    fn prefetch_first_line(&self, site: &Site<'c>, state: &State, scouting: &Scouting<'c>) {
+        let ir = self.ir;
+        let Probe { bucket: line, tag } = match site.def.kind.storage() {
+            Storage::Array => {
+                return ir.prefetch(ir.offset(site.base, self.plane_offset(site, self.array_index(state))));
+            }
+            Storage::Table => self.probe(site, &self.key_words(site, state)),
+            _ => Probe {
+                bucket: self.root_cell(site, self.trie_address(site, state)),
+                tag: ir.int_type(32).const_zero(),
+            },
+        };
+        ir.prefetch(line);
+        let mut shapes = scouting.shapes.borrow_mut();
+        let position =
+            shapes.iter().position(|shape| *shape == (site.def, site.index)).unwrap_or_else(|| {
+                shapes.push((site.def, site.index));
+                shapes.len() - 1
+            });
+        let field = |offset| ir.field(scouting.note, offset);
+        ir.store(field(offset_of!(Note, line)), line, None);
+        ir.store(field(offset_of!(Note, tag)), tag, None);
+        ir.store(field(offset_of!(Note, shape)), ir.int_type(32).const_int(position as u64 + 1, false), None);
+        if site.index.is_none() {
+            ir.store(field(offset_of!(Note, map)), site.base, None);
+        }
+    }
+
+    /// Prefetches the entry that a note's line leads to, with no branch on what the line holds.
+    fn follow(&self, note: Ptr<'c>, shapes: &[(MapDef, Option<usize>)]) {
+        let ir = self.ir;
+        let (done, field) = (ir.block("followed"), |offset| ir.field(note, offset));
+        let cases: Vec<_> = (1..=shapes.len() as u64)
+            .map(|shape| (ir.int_type(32).const_int(shape, false), ir.block("follow")))
+            .collect();
+        ir.builder
+            .build_switch(ir.load(32, field(offset_of!(Note, shape)), Load::Private, None), done, &cases)
+            .built();
+        for ((_, block), (def, index)) in cases.iter().zip(shapes) {
+            ir.enter(*block);
+            let base = index.map_or_else(
+                || ir.load_ptr(field(offset_of!(Note, map)), Load::Private, None),
+                |index| self.shared.map(index),
+            );
+            let (site, line) = (
+                Site { index: *index, ..Site::like(*def, base) },
+                ir.load_ptr(field(offset_of!(Note, line)), Load::Private, None),
+            );
+            let prefetch = |offset| ir.prefetch(ir.offset(base, offset));
+            let entry = if def.kind.storage() == Storage::Trie {
+                let cell = ir.load(32, line, Load::Hint, None);
+                let entry = self.entry_offset(&site, ir.and(cell, u64::from(CELL_INDEX)));
+                ir.select(ir.compare(cell, UGE, u64::from(CELL_NODE)), self.node_offset(&site, cell), entry)
+            } else {
+                let probe = Probe {
+                    bucket: line,
+                    tag: ir.load(32, field(offset_of!(Note, tag)), Load::Private, None),
+                };
+                let lanes = self.matching_lanes(&site, &probe);
+                // A miss fetches entry 0, which is then always at hand.
+                let index =
+                    ir.select(ir.compare(lanes, NE, 0), self.candidate(&probe, ir.or(lanes, 0x80)), 0);
+                if def.kind.is_per_cpu() {
+                    prefetch(self.plane_offset(&site, ir.resize(index, 64)));
+                }
+                self.entry_offset(&site, index)
+            };
+            prefetch(entry);
+            if site.layout.stride > 64 {
+                prefetch(ir.add(entry, 64));
+                prefetch(ir.add(entry, (site.layout.stride - 1).min(site.layout.value + 64 - ENTRY_KEY)));
+            }
+            ir.jump(done);
+        }
+        ir.enter(done);
+    }
+}

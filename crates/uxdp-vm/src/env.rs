@@ -1,0 +1,126 @@
+//! One runner's state, which helpers share with compiled code.
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use uxdp_core::Relocated;
+use uxdp_maps::{Domain, Map};
+
+use crate::checked::Sandbox;
+use crate::clock::Clock;
+use crate::helpers::{self, Helper};
+use crate::network::{Cached, Network};
+use crate::timers::Timers;
+
+/// The most tail calls for one packet.
+pub const MAX_TAIL_CALLS: u32 = 33;
+/// The most steps of `bpf_loop` or a number iterator.
+pub const MAX_LOOPS: u32 = 8 << 20;
+/// What the random generator (wyrand) adds to its state at each step.
+pub const RANDOM_STEP: u64 = 0x2d35_8dcc_aa6c_78a5;
+/// What it mixes into the state for the second factor.
+pub const RANDOM_XOR: u64 = 0x8bb8_4b93_962e_acc9;
+
+/// What the programs of one object share, besides their maps.
+pub struct Services {
+    pub(crate) timers: Timers,
+    pub(crate) network: OnceLock<Network>,
+}
+
+impl Services {
+    /// For programs that use these maps.
+    pub fn new(maps: Vec<Map>) -> Self {
+        Self { timers: Timers::new(maps), network: OnceLock::new() }
+    }
+
+    /// Starts what `program` will need: the mirror of the calling thread's network namespace.
+    pub fn prepare(&self, program: &Relocated) -> io::Result<()> {
+        let needs_network =
+            helpers::used(program).any(|helper| matches!(helper, Ok(Helper::FibLookup | Helper::CheckMtu)));
+        if needs_network && self.network.get().is_none() {
+            let _unless_raced = self.network.set(Network::follow()?);
+        }
+        Ok(())
+    }
+
+    /// Cancels every timer, which lets go of the programs and maps that they hold.
+    pub fn shut_down(&self) {
+        self.timers.clear();
+    }
+}
+
+/// The second argument of all compiled code.
+#[repr(C)]
+pub struct Env {
+    /// `bpf_get_smp_processor_id`, which is always below the number of possible CPUs.
+    pub cpu: u32,
+    /// `bpf_get_numa_node_id`.
+    pub numa_node: u32,
+    /// `xdp_md.ingress_ifindex`.
+    pub ingress_ifindex: u32,
+    /// `xdp_md.rx_queue_index`.
+    pub rx_queue: u32,
+    /// `xdp_md.egress_ifindex`.
+    pub egress_ifindex: u32,
+    /// What a spin lock holds while this process has it.
+    pub process: u32,
+    /// The tail calls made for the present packet.
+    pub tail_calls: u32,
+    /// The random generator's state.
+    pub random: u64,
+    /// The monotonic, boot and TAI clocks.
+    pub clocks: [Clock; 3],
+    pub(crate) domain: &'static Domain,
+    pub(crate) services: Arc<Services>,
+    pub(crate) network: Cached,
+    /// The interpreter's permissions, while it is in a helper.
+    pub(crate) sandbox: Option<NonNull<Sandbox>>,
+    /// The timer whose callback is running, or zero.
+    pub(crate) running_timer: u32,
+}
+
+// SAFETY: the only pointer is set and cleared within one helper call.
+unsafe impl Send for Env {}
+
+impl Env {
+    /// The state for a runner that counts as `cpu`. It shows programs what a test run does.
+    pub fn new(cpu: u32, services: Arc<Services>) -> io::Result<Self> {
+        if cpu >= uxdp_maps::possible_cpus() {
+            return Err(io::Error::other(format!("this machine has no CPU {cpu}")));
+        }
+        let mut seed = [0; 8];
+        rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
+        let entries =
+            std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).into_iter().flatten().flatten();
+        let mut nodes =
+            entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
+        Ok(Self {
+            cpu,
+            numa_node: nodes.next().unwrap_or(0),
+            ingress_ifindex: 1,
+            rx_queue: 0,
+            egress_ifindex: 0,
+            process: std::process::id(),
+            tail_calls: 0,
+            random: u64::from_ne_bytes(seed),
+            clocks: Clock::all(),
+            domain: Domain::local()?,
+            services,
+            network: None,
+            sandbox: None,
+            running_timer: 0,
+        })
+    }
+
+    /// Whether any timer of the object is waiting to fire.
+    #[inline]
+    pub fn has_timers(&self) -> bool {
+        self.services.timers.any_armed()
+    }
+
+    /// Runs the callbacks of the timers that are due. It must run under a [`uxdp_maps::Reader`].
+    pub fn run_timers(&mut self) {
+        Arc::clone(&self.services).timers.fire_due(self);
+    }
+}
