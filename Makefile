@@ -1,0 +1,48 @@
+# `make demo` and `make test` install what they need on Debian 12. Both need root, and use sudo for it.
+
+CLANG ?= clang-19
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+export CLANG
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+UXDP := $(TARGET)/release/uxdp
+OBJECTS := $(patsubst examples/xdp/%.c,$(TARGET)/xdp/%.o,$(wildcard examples/xdp/*.c))
+# Cargo builds as the user, and runs tests and benchmarks as root.
+AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo -E"')
+
+.PHONY: build setup examples demo lint test bench performance
+
+build: setup examples
+	cargo build --release -p uxdp-cli -p uxdp-testkit
+
+setup:
+	@scripts/setup
+
+examples: $(OBJECTS)
+
+$(TARGET)/xdp/%.o: examples/xdp/%.c examples/xdp/common.h | setup
+	@mkdir -p $(@D)
+	$(CLANG) -O2 -g -target bpf -mcpu=v3 -Wall -I/usr/include/$(shell uname -m)-linux-gnu -c $< -o $@
+
+demo: build
+	$(TARGET)/release/workload balancer 10000 64 $(TARGET)/demo
+	$(SUDO) $(UXDP) run $(TARGET)/xdp/balancer.o --maps $(TARGET)/demo/maps.json --pcap $(TARGET)/demo/in.pcap --repeat 3000
+	$(SUDO) $(UXDP) diff $(TARGET)/xdp/balancer.o --maps $(TARGET)/demo/maps.json --pcap $(TARGET)/demo/in.pcap
+	$(SUDO) $(UXDP) bench $(TARGET)/xdp/balancer.o --maps $(TARGET)/demo/maps.json --pcap $(TARGET)/demo/in.pcap
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	for features in "" jit af-xdp dpdk jit,af-xdp; do \
+		cargo check --locked -p uxdp --no-default-features --features "$$features" || exit; \
+	done
+
+test: lint
+	cargo $(AS_ROOT) test --locked --workspace --all-features
+
+bench: setup
+	cargo $(AS_ROOT) bench -p uxdp
+
+performance: build
+	$(SUDO) scripts/performance $(TARGET)

@@ -1,0 +1,111 @@
+//! `uxdp check`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use indicatif::HumanCount;
+use serde_json::{Value, json};
+use uxdp::{Loaded, Object, Plain, Program};
+
+use crate::args::{Check, Emit};
+
+type Checked = (String, uxdp::Result<Program>);
+
+pub fn check(args: &Check) -> Result<ExitCode> {
+    let mut object = args.source.open()?;
+    // Each on its own, so that one failure does not hide the rest.
+    let loaded = object.select(None::<String>).load()?;
+    let names = args
+        .source
+        .program
+        .clone()
+        .map_or_else(|| object.programs().map(String::from).collect(), |name| vec![name]);
+    let programs: Vec<Checked> =
+        names.into_iter().map(|name| (name.clone(), loaded.program(&name))).collect();
+    let mut out = io::stdout().lock();
+    match args.emit {
+        _ if programs.iter().any(|(_, program)| {
+            matches!(program, Err(uxdp::Error::Privileges | uxdp::Error::NotFound(_)))
+        }) => {}
+        Some(form) => {
+            for program in programs.iter().flat_map(|(_, program)| program) {
+                let (comment, form) = if matches!(form, Emit::Asm) {
+                    ('#', uxdp::Emit::Assembly)
+                } else {
+                    (';', uxdp::Emit::LlvmIr)
+                };
+                write!(out, "{comment} program {}\n{}", Plain(program.name()), program.emit(form)?)?;
+            }
+        }
+        None if args.source.json => writeln!(out, "{}", to_json(&object, &loaded, &programs))?,
+        None => describe(&object, &loaded, &programs, &mut out)?,
+    }
+    let mut errors: Vec<_> = programs.into_iter().filter_map(|(_, program)| program.err()).collect();
+    errors.dedup_by_key(|error| error.to_string());
+    let last = errors.pop();
+    errors.iter().for_each(|error| log::error!("{error}"));
+    last.map_or(Ok(()), Err)?;
+    args.source.state()?.apply(&loaded)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(object: &Object, loaded: &Loaded, programs: &[Checked], out: &mut impl Write) -> io::Result<()> {
+    let list =
+        |names: Vec<&str>| if names.is_empty() { Plain("none".into()) } else { Plain(names.join(", ")) };
+    for (name, program) in programs {
+        let Ok(program) = program else {
+            writeln!(out, "program {}: cannot run", Plain(name))?;
+            continue;
+        };
+        let compiled = program.code_size().map_or("not verified (checked engine)".into(), |size| {
+            format!("verified, {} bytes of native code", HumanCount(size as u64))
+        });
+        writeln!(
+            out,
+            "program {}: {} instructions, {compiled}",
+            Plain(name),
+            HumanCount(program.instructions() as u64)
+        )?;
+        writeln!(
+            out,
+            "  helpers  {}\n  maps     {}",
+            list(program.helpers()),
+            list(program.maps().collect())
+        )?;
+    }
+    if let Some(width) =
+        loaded.maps().map(|map| Plain(map.name()).to_string().chars().count().clamp(3, 40)).max()
+    {
+        writeln!(out, "\n{:width$}  {:16}  {:>5}  {:>7}  {:>11}", "map", "type", "key", "value", "entries")?;
+        for map in loaded.maps() {
+            let entries = HumanCount(map.max_entries().into()).to_string();
+            writeln!(
+                out,
+                "{:width$}  {:16}  {:>5}  {:>7}  {entries:>11}",
+                Plain(map.name()),
+                map.kind(),
+                map.key_size(),
+                map.value_size()
+            )?;
+        }
+    }
+    object
+        .skipped()
+        .try_for_each(|(name, reason)| writeln!(out, "skipped {}: {}", Plain(name), Plain(reason)))
+}
+
+fn to_json(object: &Object, loaded: &Loaded, programs: &[Checked]) -> Value {
+    let program = |(name, program): &Checked| match program {
+        Ok(program) => {
+            json!({"name": name, "instructions": program.instructions(), "helpers": program.helpers(), "maps": program.maps().collect::<Value>()})
+        }
+        Err(error) => json!({"name": name, "error": error.to_string()}),
+    };
+    let map = |map: uxdp::maps::Map| json!({"name": map.name(), "type": map.kind().name(), "key_size": map.key_size(), "value_size": map.value_size(), "max_entries": map.max_entries()});
+    json!({
+        "programs": programs.iter().map(program).collect::<Value>(),
+        "maps": loaded.maps().map(map).collect::<Value>(),
+        "skipped": object.skipped().map(|(name, reason)| json!({"name": name, "reason": reason})).collect::<Value>(),
+    })
+}

@@ -1,0 +1,128 @@
+//! `uxdp diff` and `uxdp bench`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use indicatif::HumanCount;
+use serde_json::{Value, json};
+use uxdp::compare::{Benchmark, Comparison, Measurement, Verdict};
+use uxdp::{Capture, Frames, Optimisation};
+
+use crate::args::{Bench, Compared};
+use crate::{files, report};
+
+/// The comparison, and its number of frames.
+fn prepare(args: &Compared) -> Result<(Comparison<'static>, usize)> {
+    let (object, name) = args.source.open_one()?;
+    let (reader, _) =
+        files::open(&args.pcap).with_context(|| format!("cannot read {}", args.pcap.display()))?;
+    let mut frames = Frames::new();
+    Capture::from_reader(reader)?.read_into(&mut frames, object.takes_fragments(&name))?;
+    report::warn_of_unseen(|reason| frames.left_out(reason));
+    let (count, state) = (frames.len(), args.source.state()?);
+    let comparison = Comparison::new(&object, &name, frames).setup(move |loaded| state.apply(loaded));
+    Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count))
+}
+
+pub fn diff(args: &Compared) -> Result<ExitCode> {
+    let (comparison, packets) = prepare(args)?;
+    let (outcome, difference, causes) = match comparison.diff()? {
+        Verdict::Same => ("same", None, Vec::new()),
+        Verdict::Explained(difference, causes) => {
+            ("explained", Some(difference), causes.iter().map(ToString::to_string).collect())
+        }
+        Verdict::Different(difference) => ("different", Some(difference), Vec::new()),
+        other => bail!("an unknown outcome: {other:?}"),
+    };
+    let (mut out, count) = (io::stdout().lock(), HumanCount(packets as u64));
+    match &difference {
+        _ if args.source.json => {
+            let first = difference.as_ref().map(|first| json!({"what": first.what, "packet": first.packet, "map": first.map, "kernel": first.kernel, "uxdp": first.uxdp}));
+            writeln!(
+                out,
+                "{}",
+                json!({"packets": packets, "outcome": outcome, "difference": first, "causes": causes})
+            )
+        }
+        None => {
+            writeln!(out, "no difference in {count} packets: the verdicts, frames and maps are the kernel's")
+        }
+        Some(first) if causes.is_empty() => writeln!(out, "difference in {first}"),
+        Some(first) => writeln!(
+            out,
+            "no difference in {count} packets that is uxdp's doing: the results depend on {}, so two runs in the kernel could differ too\n\
+             the first such result is {first}",
+            causes.join(" and ")
+        ),
+    }?;
+    Ok(if outcome == "different" { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn level_name(level: Optimisation) -> &'static str {
+    match level {
+        Optimisation::NoInlining => "no inlining",
+        Optimisation::Helpers => "+ helpers",
+        Optimisation::Maps => "+ maps",
+        _ => "+ look-ahead",
+    }
+}
+
+/// The processor and its mitigations, which make the kernel's calls dearer.
+fn machine() -> (String, String) {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let cpu = read("/proc/cpuinfo").lines().find_map(|line| {
+        Some(line.strip_prefix("model name")?.trim_start_matches(['\t', ':', ' ']).to_owned())
+    });
+    (cpu.unwrap_or_default(), read("/sys/devices/system/cpu/vulnerabilities/spectre_v2").trim().into())
+}
+
+fn to_json(result: &Benchmark) -> Value {
+    let (cpu, mitigations) = machine();
+    let level = |(level, time): &(_, Measurement)| json!({"level": level_name(*level), "ns": time.nanoseconds, "spread_ns": time.spread, "speedup": result.kernel.nanoseconds / time.nanoseconds});
+    json!({
+        "uxdp_ns": result.uxdp.nanoseconds,
+        "kernel_ns": result.kernel.nanoseconds,
+        "speedup": result.speedup(),
+        "uxdp_spread_ns": result.uxdp.spread,
+        "kernel_spread_ns": result.kernel.spread,
+        "ablation": result.ablation.iter().map(level).collect::<Value>(),
+        "actions": report::actions_json(&result.stats),
+        "warnings": result.warnings,
+        "cpu": cpu,
+        "mitigations": mitigations,
+    })
+}
+
+pub fn bench(args: &Bench) -> Result<ExitCode> {
+    let result = prepare(&args.compared)?.0.bench(args.ablate)?;
+    result.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    let mut out = io::stdout().lock();
+    if args.compared.source.json {
+        writeln!(out, "{}", to_json(&result))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let levels = result.ablation.iter().map(|(level, time)| (format!("uxdp, {}", level_name(*level)), *time));
+    writeln!(out, "{:20} {:>11} {:>8} {:>8}", "", "ns a packet", "spread", "speedup")?;
+    for (name, time) in [("kernel".into(), result.kernel)]
+        .into_iter()
+        .chain(levels)
+        .chain((!args.ablate).then(|| ("uxdp".into(), result.uxdp)))
+    {
+        writeln!(
+            out,
+            "{name:20} {:>11.1} {:>8.1} {:>7.1}x",
+            time.nanoseconds,
+            time.spread,
+            result.kernel.nanoseconds / time.nanoseconds
+        )?;
+    }
+    let (cpu, mitigations) = machine();
+    writeln!(
+        out,
+        "\nverdicts  {}\nmachine   {cpu}; {}",
+        report::verdicts(&result.stats),
+        mitigations.split(';').next().unwrap_or_default()
+    )?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,66 @@
+//! The `uxdp` command: arguments and presentation. The work is the library's.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod check;
+mod compare;
+mod files;
+mod load;
+mod progress;
+mod report;
+mod run;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use uxdp::{Error, Plain, PortError};
+
+use args::{Cli, Command};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    progress::install_logger();
+    allow_many_maps();
+    let outcome = match &cli.command {
+        Command::Run(args) => run::run(args),
+        Command::Check(args) => check::check(args),
+        Command::Diff(args) => compare::diff(args),
+        Command::Bench(args) => compare::bench(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader that has seen enough, such as `head`, is no news to anyone.
+        if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
+            let _nowhere_to_complain = explain(&error, cli.verifier_log, &mut std::io::stderr().lock());
+        }
+        ExitCode::FAILURE
+    })
+}
+
+/// Each map takes a descriptor, and the usual soft limit is low.
+fn allow_many_maps() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let _best_effort = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+fn explain(error: &anyhow::Error, whole_log: bool, out: &mut impl Write) -> std::io::Result<()> {
+    let cause = error.downcast_ref::<Error>();
+    if let (Some(Error::Rejected(rejection)), true) = (cause, whole_log) {
+        writeln!(out, "{:#}", Plain(rejection.log()))?;
+    }
+    writeln!(out, "error: {:#}", Plain(format_args!("{error:#}")))?;
+    match cause {
+        Some(Error::Rejected(_)) if !whole_log => writeln!(out, "Add --verifier-log for the whole log."),
+        Some(Error::Port(PortError::Dpdk(_))) => {
+            let program = std::env::args().find(|arg| arg.ends_with(".o")).unwrap_or("PROG".into());
+            writeln!(
+                out,
+                "This needs no hardware: uxdp run {} --dpdk --duration 3s -- --vdev net_null0",
+                Plain(program)
+            )
+        }
+        _ => Ok(()),
+    }
+}

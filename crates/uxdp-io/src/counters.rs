@@ -1,0 +1,177 @@
+//! What became of every frame.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use uxdp_core::{Action, Misfit, Tally};
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a frame was lost, other than by the program's verdict.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name in reports, such as `too_large`.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// The capture holds only the start of the frame, so the program did not see it.
+    Truncated = "truncated",
+    /// It is shorter than an Ethernet header, so the program did not see it.
+    TooShort = "too_short",
+    /// It does not fit a buffer.
+    TooLarge = "too_large",
+    /// The receive ring was full, so the program did not see it.
+    RxRingFull = "rx_ring_full",
+    /// There was no buffer to receive it into.
+    NoBuffer = "no_buffer",
+    /// The kernel or the device dropped it before the program, for another reason.
+    Device = "device",
+    /// The transmit ring was full.
+    TxRingFull = "tx_ring_full",
+    /// The link was down or refused it.
+    TxFailed = "tx_failed",
+    /// The verdict was `XDP_PASS`, and the port has no way to the host.
+    PassUnsupported = "pass_unsupported",
+    /// The verdict was `XDP_REDIRECT`, and the port has no way to the target.
+    RedirectUnsupported = "redirect_unsupported",
+}
+
+impl From<Misfit> for DropReason {
+    fn from(misfit: Misfit) -> Self {
+        if misfit == Misfit::TooShort { Self::TooShort } else { Self::TooLarge }
+    }
+}
+
+const REASONS: usize = DropReason::ALL.len();
+
+/// A count that one thread adds to and any may read.
+#[derive(Debug, Default)]
+struct Count(AtomicU64);
+
+impl Count {
+    #[inline]
+    fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// One worker's counts. Only that worker and its ports may add to them.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Counters {
+    actions: [Count; 5],
+    sent: Count,
+    passed: Count,
+    drops: [Count; REASONS],
+}
+
+impl Counters {
+    #[doc(hidden)]
+    #[inline]
+    pub fn add_verdicts(&self, tally: Tally) {
+        self.actions
+            .iter()
+            .zip(Action::ALL)
+            .for_each(|(count, action)| count.add(tally.count(*action) as u64));
+    }
+
+    /// Counts frames that left through a port.
+    #[inline]
+    pub fn add_sent(&self, frames: u64) {
+        self.sent.add(frames);
+    }
+
+    /// Counts frames that were handed to the host.
+    #[inline]
+    pub fn add_passed(&self, frames: u64) {
+        self.passed.add(frames);
+    }
+
+    /// Counts frames that were lost.
+    #[inline]
+    pub fn add_drops(&self, reason: DropReason, frames: u64) {
+        self.drops[reason as usize].add(frames);
+    }
+
+    /// Counts frames that had been counted as sent, and were then refused.
+    #[cfg(feature = "af-xdp")]
+    pub(crate) fn add_refused(&self, frames: u64) {
+        self.sent.add(frames.wrapping_neg());
+        self.add_drops(DropReason::TxFailed, frames);
+    }
+
+    /// Counts the verdicts that a live port cannot carry out.
+    #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+    pub(crate) fn add_unsupported(&self, tally: Tally) {
+        self.add_drops(DropReason::PassUnsupported, tally.count(Action::Pass) as u64);
+        self.add_drops(DropReason::RedirectUnsupported, tally.count(Action::Redirect) as u64);
+    }
+
+    /// Counts a burst whose frames all go where the program says.
+    #[inline]
+    pub(crate) fn add_delivered(&self, tally: Tally) {
+        self.add_sent((tally.count(Action::Tx) + tally.count(Action::Redirect)) as u64);
+        self.add_passed(tally.count(Action::Pass) as u64);
+    }
+}
+
+/// The sum of some workers' counts at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Packets that the program ran on.
+    pub packets: u64,
+    /// Packets that left through a port.
+    pub sent: u64,
+    /// Packets that were handed to the host.
+    pub passed: u64,
+    /// For how long packets were processed.
+    pub elapsed: Duration,
+    actions: [u64; 5],
+    drops: [u64; REASONS],
+}
+
+impl Stats {
+    #[doc(hidden)]
+    pub fn sum<'a>(workers: impl Iterator<Item = &'a Counters> + Clone, elapsed: Duration) -> Self {
+        let total =
+            |count: &dyn Fn(&Counters) -> &Count| workers.clone().map(|worker| count(worker).get()).sum();
+        let actions: [u64; 5] = std::array::from_fn(|index| total(&|worker| &worker.actions[index]));
+        let drops = std::array::from_fn(|index| total(&|worker| &worker.drops[index]));
+        Self {
+            packets: actions.iter().sum(),
+            sent: total(&|worker| &worker.sent),
+            passed: total(&|worker| &worker.passed),
+            elapsed,
+            actions,
+            drops,
+        }
+    }
+
+    /// How many packets had this verdict.
+    pub fn count(&self, action: Action) -> u64 {
+        self.actions[action as usize]
+    }
+
+    /// How many frames were lost for this reason.
+    pub fn drops(&self, reason: DropReason) -> u64 {
+        self.drops[reason as usize]
+    }
+}

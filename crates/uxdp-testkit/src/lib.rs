@@ -1,0 +1,57 @@
+//! Programs, traffic and namespaces for uxdp's tests, benchmarks and demo.
+
+pub mod clang;
+pub mod packets;
+pub mod workloads;
+
+use std::io::Write;
+use std::process::Command;
+
+use rustix::thread::{CapabilitySet, UnshareFlags};
+
+/// Says why a test, or a part of one, does not run. It goes past the harness, which would hide it.
+pub fn skip(why: &str) {
+    let _nowhere_to_complain =
+        writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test"));
+}
+
+/// Whether the kernel's verifier and network namespaces are at hand. CI must have them.
+pub fn privileged() -> bool {
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+    let has_them = rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(needed));
+    if !has_them {
+        assert!(std::env::var_os("CI").is_none(), "CI must run as root");
+        skip("it needs root");
+    }
+    has_them
+}
+
+/// Leaves the calling test unless it is [`privileged`].
+#[macro_export]
+macro_rules! needs_root {
+    () => {
+        if !$crate::privileged() {
+            return;
+        }
+    };
+}
+
+/// Moves the calling thread, and all that it starts, into a new and empty network namespace.
+pub fn enter_new_network() {
+    // SAFETY: only the network namespace is unshared, not descriptors or memory.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("a new network namespace");
+}
+
+/// Runs a shell script, which must succeed, and returns what it printed.
+pub fn shell(script: &str) -> String {
+    let output = Command::new("sh").args(["-ec", script]).output().expect("a shell");
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success(), "`{script}` failed:\n{stdout}{stderr}");
+    stdout
+}
+
+/// Bytes in lower-case hex.
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    hex_simd::encode_to_string(bytes, hex_simd::AsciiCase::Lower)
+}

@@ -1,0 +1,171 @@
+//! Compares times. The sides take turns, on one CPU and the same packets, so that noise hits both.
+
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use uxdp_core::kernel::Stopwatch;
+
+use super::twin::Twin;
+use super::{Comparison, Controls, Variation};
+use crate::{
+    Action, Counters, Device, Error, Needs, Object, Optimisation, Program, Replay, Result, Runner, Stats,
+};
+
+const ROUNDS: usize = 9;
+/// How long uxdp's turn should last, in whole passes over the frames.
+const TURN: Duration = Duration::from_millis(25);
+const MAX_TURN_PACKETS: u64 = 2_000_000;
+/// A greater spread, relative to the median, is too noisy to quote.
+const NOISY: f64 = 0.15;
+/// No real program takes less, with the copy of its frame.
+const IMPLAUSIBLE_NS: f64 = 0.5;
+
+/// Nanoseconds a packet, over several rounds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The median.
+    pub nanoseconds: f64,
+    /// The distance between the quartiles.
+    pub spread: f64,
+}
+
+impl Measurement {
+    fn of(mut samples: Vec<f64>) -> Self {
+        samples.sort_by(f64::total_cmp);
+        let quartile = |which: usize| samples[which * (samples.len() - 1) / 4];
+        Self { nanoseconds: quartile(2), spread: quartile(3) - quartile(1) }
+    }
+}
+
+/// The outcome of [`Comparison::bench`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The kernel's JIT, for the program alone.
+    pub kernel: Measurement,
+    /// uxdp's whole worker loop, with the copy of each frame.
+    pub uxdp: Measurement,
+    /// uxdp at each level of optimisation, if that was asked for. The last is [`Self::uxdp`].
+    pub ablation: Vec<(Optimisation, Measurement)>,
+    /// uxdp's counts, over all rounds.
+    pub stats: Stats,
+    /// Reasons to distrust the figures.
+    pub warnings: Vec<String>,
+}
+
+impl Benchmark {
+    /// The kernel's time over uxdp's.
+    pub fn speedup(&self) -> f64 {
+        self.kernel.nanoseconds / self.uxdp.nanoseconds
+    }
+}
+
+/// One instance of the program in uxdp.
+struct Side {
+    program: Program,
+    runner: Runner,
+    counters: Counters,
+    samples: Vec<f64>,
+}
+
+impl Comparison<'_> {
+    /// Times both sides. With `ablate`, also uxdp at every lower level of optimisation.
+    pub fn bench(&self, ablate: bool) -> Result<Benchmark> {
+        if self.frames.is_empty() || self.frames.has_fragments() {
+            return Err(Error::invalid(
+                "a benchmark needs at least one frame, and none of more than 3,520 bytes",
+            ));
+        }
+        let all =
+            [Optimisation::NoInlining, Optimisation::Helpers, Optimisation::Maps, Optimisation::LookAhead];
+        let levels = if ablate { all.to_vec() } else { vec![self.object.optimisation] };
+        crate::workers::on_cpu(self.cpu, || self.measure(&levels))
+    }
+
+    /// Runs some passes through the worker's own loop, and returns the time for each packet.
+    fn turn(&self, side: &mut Side, passes: u64) -> Result<f64> {
+        let mut ports = Box::new(Replay::new(self.frames.clone(), passes)).open(Needs::new(1, false))?;
+        let began = Instant::now();
+        crate::workers::serve(&mut side.runner, &mut ports, &side.counters, &AtomicBool::new(false))?;
+        Ok(began.elapsed().as_nanos() as f64 / (passes * self.frames.len() as u64) as f64)
+    }
+
+    fn measure(&self, levels: &[Optimisation]) -> Result<Benchmark> {
+        let side = |level: &Optimisation| {
+            let program = self
+                .instantiate(&Object { optimisation: *level, ..self.object.clone() }, Controls::default())?;
+            Ok(Side {
+                runner: program.runner_on(self.cpu)?,
+                program,
+                counters: Counters::default(),
+                samples: Vec::new(),
+            })
+        };
+        let mut sides = levels.iter().map(side).collect::<Result<Vec<_>>>()?;
+        let (last, frames) = (sides.len() - 1, self.frames.len() as u64);
+        let twin = Twin::of(&sides[last].program)?;
+        let flavour =
+            uxdp_core::Flavour { hook: Default::default(), ..sides[last].program.prepared.source.flavour };
+        let mut stopwatch = Stopwatch::new(self.frames.iter(), flavour).map_err(Error::from_load)?;
+
+        let (mut kernel, mut kernel_actions, mut passes) = (Vec::new(), [0; 5], 1);
+        // The first rounds warm up, and find how many passes fill a turn.
+        while kernel.len() < ROUNDS {
+            let timing = stopwatch
+                .time(&twin.program, (passes * frames).try_into().unwrap_or(u32::MAX))
+                .map_err(Error::from_load)?;
+            kernel_actions.iter_mut().zip(timing.actions).for_each(|(total, count)| *total += count);
+            let times = sides.iter_mut().map(|side| self.turn(side, passes)).collect::<Result<Vec<_>>>()?;
+            let wanted = ((TURN.as_nanos() as f64 / times[last]) as u64).min(MAX_TURN_PACKETS) / frames;
+            if kernel.is_empty() && (wanted > 2 * passes || kernel_actions == timing.actions) {
+                passes = wanted.clamp(1, 64 * passes);
+                sides.iter().for_each(|side| side.program.loaded.tidy());
+                continue;
+            }
+            kernel.push(timing.nanoseconds);
+            sides.iter_mut().zip(times).for_each(|(side, time)| side.samples.push(time));
+        }
+
+        let stats: Vec<_> =
+            sides.iter().map(|side| Stats::sum([&side.counters].into_iter(), Duration::ZERO)).collect();
+        let ablation: Vec<_> = levels
+            .iter()
+            .zip(&sides)
+            .map(|(level, side)| (*level, Measurement::of(side.samples.clone())))
+            .collect();
+        let (kernel, uxdp) = (Measurement::of(kernel), ablation[last].1);
+        let mut warnings = Vec::new();
+        if let Some(own) = stats
+            .iter()
+            .map(|stats| Action::ALL.iter().map(|action| stats.count(*action)).collect::<Vec<_>>())
+            .find(|own| *own != kernel_actions)
+        {
+            warnings.push(format!("the verdicts differ, so the sides did different work: (aborted, drop, pass, tx, redirect) were {kernel_actions:?} in the kernel and {own:?} in uxdp"));
+        } else if Variation::possible(&sides[last].program).is_empty()
+            && let Some(difference) = twin.compare_maps()?
+        {
+            warnings.push(format!(
+                "the maps differ, so the sides did different work: see {}",
+                crate::Plain(difference.what)
+            ));
+        }
+        for (name, time) in [("the kernel's", kernel), ("uxdp's", uxdp)] {
+            if time.nanoseconds < IMPLAUSIBLE_NS {
+                warnings.push(format!("{name} time of {:.2} ns is implausibly low: the program does almost nothing with these frames", time.nanoseconds));
+            } else if time.spread > NOISY * time.nanoseconds {
+                warnings.push(format!(
+                    "the machine is too noisy: {name} time varies by {:.0}% between rounds",
+                    100.0 * time.spread / time.nanoseconds
+                ));
+            }
+        }
+        Ok(Benchmark {
+            kernel,
+            uxdp,
+            ablation: if levels.len() > 1 { ablation } else { Vec::new() },
+            stats: stats[last].clone(),
+            warnings,
+        })
+    }
+}

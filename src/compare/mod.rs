@@ -1,0 +1,58 @@
+//! Runs a program in the kernel too, to compare results and times. It needs the kernel's privileges.
+
+mod bench;
+mod diff;
+mod twin;
+mod variation;
+
+pub use bench::{Benchmark, Measurement};
+pub use diff::{Difference, Verdict};
+pub(crate) use variation::Controls;
+pub use variation::Variation;
+
+use std::sync::Arc;
+
+use crate::{Frames, Loaded, Object, Program, Result};
+
+type Setup<'a> = Box<dyn Fn(&Loaded) -> Result<()> + Sync + 'a>;
+
+/// A program, its maps' starting state and its frames, to run on both sides.
+pub struct Comparison<'a> {
+    object: Object,
+    program: String,
+    frames: Arc<Frames>,
+    setup: Setup<'a>,
+    cpu: u32,
+}
+
+impl<'a> Comparison<'a> {
+    /// Compares the object's program `program` on `frames`.
+    pub fn new(object: &Object, program: &str, frames: impl Into<Arc<Frames>>) -> Self {
+        let mut object = object.clone();
+        object.select([program]);
+        Self {
+            object,
+            program: program.into(),
+            frames: frames.into(),
+            setup: Box::new(|_| Ok(())),
+            cpu: crate::workers::default_cpu(),
+        }
+    }
+
+    /// Fills the maps before each run. The kernel's get a copy.
+    pub fn setup(self, setup: impl Fn(&Loaded) -> Result<()> + Sync + 'a) -> Self {
+        Self { setup: Box::new(setup), ..self }
+    }
+
+    /// Runs both sides on this CPU, not on the first that the process has.
+    pub fn cpu(self, cpu: u32) -> Self {
+        Self { cpu, ..self }
+    }
+
+    /// A fresh instance in its starting state.
+    fn instantiate(&self, object: &Object, controls: Controls) -> Result<Program> {
+        let loaded = Object { controls: Some(controls), ..object.clone() }.load()?;
+        (self.setup)(&loaded)?;
+        loaded.program(&self.program)
+    }
+}

@@ -1,0 +1,165 @@
+//! A copy in the kernel of a program, its maps and what they hold.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
+use uxdp_core::{Hook, MapSpec, Plain, Relocated};
+use uxdp_maps::{MapKind, Storage};
+
+use crate::loaded::lock;
+use crate::maps::Map;
+use crate::state::hex;
+use crate::{Error, Program, Result};
+
+pub(super) type Entries = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// A map and its copy.
+pub(super) struct Pair {
+    /// Its name, with its key if it is an inner map.
+    pub label: String,
+    pub own: Map,
+    pub kernel: Rc<KernelMap>,
+}
+
+pub(super) struct Twin {
+    pub program: Rc<KernelProgram>,
+    pub maps: Vec<Pair>,
+}
+
+impl Twin {
+    /// Copies the present state. Call it on the CPU that will run the copy.
+    pub fn of(program: &Program) -> Result<Self> {
+        let source = &program.prepared.source;
+        if source.kfuncs.iter().any(|name| name.starts_with("bpf_xdp_metadata_")) {
+            return Err(Error::Unsupported(format!(
+                "the kernel cannot test-run `{}`, which must be bound to a device",
+                Plain(program.name())
+            )));
+        }
+        let mut copier = Copier {
+            btf: KernelBtf::load(source.btf.as_deref()),
+            maps: Vec::new(),
+            programs: HashMap::new(),
+        };
+        let kernel = copier.program(program)?;
+        // Last, because a program may be in an array that it uses. Each adds more to go through.
+        let mut next = 0;
+        while let Some((own, array)) =
+            copier.maps.get(next).map(|pair| (pair.own.clone(), pair.kernel.clone()))
+        {
+            for (key, value) in if own.kind() == MapKind::ProgArray { own.entries() } else { Vec::new() } {
+                let callee = copier.program(&program.loaded.program(own.program_name(&value))?)?;
+                array.store_fd(&key, &*callee).map_err(refused(own.name(), &key))?;
+            }
+            next += 1;
+        }
+        Ok(Self { program: kernel, maps: copier.maps })
+    }
+}
+
+fn refused(map: &str, key: &[u8]) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::system(format!("give the kernel entry {} of map `{}`", hex(key), Plain(map)))(error)
+}
+
+struct Copier {
+    btf: Option<KernelBtf>,
+    maps: Vec<Pair>,
+    programs: HashMap<String, Rc<KernelProgram>>,
+}
+
+impl Copier {
+    fn program(&mut self, program: &Program) -> Result<Rc<KernelProgram>> {
+        if !self.programs.contains_key(program.name()) {
+            let maps = program
+                .maps()
+                .map(|name| self.map(name.into(), program.loaded.map(name)?))
+                .collect::<Result<Vec<_>>>()?;
+            // The kernel test-runs only programs for interfaces.
+            let mut source = Relocated::clone(&program.prepared.source);
+            let is_moved = std::mem::take(&mut source.flavour.hook) != Hook::Interface;
+            let kernel =
+                KernelProgram::load(&source, &maps, self.btf.as_ref()).map_err(|error| match is_moved {
+                    true => Error::Unsupported(format!(
+                        "the kernel cannot test-run `{}`, which runs only from a map",
+                        Plain(program.name())
+                    )),
+                    false => Error::from_load(error),
+                })?;
+            self.programs.insert(program.name().into(), Rc::new(kernel));
+        }
+        Ok(self.programs[program.name()].clone())
+    }
+
+    fn map(&mut self, label: String, own: Map) -> Result<Rc<KernelMap>> {
+        if let Some(pair) = self.maps.iter().find(|pair| pair.own.raw.id() == own.raw.id()) {
+            return Ok(pair.kernel.clone());
+        }
+        let inner = own
+            .spec()
+            .inner
+            .zip(own.raw.template())
+            .map(|(shape, def)| uxdp_core::Shape { def: *def, ..shape });
+        let kernel =
+            KernelMap::create(&MapSpec { inner, ..MapSpec::new(own.name(), own.shape()) }, self.btf.as_ref());
+        let kernel = Rc::new(kernel.map_err(Error::from_load)?);
+        let entries = match own.kind() {
+            MapKind::ProgArray => Vec::new(),
+            MapKind::BloomFilter => {
+                let members = lock(&own.loaded.0.bloom_members);
+                members
+                    .iter()
+                    .filter(|(id, _)| *id == own.raw.id())
+                    .map(|(_, value)| (Vec::new(), value.clone()))
+                    .collect()
+            }
+            _ => own.entries(),
+        };
+        for (key, value) in entries {
+            match own.inner(&key) {
+                Some(inner) => {
+                    let label =
+                        if inner.is_inner { format!("{label}[{}]", hex(&key)) } else { inner.name().into() };
+                    kernel.store_fd(&key, &*self.map(label, inner)?)
+                }
+                None => kernel.update(&key, &value, 0),
+            }
+            .map_err(refused(&label, &key))?;
+        }
+        if own.raw.is_frozen() {
+            kernel.freeze().map_err(refused(&label, &[]))?;
+        }
+        self.maps.push(Pair { label, own, kernel: kernel.clone() });
+        Ok(kernel)
+    }
+}
+
+impl Pair {
+    /// Whether programs can change it, and its entries can be listed.
+    pub fn is_comparable(&self) -> bool {
+        !self.own.kind().has_slots() && !matches!(self.own.kind().storage(), Storage::Ring | Storage::Bloom)
+    }
+
+    /// The kernel's entries, as [`Map::sorted_entries`] lists uxdp's. It empties a queue.
+    pub fn kernel_entries(&self) -> Result<Entries> {
+        let (kind, size, mut entries) = (self.own.kind(), self.own.value_size(), Vec::new());
+        let visit = |key: &[u8], value: &[u8]| {
+            if kind.storage() != Storage::Array || value.iter().any(|byte| *byte != 0) {
+                let mut value = value.to_vec();
+                // The padding between CPUs holds whatever was there.
+                value.chunks_mut(size.next_multiple_of(8)).for_each(|one| one[size..].fill(0));
+                entries.push((key.to_vec(), value));
+            }
+        };
+        self.kernel
+            .for_each(visit)
+            .map_err(Error::system(format_args!("read the kernel's map `{}`", Plain(&self.label))))?;
+        match kind.storage() {
+            Storage::Array => entries.retain(|(_, value)| value.iter().any(|byte| *byte != 0)),
+            Storage::Table | Storage::Trie => entries.sort_unstable(),
+            _ if kind == MapKind::Stack => entries.reverse(),
+            _ => {}
+        }
+        Ok(entries)
+    }
+}

@@ -1,0 +1,50 @@
+//! Run unmodified, kernel-verified XDP programs in userspace: on AF_XDP, on DPDK, on a capture, or
+//! on packets of your own.
+//!
+//! ```no_run
+//! use uxdp::{Action, Object};
+//!
+//! let mut object = Object::open("filter.bpf.o")?; // parses only
+//! object.set_global("dns_port", 53u16)?;
+//! let loaded = object.load()?; // verifies, makes maps, compiles
+//!
+//! let blocked = loaded.hash_map::<[u8; 4], u8>("blocked")?;
+//! blocked.insert(&[192, 0, 2, 7], &1)?;
+//!
+//! let mut runner = loaded.program("filter")?.runner()?; // one for each thread
+//! let mut packet = vec![0; 64];
+//! assert_eq!(runner.run(&mut packet), Action::Pass);
+//! # Ok::<(), uxdp::Error>(())
+//! ```
+//!
+//! [`Program::attach`] starts workers on a device. [`Engine::Checked`] needs neither privileges nor
+//! LLVM, which suits tests. [`compare`] runs a program in the kernel too.
+
+pub mod compare;
+mod engine;
+mod error;
+mod loaded;
+mod look_ahead;
+pub mod maps;
+mod object;
+mod program;
+mod runner;
+mod state;
+mod workers;
+
+pub use bytemuck::{Pod, Zeroable};
+pub use error::{Error, Result};
+pub use loaded::Loaded;
+pub use object::{Engine, Object, Optimisation};
+pub use program::{Emit, Program};
+pub use runner::Runner;
+pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Plain, Rejection, Tally};
+#[cfg(feature = "af-xdp")]
+pub use uxdp_io::AfXdp;
+#[cfg(feature = "dpdk")]
+pub use uxdp_io::Dpdk;
+pub use uxdp_io::{
+    Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, Port, PortError, Replay, Stats,
+};
+pub use uxdp_vm::Fault;
+pub use workers::{Attachment, Workers};

@@ -1,0 +1,296 @@
+//! Maps, for the control plane.
+//!
+//! Handles are owned and clone cheaply. Any thread may use one while programs run. Reads return
+//! copies, never references into memory that workers write.
+
+mod events;
+mod typed;
+
+pub use events::{Event, Events};
+pub use typed::{Array, BloomFilter, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, Queue};
+pub use uxdp_maps::{MapKind, possible_cpus};
+
+use uxdp_core::{MapSpec, Shape};
+use uxdp_maps::{Errno, MapDef, Storage, flags};
+
+use crate::loaded::lock;
+use crate::{Error, Loaded, Program, Result};
+
+/// When an update applies, and how.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UpdateFlags(u64);
+
+impl UpdateFlags {
+    /// Create or replace.
+    #[doc(alias = "BPF_ANY")]
+    pub const ANY: Self = Self(flags::ANY);
+    /// Only create.
+    #[doc(alias = "BPF_NOEXIST")]
+    pub const NO_EXIST: Self = Self(flags::NOEXIST);
+    /// Only replace. On a full queue or stack, push out the oldest.
+    #[doc(alias = "BPF_EXIST")]
+    pub const EXIST: Self = Self(flags::EXIST);
+
+    /// Also hold the value's spin lock, and change it in place.
+    #[doc(alias = "BPF_F_LOCK")]
+    pub const fn locked(self) -> Self {
+        Self(self.0 | flags::LOCK)
+    }
+}
+
+/// A map of any type, with keys and values as bytes.
+///
+/// A per-CPU map's value is that of each possible CPU in turn, each padded to 8 bytes, as with
+/// `bpf(2)`. Queues, stacks and bloom filters take an empty key.
+#[derive(Clone)]
+pub struct Map {
+    pub(crate) loaded: Loaded,
+    pub(crate) raw: uxdp_maps::Map,
+    /// Which of the object's maps it is, or is an inner map of.
+    pub(crate) spec: usize,
+    pub(crate) is_inner: bool,
+}
+
+/// `ENOENT` as `None`.
+fn optional<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<Option<T>> {
+    result.map(Some).or_else(|errno| if errno == Errno::NOENT { Ok(None) } else { Err(errno) })
+}
+
+impl Map {
+    pub(crate) fn spec(&self) -> &MapSpec {
+        &self.loaded.specs()[self.spec]
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        Shape {
+            def: *self.raw.def(),
+            ..self.spec().inner.filter(|_| self.is_inner).unwrap_or(self.spec().shape)
+        }
+    }
+
+    pub(crate) fn failed(&self) -> impl Fn(Errno) -> Error {
+        |errno| Error::Map { map: self.name().into(), error: errno.into() }
+    }
+
+    /// Its name. An inner map without one has its outer map's.
+    pub fn name(&self) -> &str {
+        &self.spec().name
+    }
+
+    /// Its type.
+    pub fn kind(&self) -> MapKind {
+        self.raw.def().kind
+    }
+
+    /// The bytes in a key.
+    pub fn key_size(&self) -> usize {
+        self.raw.def().key_size as usize
+    }
+
+    /// The bytes in one CPU's value.
+    pub fn value_size(&self) -> usize {
+        self.raw.def().value_size as usize
+    }
+
+    /// Its capacity.
+    pub fn max_entries(&self) -> u32 {
+        self.raw.def().max_entries
+    }
+
+    /// How many entries it holds, unless it is of a type that does not count them, such as an array.
+    pub fn count(&self) -> Option<u32> {
+        self.raw.count()
+    }
+
+    /// The bytes of memory that it has touched so far.
+    pub fn memory(&self) -> u64 {
+        self.raw.resident()
+    }
+
+    fn read(&self, read: impl FnOnce(&mut [u8]) -> uxdp_maps::Result<()>) -> Result<Option<Vec<u8>>> {
+        let mut value = vec![0; self.raw.value_len()];
+        Ok(optional(read(&mut value)).map_err(self.failed())?.map(|()| value))
+    }
+
+    /// A key's value, or the next of a queue or stack. It does not count as a use of an LRU entry.
+    #[doc(alias = "BPF_MAP_LOOKUP_ELEM")]
+    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.read(|value| self.raw.lookup(key, value, 0))
+    }
+
+    /// Like [`Self::get`], under the value's spin lock.
+    pub fn get_locked(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.read(|value| self.raw.lookup(key, value, flags::LOCK))
+    }
+
+    /// Removes a key of a hash map, or the next of a queue or stack, and returns its value.
+    #[doc(alias = "BPF_MAP_LOOKUP_AND_DELETE_ELEM")]
+    pub fn take(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.read(|value| self.raw.take(key, value, 0))
+    }
+
+    /// Sets a key's value, or pushes a value.
+    #[doc(alias = "BPF_MAP_UPDATE_ELEM")]
+    pub fn update(&self, key: &[u8], value: &[u8], flags: UpdateFlags) -> Result<()> {
+        self.raw.update(key, value, flags.0).map_err(self.failed())?;
+        if self.kind() == MapKind::BloomFilter && self.loaded.0.object.controls.is_some() {
+            lock(&self.loaded.0.bloom_members).push((self.raw.id(), value.into()));
+        }
+        Ok(())
+    }
+
+    /// Removes a key, and tells if it was there.
+    #[doc(alias = "BPF_MAP_DELETE_ELEM")]
+    pub fn remove(&self, key: &[u8]) -> Result<bool> {
+        Ok(optional(self.raw.delete(key)).map_err(self.failed())?.is_some())
+    }
+
+    /// Updates each pair in turn. It stops at an error, and leaves the earlier ones in place.
+    #[doc(alias = "BPF_MAP_UPDATE_BATCH")]
+    pub fn update_batch<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &self,
+        entries: impl IntoIterator<Item = (K, V)>,
+        flags: UpdateFlags,
+    ) -> Result<()> {
+        entries.into_iter().try_for_each(|(key, value)| self.update(key.as_ref(), value.as_ref(), flags))
+    }
+
+    /// Removes each key in turn, and returns how many were there.
+    #[doc(alias = "BPF_MAP_DELETE_BATCH")]
+    pub fn remove_batch(&self, keys: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<usize> {
+        keys.into_iter().map(|key| self.remove(key.as_ref()).map(usize::from)).sum()
+    }
+
+    /// Removes and returns every entry of a hash map.
+    #[doc(alias = "BPF_MAP_LOOKUP_AND_DELETE_BATCH")]
+    pub fn drain(&self) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        self.entries()
+            .into_iter()
+            .filter_map(|(key, _)| self.take(&key).transpose().map(|value| Ok((key, value?))))
+            .collect()
+    }
+
+    /// Every key and value, in no set order, without array elements that are all zero. Entries
+    /// that come or go meanwhile may be missed.
+    #[doc(alias = "BPF_MAP_LOOKUP_BATCH", alias = "BPF_MAP_GET_NEXT_KEY")]
+    pub fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let mut entries = Vec::new();
+        self.raw.for_each(|key, value| entries.push((key.to_vec(), value.to_vec())));
+        entries
+    }
+
+    /// Refuses the control plane's changes from now on.
+    #[doc(alias = "BPF_MAP_FREEZE")]
+    pub fn freeze(&self) -> Result<()> {
+        self.raw.freeze().map_err(self.failed())
+    }
+
+    fn require(&self, holds: bool, what: &str) -> Result<()> {
+        if holds {
+            Ok(())
+        } else {
+            Err(Error::invalid(format!(
+                "map `{}` is of type {}, which is not {what}",
+                self.name(),
+                self.kind()
+            )))
+        }
+    }
+
+    /// A new, empty map that this map of maps can hold, with the declared capacity or another.
+    #[doc(alias = "BPF_MAP_TYPE_ARRAY_OF_MAPS", alias = "BPF_MAP_TYPE_HASH_OF_MAPS")]
+    pub fn new_inner(&self, max_entries: Option<u32>) -> Result<Map> {
+        self.require(self.kind().holds_maps(), "a map of maps")?;
+        let declared = self.spec().inner.map_or(*self.raw.def(), |inner| inner.def);
+        let def = MapDef { max_entries: max_entries.unwrap_or(declared.max_entries), ..declared };
+        let refused = |why: String| Error::invalid(format!("an inner map of `{}`: {why}", self.name()));
+        if !declared.admits(&def) {
+            return Err(refused(format!(
+                "it must have {} entries, as declared, unless it has BPF_F_INNER_MAP",
+                declared.max_entries
+            )));
+        }
+        let def = self.loaded.0.object.controls.map_or(def, |controls| controls.adjust_map(def));
+        let raw = uxdp_maps::Map::create(def, None).map_err(|error| refused(error.to_string()))?;
+        Ok(Map { raw, is_inner: true, ..self.clone() })
+    }
+
+    /// Stores a map in this map of maps.
+    pub fn set_inner(&self, key: &[u8], inner: &Map) -> Result<()> {
+        self.require(self.kind().holds_maps(), "a map of maps")?;
+        if !self.raw.template().is_some_and(|template| template.admits(inner.raw.def())) {
+            return Err(Error::invalid(format!(
+                "map `{}` does not match the inner maps that `{}` declares",
+                inner.name(),
+                self.name()
+            )));
+        }
+        self.raw.set_inner(key, &inner.raw, flags::ANY).map_err(self.failed())
+    }
+
+    /// The map that this map of maps holds at `key`.
+    pub fn inner(&self, key: &[u8]) -> Option<Map> {
+        let raw = self.raw.inner(key)?;
+        Some(self.loaded.maps().find(|named| named.raw.id() == raw.id()).unwrap_or_else(|| Map {
+            raw,
+            is_inner: true,
+            ..self.clone()
+        }))
+    }
+
+    /// Stores a program of the same object in this program array. The next tail call goes to it.
+    #[doc(alias = "BPF_MAP_TYPE_PROG_ARRAY")]
+    pub fn set_program(&self, index: u32, program: &Program) -> Result<()> {
+        self.require(self.kind() == MapKind::ProgArray, "a program array")?;
+        let (object, prepared) = (&self.loaded.0.object, &program.prepared);
+        let refused = |why| {
+            Err(Error::invalid(format!("program `{}` cannot go in `{}`: {why}", program.name(), self.name())))
+        };
+        if !std::sync::Arc::ptr_eq(&self.loaded.0, &program.loaded.0) {
+            return refused("it is of another loaded object");
+        }
+        let callers = self
+            .loaded
+            .prepared()
+            .into_iter()
+            .filter(|other| other.maps.iter().any(|map| map.id() == self.raw.id()));
+        if callers.into_iter().any(|caller| caller.source.flavour != prepared.source.flavour) {
+            return refused("its section is not of the same kind as its callers'");
+        }
+        let (address, target) = match prepared.callee.get() {
+            Some(callee) => callee,
+            None => prepared
+                .executable
+                .callee(object, prepared.maps.clone())
+                .map(|callee| prepared.callee.get_or_init(|| callee))?,
+        };
+        let id = object
+            .programs()
+            .position(|name| name == program.name())
+            .map_or(0, |position| position as u32 + 1);
+        // SAFETY: all of an object's programs have one engine, which made this address for its tail calls.
+        unsafe {
+            self.raw.set_slot(&index.to_ne_bytes(), &id.to_ne_bytes(), *address, target.clone(), flags::ANY)
+        }
+        .map_err(self.failed())
+    }
+
+    /// The name of the program that a program array's value stands for.
+    pub(crate) fn program_name(&self, value: &[u8]) -> &str {
+        let id = value.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id));
+        self.loaded.0.object.programs().nth((id as usize).wrapping_sub(1)).unwrap_or_default()
+    }
+
+    /// Starts reading this ring buffer or perf event array.
+    #[doc(alias = "BPF_MAP_TYPE_RINGBUF", alias = "BPF_MAP_TYPE_PERF_EVENT_ARRAY")]
+    pub fn events(&self) -> Result<Events> {
+        self.require(self.kind().storage() == Storage::Ring, "a ring buffer or a perf event array")
+            .map(|()| Events::new(self.clone()))
+    }
+}
+
+impl std::fmt::Debug for Map {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Map").field("name", &self.name()).field("kind", &self.kind()).finish_non_exhaustive()
+    }
+}

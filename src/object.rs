@@ -1,0 +1,182 @@
+//! An object that is parsed and can still be configured.
+
+use std::io::Read;
+use std::path::Path;
+
+use uxdp_core::{Global, MAX_OBJECT_SIZE, ObjectFile};
+
+use crate::compare::Controls;
+use crate::{Error, Loaded, Pod, Result};
+
+/// What runs the programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Engine {
+    /// Native code from LLVM, for programs that the kernel has verified. It needs the `jit` feature.
+    Jit,
+    /// An interpreter that checks every access and has an instruction budget. It needs no kernel
+    /// and no privileges. A fault aborts the packet; see [`Runner::take_fault`](crate::Runner::take_fault).
+    Checked,
+}
+
+/// How much the JIT compiles together with a program. Each level includes those before it, and
+/// none changes a result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Optimisation {
+    /// Every helper is a call.
+    NoInlining,
+    /// Helpers are inlined.
+    Helpers,
+    /// Map lookups are inlined.
+    Maps,
+    /// Lookups in large maps are prefetched for the whole burst, where that pays.
+    #[default]
+    LookAhead,
+}
+
+/// A parsed BPF object. Parsing needs neither privileges nor LLVM.
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub(crate) file: ObjectFile,
+    pub(crate) engine: Engine,
+    pub(crate) optimisation: Optimisation,
+    pub(crate) target_cpu: Option<String>,
+    /// The programs to prepare at once, if not all.
+    pub(crate) selected: Option<Vec<String>>,
+    pub(crate) controls: Option<Controls>,
+}
+
+impl Object {
+    /// Reads and parses an ELF file of at most 256 MiB.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, mut bytes) = (path.as_ref(), Vec::new());
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_OBJECT_SIZE as u64 + 1).read_to_end(&mut bytes));
+        read.map_err(Error::system(format_args!("read {}", path.display())))?;
+        Self::from_bytes(&bytes)
+    }
+
+    /// Parses an ELF file's bytes.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let file = ObjectFile::parse(bytes).map_err(Error::from_load)?;
+        let engine = if cfg!(feature = "jit") { Engine::Jit } else { Engine::Checked };
+        Ok(Self {
+            file,
+            engine,
+            optimisation: Optimisation::default(),
+            target_cpu: None,
+            selected: None,
+            controls: None,
+        })
+    }
+
+    /// The names of the XDP programs.
+    pub fn programs(&self) -> impl Iterator<Item = &str> {
+        self.file.programs()
+    }
+
+    /// Whether the program with this name takes multi-buffer frames.
+    pub fn takes_fragments(&self, program: &str) -> bool {
+        self.file.flavour(program).is_some_and(|flavour| flavour.fragments)
+    }
+
+    /// The programs and maps that uxdp leaves alone, each with the reason.
+    pub fn skipped(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.file
+            .skipped_programs
+            .iter()
+            .chain(&self.file.skipped_maps)
+            .map(|skipped| (skipped.name.as_str(), skipped.reason.as_str()))
+    }
+
+    pub(crate) fn global(&self, name: &str) -> Result<Global> {
+        let globals = &self.file.globals;
+        let known = globals.iter().map(|global| &global.name).filter(|name| !name.contains('.'));
+        globals
+            .iter()
+            .find(|global| global.name == name)
+            .cloned()
+            .ok_or_else(|| Error::not_found("global variable", name, known))
+    }
+
+    /// Sets a global variable's initial value, constants included.
+    pub fn set_global<T: Pod>(&mut self, name: &str, value: T) -> Result<&mut Self> {
+        let global = self.global(name)?;
+        check_size(&format!("`{name}`"), global.size, size_of::<T>())?;
+        self.file.set_global(&global, bytemuck::bytes_of(&value));
+        Ok(self)
+    }
+
+    /// Like [`Self::set_global`], from a number, an address, an enum's name or JSON, read by the
+    /// variable's BTF type.
+    pub fn set_global_from_text(&mut self, name: &str, text: &str) -> Result<&mut Self> {
+        let global = self.global(name)?;
+        let (mut bytes, ty) =
+            (vec![0; global.size], self.file.btf.as_ref().map(|btf| btf.get(global.type_id)));
+        crate::state::encode_text(text, ty.filter(|_| global.type_id != 0), &mut bytes)
+            .map_err(|why| Error::invalid(format!("global `{name}`: {why}")))?;
+        self.file.set_global(&global, &bytes);
+        Ok(self)
+    }
+
+    /// Sets a map's capacity.
+    pub fn set_max_entries(&mut self, map: &str, max_entries: u32) -> Result<&mut Self> {
+        let resizable = |spec: &uxdp_core::MapSpec| spec.data.is_none();
+        let Some(index) = self.file.maps.iter().position(|spec| spec.name == map && resizable(spec)) else {
+            return Err(Error::not_found(
+                "map",
+                map,
+                self.file.maps.iter().filter(|spec| resizable(spec)).map(|spec| &spec.name),
+            ));
+        };
+        self.file.maps[index].shape.def.max_entries = max_entries;
+        Ok(self)
+    }
+
+    /// Chooses the engine. The default is [`Engine::Jit`], if it is built in.
+    pub fn set_engine(&mut self, engine: Engine) -> &mut Self {
+        self.engine = engine;
+        self
+    }
+
+    /// Holds the JIT back, to measure what each level is worth.
+    pub fn set_optimisation(&mut self, optimisation: Optimisation) -> &mut Self {
+        self.optimisation = optimisation;
+        self
+    }
+
+    /// Has the JIT use only the instructions of x86-64 level 1 to 4, not all of this processor's.
+    /// Level 3 adds AVX2, and level 4 AVX-512.
+    pub fn set_cpu_level(&mut self, level: u8) -> Result<&mut Self> {
+        if !(1..=crate::engine::host_cpu_level()).contains(&level) {
+            return Err(Error::invalid(format!(
+                "this processor has x86-64 levels 1 to {}, not {level}",
+                crate::engine::host_cpu_level()
+            )));
+        }
+        self.target_cpu = Some(if level == 1 { "x86-64".into() } else { format!("x86-64-v{level}") });
+        Ok(self)
+    }
+
+    /// Has [`Self::load`] prepare only these programs. The others are prepared when first asked
+    /// for, so one that cannot run does not stop the rest.
+    pub fn select(&mut self, programs: impl IntoIterator<Item = impl Into<String>>) -> &mut Self {
+        self.selected = Some(programs.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Makes the maps, has the kernel verify the programs, and compiles them. Each call makes an
+    /// instance of its own.
+    pub fn load(&self) -> Result<Loaded> {
+        Loaded::new(self.clone())
+    }
+}
+
+pub(crate) fn check_size(what: &str, declared: usize, given: usize) -> Result<()> {
+    if declared == given {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!("{what} has {declared} bytes, but the Rust type has {given}")))
+    }
+}

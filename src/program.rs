@@ -1,0 +1,92 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::engine::Executable;
+use crate::loaded::Prepared;
+use crate::{Attachment, Device, Loaded, Result, Runner};
+
+/// A form of the compiled program to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Emit {
+    /// The optimised LLVM IR.
+    LlvmIr,
+    /// The assembly.
+    Assembly,
+}
+
+/// A program that is ready to run. It clones cheaply; each thread takes a [`Runner`] from it.
+#[derive(Clone)]
+pub struct Program {
+    pub(crate) loaded: Loaded,
+    pub(crate) prepared: Arc<Prepared>,
+}
+
+impl Program {
+    /// The name of its function.
+    pub fn name(&self) -> &str {
+        &self.prepared.source.name
+    }
+
+    /// Whether it takes multi-buffer frames, being in an `xdp.frags` section.
+    pub fn takes_fragments(&self) -> bool {
+        self.prepared.source.flavour.fragments
+    }
+
+    /// The number of BPF instructions, with those of its subprograms.
+    pub fn instructions(&self) -> usize {
+        self.prepared.source.insns.len()
+    }
+
+    /// The size of its native code in bytes, if it has any.
+    pub fn code_size(&self) -> Option<usize> {
+        if let Executable::Native(_, native) = &self.prepared.executable {
+            Some(native.code.size())
+        } else {
+            None
+        }
+    }
+
+    /// The names of the helpers and kfuncs that it calls, sorted.
+    pub fn helpers(&self) -> Vec<&'static str> {
+        uxdp_vm::helpers::used(&self.prepared.source)
+            .flatten()
+            .map(|helper| helper.name())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
+    }
+
+    /// The names of the maps that it uses.
+    pub fn maps(&self) -> impl Iterator<Item = &str> {
+        self.prepared.source.maps.iter().map(|spec| spec.name.as_str())
+    }
+
+    /// Compiles it again, to text.
+    pub fn emit(&self, what: Emit) -> Result<String> {
+        self.prepared.executable.emit(&self.loaded.0.object, what)
+    }
+
+    /// A runner for the calling thread. If the thread is pinned to a CPU, the runner counts as
+    /// that one. Otherwise it takes the lowest that the fewest of this object's runners have.
+    pub fn runner(&self) -> Result<Runner> {
+        let allowed = crate::workers::allowed_cpus();
+        Runner::new(self.clone(), if let [only] = allowed[..] { Some(only) } else { None })
+    }
+
+    /// A runner that counts as `cpu`, for `bpf_get_smp_processor_id` and per-CPU maps.
+    pub fn runner_on(&self, cpu: u32) -> Result<Runner> {
+        Runner::new(self.clone(), Some(cpu))
+    }
+
+    /// Prepares to run on a device, in workers of its own.
+    pub fn attach(&self, device: impl Device + 'static) -> Attachment {
+        Attachment::new(self.clone()).and(device)
+    }
+}
+
+impl std::fmt::Debug for Program {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Program").field(&self.name()).finish()
+    }
+}

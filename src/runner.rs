@@ -1,0 +1,131 @@
+//! Runs a program on one thread.
+
+use uxdp_core::Frame;
+use uxdp_maps::{Domain, Reader};
+use uxdp_vm::Env;
+
+use crate::engine::Executable;
+use crate::loaded::lock;
+use crate::look_ahead::Planner;
+use crate::{Action, Burst, BurstBuffer, Error, Fault, Misfit, Program, Result, Tally};
+
+/// A program with the state that one thread needs to run it.
+pub struct Runner {
+    program: Program,
+    env: Box<Env>,
+    reader: Reader,
+    planner: Planner,
+    /// For single packets.
+    buffer: Option<BurstBuffer>,
+    fault: Option<Box<Fault>>,
+}
+
+impl Runner {
+    pub(crate) fn new(program: Program, cpu: Option<u32>) -> Result<Self> {
+        let instance = program.loaded.0.clone();
+        let mut runners = lock(&instance.runners);
+        let cpu =
+            cpu.unwrap_or_else(|| (0..runners.len()).min_by_key(|cpu| runners[*cpu]).unwrap_or(0) as u32);
+        let env = Box::new(Env::new(cpu, instance.services.clone()).map_err(Error::system("make a runner"))?);
+        let reader = Domain::local().and_then(Domain::reader).map_err(Error::system("make a runner"))?;
+        runners[cpu as usize] += 1;
+        Ok(Self { program, env, reader, planner: Planner::default(), buffer: None, fault: None })
+    }
+
+    /// The CPU that the program sees.
+    pub fn cpu(&self) -> u32 {
+        self.env.cpu
+    }
+
+    /// Sets what the program sees as `ingress_ifindex` and `rx_queue_index`. They start as 1 and 0.
+    #[inline]
+    pub fn set_origin(&mut self, ifindex: u32, queue: u32) {
+        (self.env.ingress_ifindex, self.env.rx_queue) = (ifindex, queue);
+    }
+
+    /// Runs the program on one packet, which it may change, grow or shrink. A packet that it cannot
+    /// be given counts as aborted; [`Self::try_run`] says why.
+    pub fn run(&mut self, packet: &mut Vec<u8>) -> Action {
+        self.try_run(packet).map_or(Action::Aborted, Action::from_code)
+    }
+
+    /// Like [`Self::run`], but returns the program's raw return value.
+    pub fn try_run(&mut self, packet: &mut Vec<u8>) -> Result<u32, Misfit> {
+        let new = if self.program.takes_fragments() { BurstBuffer::with_fragments } else { BurstBuffer::new };
+        let mut buffer = self.buffer.take().unwrap_or_else(new);
+        buffer.clear();
+        let code = buffer.push(packet).map(|()| {
+            self.run_burst(buffer.burst());
+            packet.clear();
+            buffer.burst().packets().fold(0, |_, result| {
+                result.buffers().for_each(|bytes| packet.extend_from_slice(bytes));
+                result.code()
+            })
+        });
+        self.buffer = Some(buffer);
+        code
+    }
+
+    /// Runs the program on each packet in turn, and sets each one's action. Timers that are due
+    /// fire first, also for an empty burst.
+    #[inline]
+    pub fn run_burst(&mut self, burst: &mut Burst) -> Tally {
+        // SAFETY: programs and helpers keep each frame valid and in its place.
+        let frames = unsafe { burst.frames_mut() };
+        let Self { program, env, reader, planner, fault, .. } = self;
+        reader.protect(|| {
+            if env.has_timers() {
+                env.run_timers();
+            }
+            let (start, count, env) = (frames.as_mut_ptr(), frames.len(), &raw mut **env);
+            match &program.prepared.executable {
+                // SAFETY: the code was verified and is bound to live maps, and the burst vouches for its frames.
+                Executable::Native(_, native) => unsafe {
+                    let Some((scout, depth)) = native.scout else { return (native.run)(start, count, env) };
+                    planner.run(
+                        depth,
+                        count,
+                        |skip| scout(start, count, env, skip),
+                        || (native.run)(start, count, env),
+                    )
+                },
+                Executable::Checked(interpreter) => {
+                    frames.iter_mut().fold(Tally::default(), |mut tally, frame: &mut Frame| {
+                        // SAFETY: the frame is valid, this is inside the reader's burst, and nothing else borrows `env`.
+                        let outcome = unsafe { interpreter.run(frame, &mut *env) };
+                        frame.code = outcome.unwrap_or_else(|new| {
+                            fault.get_or_insert(new);
+                            Action::Aborted as u32
+                        });
+                        tally.add(frame.code);
+                        tally
+                    })
+                }
+            }
+        })
+    }
+
+    /// Fires the timers that are due, for a runner that has no packets to run.
+    pub fn run_timers(&mut self) {
+        if self.env.has_timers() {
+            self.reader.protect(|| self.env.run_timers());
+        }
+    }
+
+    /// The first fault of the checked engine since this was last called.
+    pub fn take_fault(&mut self) -> Option<Fault> {
+        self.fault.take().map(|fault| *fault)
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        lock(&self.program.loaded.0.runners)[self.env.cpu as usize] -= 1;
+    }
+}
+
+impl std::fmt::Debug for Runner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runner").field("program", &self.program.name()).field("cpu", &self.cpu()).finish()
+    }
+}
