@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use uxdp_core::Relocated;
 use uxdp_maps::{Map, Target};
-use uxdp_vm::native::{Code, RunBurst, Scout, symbol};
+use uxdp_vm::native::{Code, LookAhead, RunBurst, symbol};
 use uxdp_vm::{INSTRUCTION_BUDGET, Interpreter};
 
 use crate::{Emit, Engine, Error, Object, Result};
@@ -12,8 +12,7 @@ use crate::{Emit, Engine, Error, Object, Result};
 /// Native code for bursts.
 pub(crate) struct Native {
     pub run: RunBurst,
-    /// The look-ahead pass, and how many lookups it can be sent to.
-    pub scout: Option<(Scout, u32)>,
+    pub look_ahead: Option<LookAhead>,
     pub code: Code,
 }
 
@@ -32,17 +31,10 @@ impl Executable {
         }
         let verified = uxdp_core::kernel::verify(program).map_err(Error::from_load)?;
         let code = link(&compile(object, &verified, false, None)?, maps)?;
-        let export = |name| {
-            code.export(name).ok_or_else(|| Error::Unsupported(format!("the compiler made no `{name}`")))
-        };
-        // SAFETY: the compiler gives these symbols these types.
-        let (run, scout) = unsafe {
-            let scout = code.export(symbol::SCOUT).zip(code.export(symbol::SCOUT_DEPTH));
-            let scout = scout
-                .map(|(scout, depth)| (std::mem::transmute::<usize, Scout>(scout), *(depth as *const u32)));
-            (std::mem::transmute::<usize, RunBurst>(export(symbol::BURST)?), scout)
-        };
-        Ok(Self::Native(Box::new(verified), Native { run, scout, code }))
+        // SAFETY: the code is the compiler's.
+        let (run, look_ahead) =
+            unsafe { code.passes() }.ok_or_else(|| Error::Unsupported("the compiler made no loop".into()))?;
+        Ok(Self::Native(Box::new(verified), Native { run, look_ahead, code }))
     }
 
     /// What a program array holds for this program: an address for tail calls, and its owner.

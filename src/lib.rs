@@ -21,6 +21,8 @@
 //! LLVM, which suits tests. [`compare`] runs a program in the kernel too.
 
 pub mod compare;
+#[doc(hidden)]
+pub mod control;
 mod engine;
 mod error;
 mod loaded;

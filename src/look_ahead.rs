@@ -4,10 +4,15 @@
 //! then alternates bursts between its plan and the plan with one pass added or removed, and keeps
 //! the faster. Trials grow rarer while the plan stands.
 
+use uxdp_core::{BURST, Frame, Tally};
+use uxdp_vm::Env;
 use uxdp_vm::clock::cycles;
+use uxdp_vm::native::{GUESS, LookAhead, Note, RunBurst};
 
 /// A smaller burst has too few misses to overlap.
 const MIN_BURST: usize = 8;
+/// Frames that move through the passes together.
+const GROUP: usize = 8;
 /// Bursts for each side of a trial.
 const SAMPLES: usize = 7;
 /// The shortest and longest pause between rounds of trials, in bursts.
@@ -15,7 +20,8 @@ const PAUSES: (u32, u32) = (32, 8192);
 
 #[derive(Default)]
 pub(crate) struct Planner {
-    /// Bit `n` runs the scout that passes `n` large lookups and prefetches for the next.
+    /// Bit `2n` runs the scout that passes `n` large lookups and prefetches for the next. Bit
+    /// `2n + 1` runs it with guesses instead.
     plan: u32,
     /// The bit on trial.
     trial: u32,
@@ -24,37 +30,92 @@ pub(crate) struct Planner {
     taken: usize,
     pause: u32,
     pause_left: u32,
+    notes: Option<Box<[Note; BURST]>>,
 }
 
 impl Planner {
-    /// Runs the planned scouts, of `depth` possible ones, and then the program.
+    /// Runs the program on `count` frames, behind the planned scouts.
+    ///
+    /// # Safety
+    /// As for calling `program` itself.
     #[inline]
-    pub fn run<T>(
+    pub unsafe fn run(
         &mut self,
-        depth: u32,
-        packets: usize,
-        mut scout: impl FnMut(u32),
-        program: impl FnOnce() -> T,
-    ) -> T {
-        if packets < MIN_BURST {
-            return program();
-        }
-        let on_trial = self.pause_left == 0;
-        let (mut passes, start) = if on_trial { (self.trial_plan(), cycles()) } else { (self.plan, 0) };
-        while passes != 0 {
-            scout(passes.trailing_zeros());
-            passes &= passes - 1;
-        }
-        let result = program();
+        program: RunBurst,
+        passes: LookAhead,
+        frames: *mut Frame,
+        count: usize,
+        env: *mut Env,
+    ) -> Tally {
+        let on_trial = self.pause_left == 0 && count >= MIN_BURST;
+        let (plan, start) = if on_trial { (self.trial_plan(), cycles()) } else { (self.plan, 0) };
+        // SAFETY: the caller's promise.
+        let tally = unsafe {
+            if plan == 0 || count < MIN_BURST {
+                program(frames, count, env)
+            } else {
+                self.pipeline(plan, program, passes, frames, count, env)
+            }
+        };
         match on_trial {
-            true => self.record(cycles().wrapping_sub(start).saturating_mul(64) / packets as u64, depth),
-            false => self.pause_left -= 1,
+            true => self.record(cycles().wrapping_sub(start).saturating_mul(64) / count as u64, passes.depth),
+            false => self.pause_left = self.pause_left.saturating_sub(1),
         }
-        result
+        tally
+    }
+
+    /// Each pass works one group of frames ahead of the next. So the misses are spread under the
+    /// program's own work, and there are never more of them at once than the processor tracks.
+    unsafe fn pipeline(
+        &mut self,
+        plan: u32,
+        program: RunBurst,
+        passes: LookAhead,
+        frames: *mut Frame,
+        count: usize,
+        env: *mut Env,
+    ) -> Tally {
+        let (notes, mut tally) = (
+            self.notes.get_or_insert_with(|| Box::new([Note::default(); BURST])).as_mut_ptr(),
+            Tally::default(),
+        );
+        for step in 0..count.div_ceil(GROUP) + 2 * plan.count_ones() as usize {
+            let mut behind = 0;
+            let mut next_group = || {
+                behind += 1;
+                (step + 1)
+                    .checked_sub(behind)
+                    .map(|group| group * GROUP)
+                    .filter(|start| *start < count)
+                    .map(|start| (start, GROUP.min(count - start)))
+            };
+            // SAFETY: the groups lie in the burst, and each is followed after it is scouted.
+            unsafe {
+                for bit in (0..=plan.ilog2()).filter(|bit| plan >> bit & 1 != 0) {
+                    next_group().inspect(|(start, len)| {
+                        (passes.scout)(
+                            frames.add(*start),
+                            *len,
+                            env,
+                            bit / 2 + bit % 2 * GUESS,
+                            notes.add(*start),
+                        )
+                    });
+                    next_group().inspect(|(start, len)| (passes.follow)(notes.add(*start), *len, env));
+                }
+                next_group().inspect(|(start, len)| tally.merge(program(frames.add(*start), *len, env)));
+            }
+        }
+        tally
     }
 
     fn trial_plan(&self) -> u32 {
-        self.plan ^ (self.taken as u32 % 2) << self.trial
+        if self.taken.is_multiple_of(2) { self.plan } else { self.rival() }
+    }
+
+    /// The plan with the bit on trial flipped, and without the other form of that scout.
+    fn rival(&self) -> u32 {
+        (self.plan ^ 1 << self.trial) & !(1 << (self.trial ^ 1))
     }
 
     fn record(&mut self, cost: u64, depth: u32) {
@@ -65,12 +126,12 @@ impl Planner {
         }
         let [kept, rival] = self.samples.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
         // A pass must clearly earn its place, and keeps it while it helps at all.
-        let margin = if self.plan >> self.trial & 1 == 0 { kept / 16 } else { 0 };
+        let margin = if self.rival().count_ones() >= self.plan.count_ones() { kept / 24 } else { 0 };
         if rival.saturating_add(margin) < kept {
-            self.plan ^= 1 << self.trial;
+            self.plan = self.rival();
             self.pause = 0;
         }
-        (self.taken, self.trial) = (0, (self.trial + 1) % depth);
+        (self.taken, self.trial) = (0, (self.trial + 1) % (2 * depth));
         if self.trial == 0 {
             self.pause = (4 * self.pause).clamp(PAUSES.0, PAUSES.1);
             self.pause_left = self.pause;
@@ -83,7 +144,7 @@ mod tests {
     use super::*;
 
     fn settle(planner: &mut Planner, cost: impl Fn(u32) -> u64) -> u32 {
-        (0..3 * 4 * 2 * SAMPLES).for_each(|_| planner.record(cost(planner.trial_plan()), 4));
+        (0..3 * 8 * 2 * SAMPLES).for_each(|_| planner.record(cost(planner.trial_plan()), 4));
         planner.plan
     }
 
@@ -94,9 +155,9 @@ mod tests {
         assert_eq!(settle(&mut planner, overhead), 0);
         // The miss of lookup 1 can be hidden only once that of lookup 2 is.
         let misses = |plan: u32| {
-            overhead(plan) + [[900, 900], [500, 0]][plan as usize >> 2 & 1][plan as usize >> 1 & 1]
+            overhead(plan) + [[900, 900], [500, 0]][plan as usize >> 4 & 1][plan as usize >> 2 & 1]
         };
-        assert_eq!(settle(&mut planner, misses), 0b110);
+        assert_eq!(settle(&mut planner, misses), 0b1_0100);
         assert_eq!(settle(&mut planner, overhead), 0);
     }
 }

@@ -81,13 +81,10 @@ impl Runner {
             match &program.prepared.executable {
                 // SAFETY: the code was verified and is bound to live maps, and the burst vouches for its frames.
                 Executable::Native(_, native) => unsafe {
-                    let Some((scout, depth)) = native.scout else { return (native.run)(start, count, env) };
-                    planner.run(
-                        depth,
-                        count,
-                        |skip| scout(start, count, env, skip),
-                        || (native.run)(start, count, env),
-                    )
+                    match native.look_ahead {
+                        Some(passes) => planner.run(native.run, passes, start, count, env),
+                        None => (native.run)(start, count, env),
+                    }
                 },
                 Executable::Checked(interpreter) => {
                     frames.iter_mut().fold(Tally::default(), |mut tally, frame: &mut Frame| {

@@ -41,6 +41,7 @@ static __always_inline struct binding new_binding(void)
 SEC("xdp")
 int nat(struct xdp_md *ctx)
 {
+	struct ethhdr *eth = packet_start(ctx);
 	struct iphdr *ip = ipv4_header(ctx);
 	struct ports *ports = ip ? transport_ports(ctx, ip) : NULL;
 	if (!ports)
@@ -66,6 +67,6 @@ int nat(struct xdp_md *ctx)
 	ip->check = patch_checksum(ip->check, flow.saddr, made.addr);
 	ip->saddr = made.addr;
 	ports->source = made.port;
-	swap_macs(packet_start(ctx));
+	swap_macs(eth);
 	return XDP_TX;
 }

@@ -13,6 +13,9 @@ use crate::maps::Events;
 use crate::state::hex;
 use crate::{Action, BurstBuffer, Error, Program, Result};
 
+/// How many bytes of a value a difference shows.
+const SHOWN: usize = 64;
+
 /// The outcome of [`Comparison::diff`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -161,18 +164,28 @@ fn compare_packets(number: u64, kernel: (u32, Vec<u8>), own: (u32, Vec<u8>)) -> 
 }
 
 fn in_map(pair: &Pair, what: String, kernel: Option<&Vec<u8>>, own: Option<&Vec<u8>>) -> Difference {
-    let show = |bytes: Option<&Vec<u8>>| {
-        bytes.map_or(
-            if pair.own.kind().storage() == Storage::Array { "zeros" } else { "nothing" }.into(),
-            |bytes| hex(bytes),
-        )
+    let zeros = (pair.own.kind().storage() == Storage::Array).then(|| vec![0; pair.own.raw.value_len()]);
+    let [kernel, own] = [kernel, own].map(|bytes| bytes.or(zeros.as_ref()));
+    let same = kernel
+        .zip(own)
+        .map_or(0, |(kernel, own)| kernel.iter().zip(own).take_while(|(kernel, own)| kernel == own).count());
+    // Global data can run to megabytes.
+    let (start, from) = if same < SHOWN {
+        (0, String::new())
+    } else {
+        (same / 8 * 8, format!(", from byte {}", same / 8 * 8))
     };
+    let show = |bytes: &Vec<u8>| {
+        hex(&bytes[start..bytes.len().min(start + SHOWN)])
+            + if bytes.len() > start + SHOWN { "..." } else { "" }
+    };
+    let [kernel, uxdp] = [kernel, own].map(|bytes| bytes.map_or("nothing".into(), show));
     Difference {
         packet: None,
         map: Some(pair.label.clone()),
-        what: format!("{what} of map `{}`", pair.label),
-        kernel: show(kernel),
-        uxdp: show(own),
+        what: format!("{what} of map `{}`{from}", pair.label),
+        kernel,
+        uxdp,
     }
 }
 

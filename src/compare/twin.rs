@@ -31,12 +31,6 @@ impl Twin {
     /// Copies the present state. Call it on the CPU that will run the copy.
     pub fn of(program: &Program) -> Result<Self> {
         let source = &program.prepared.source;
-        if source.kfuncs.iter().any(|name| name.starts_with("bpf_xdp_metadata_")) {
-            return Err(Error::Unsupported(format!(
-                "the kernel cannot test-run `{}`, which must be bound to a device",
-                Plain(program.name())
-            )));
-        }
         let mut copier = Copier {
             btf: KernelBtf::load(source.btf.as_deref()),
             maps: Vec::new(),
@@ -76,7 +70,7 @@ impl Copier {
                 .map(|name| self.map(name.into(), program.loaded.map(name)?))
                 .collect::<Result<Vec<_>>>()?;
             // The kernel test-runs only programs for interfaces.
-            let mut source = Relocated::clone(&program.prepared.source);
+            let mut source = Relocated::clone(&program.prepared.source).unbound();
             let is_moved = std::mem::take(&mut source.flavour.hook) != Hook::Interface;
             let kernel =
                 KernelProgram::load(&source, &maps, self.btf.as_ref()).map_err(|error| match is_moved {

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use uxdp_core::Relocated;
-use uxdp_core::insn::Insn;
 use uxdp_maps::{MapDef, MapKind, Storage, flags, possible_cpus};
 use uxdp_vm::helpers::{self, Helper};
 
@@ -108,11 +107,10 @@ impl Controls {
     }
 
     pub fn adjust_program(self, program: &mut Relocated) {
-        const MOVE_CONSTANT: u8 = 0xb7;
         for (pc, op) in program.ops().into_iter().enumerate() {
             let variation = Helper::of(op, program).and_then(Result::ok).and_then(Variation::of_helper);
             if let Some((_, constant)) = variation.filter(|(variation, _)| self.removes(*variation)) {
-                program.insns[pc] = Insn::new(MOVE_CONSTANT, 0, 0, 0, constant);
+                program.replace_call(pc, constant);
             }
         }
         for shape in

@@ -26,6 +26,37 @@ pub enum Command {
     Diff(Compared),
     /// Time a packet in uxdp and in the kernel
     Bench(Bench),
+    /// Work with a running instance's maps
+    #[command(subcommand)]
+    Map(MapCommand),
+}
+
+#[derive(Subcommand)]
+pub enum MapCommand {
+    /// Print the events of a ring buffer or perf event array, as lines of JSON
+    Events(MapEvents),
+}
+
+#[derive(Args)]
+pub struct MapEvents {
+    /// The map
+    #[arg(value_name = "NAME")]
+    pub map: String,
+    /// Decode each event as this BTF type
+    #[arg(long = "type", value_name = "TYPE")]
+    pub type_name: Option<String>,
+    /// The instance, if several are running
+    #[arg(long, value_name = "INSTANCE")]
+    pub name: Option<String>,
+    /// Stop after this many lines
+    #[arg(long, value_name = "N")]
+    pub count: Option<usize>,
+    /// Stop after this long
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub duration: Option<Duration>,
+    /// Accepted for scripts: the output is always JSON
+    #[arg(long, hide = true)]
+    pub json: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -93,6 +124,12 @@ pub struct Run {
     /// Write the maps as a JSON state at exit
     #[arg(long, value_name = "FILE")]
     pub dump_maps: Option<PathBuf>,
+    /// Print a map's events as lines of JSON, decoded if a BTF type is named
+    #[arg(long, value_name = "MAP[=TYPE]", conflicts_with_all = ["iface", "dpdk"])]
+    pub events: Vec<String>,
+    /// The instance's name for `uxdp map` [default: the program's name and the process id]
+    #[arg(long, value_name = "INSTANCE")]
+    pub name: Option<String>,
     /// Arguments for DPDK's EAL
     #[arg(last = true, value_name = "EAL ARGS", requires = "dpdk")]
     pub eal: Vec<String>,

@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod files;
 mod load;
+mod map;
 mod progress;
 mod report;
 mod run;
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use uxdp::{Error, Plain, PortError};
 
-use args::{Cli, Command};
+use args::{Cli, Command, MapCommand};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(args),
         Command::Diff(args) => compare::diff(args),
         Command::Bench(args) => compare::bench(args),
+        Command::Map(MapCommand::Events(args)) => map::events(args),
     };
     outcome.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no news to anyone.

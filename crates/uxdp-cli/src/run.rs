@@ -10,7 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use indicatif::{HumanCount, ProgressBar};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use uxdp::{Action, Attachment, Capture, CaptureWriter, Frames, Packet, PortError, Program, Replay, Workers};
+use uxdp::control::{EventLines, Server};
+use uxdp::{
+    Action, Attachment, Capture, CaptureWriter, Frames, Loaded, Packet, PortError, Program, Replay, Workers,
+};
 
 use crate::args::Run;
 use crate::files::{self, Replacement};
@@ -28,10 +31,11 @@ struct Sinks {
     frames: Option<CaptureWriter<Output>>,
     results: Option<Output>,
     line: String,
+    events: Vec<EventLines>,
 }
 
 impl Sinks {
-    fn create(args: &Run) -> Result<Option<Arc<Mutex<Self>>>> {
+    fn create(args: &Run, loaded: &Loaded) -> Result<Option<Arc<Mutex<Self>>>> {
         let create = |path: Option<&Path>| {
             path.map(|path| files::create(path).map(|file| BufWriter::with_capacity(1 << 16, file)))
                 .transpose()
@@ -40,11 +44,19 @@ impl Sinks {
             create(args.out.as_deref())?.map(CaptureWriter::new).transpose()?,
             create(args.results.as_deref())?,
         );
-        Ok((frames.is_some() || results.is_some())
-            .then(|| Arc::new(Mutex::new(Self { frames, results, line: String::new() }))))
+        let open = |wanted: &String| {
+            wanted.split_once('=').map_or_else(
+                || EventLines::new(loaded, wanted, None),
+                |(map, ty)| EventLines::new(loaded, map, Some(ty)),
+            )
+        };
+        let events = args.events.iter().map(open).collect::<uxdp::Result<Vec<_>>>()?;
+        Ok((frames.is_some() || results.is_some() || !events.is_empty())
+            .then(|| Arc::new(Mutex::new(Self { frames, results, line: String::new(), events }))))
     }
 
     fn record(&mut self, packet: &Packet<'_>, time: Duration) -> io::Result<()> {
+        self.events.iter_mut().try_for_each(|events| events.write(&mut io::stdout().lock()).map(drop))?;
         if let Some(results) = &mut self.results {
             self.line.clear();
             packet
@@ -87,7 +99,7 @@ struct Input {
     damage: Result<(), PortError>,
 }
 
-fn from_capture(args: &Run, path: &Path, program: &Program) -> Result<Input> {
+fn from_capture(args: &Run, path: &Path, loaded: &Loaded, program: &Program) -> Result<Input> {
     let (reader, size) = files::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     let line = progress::line(size.filter(|_| args.repeat.is_none()));
     let capture = if line.length().is_some() {
@@ -95,7 +107,7 @@ fn from_capture(args: &Run, path: &Path, program: &Program) -> Result<Input> {
     } else {
         Capture::from_reader(reader)
     }?;
-    let sinks = Sinks::create(args)?;
+    let sinks = Sinks::create(args, loaded)?;
     let observer =
         sinks.clone().map(|sinks| move |packet: &Packet<'_>, time| locked(&sinks).record(packet, time));
     let Some(passes) = args.repeat else {
@@ -194,8 +206,13 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     let input = args
         .pcap
         .as_deref()
-        .map_or_else(|| from_devices(args, &program), |path| from_capture(args, path, &program))?;
+        .map_or_else(|| from_devices(args, &program), |path| from_capture(args, path, &loaded, &program))?;
 
+    let _control = match &args.name {
+        Some(name) => Some(Server::start(&loaded, name)?),
+        // Nobody has asked for it, so a run goes on without one.
+        None => Server::start(&loaded, &format!("{name:.32}-{}", std::process::id())).ok(),
+    };
     let interrupted = interruption()?;
     let mut workers = input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).start()?;
     watch(args, &workers, &input.line, &interrupted);
@@ -207,8 +224,20 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     if args.pcap.is_some() {
         report::warn_of_unseen(|reason| stats.drops(reason));
     }
-    let mut out: Box<dyn Write> =
-        if outputs().any(files::is_stream) { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
+    for (lost, map) in loaded.maps().filter_map(|map| Some((map.events().ok()?.lost(), map))) {
+        if lost > 0 {
+            log::warn!(
+                "map `{}` lost {} events, because it was full",
+                uxdp::Plain(map.name()),
+                HumanCount(lost)
+            );
+        }
+    }
+    let mut out: Box<dyn Write> = if outputs().any(files::is_stream) || !args.events.is_empty() {
+        Box::new(io::stderr())
+    } else {
+        Box::new(io::stdout())
+    };
     if args.source.json {
         writeln!(out, "{}", report::json(&stats))
     } else {

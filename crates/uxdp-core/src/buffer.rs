@@ -8,6 +8,8 @@ use crate::{
 
 /// A page and a line, so that the frames' first lines fall into different cache sets.
 const STRIDE: usize = 4096 + 64;
+/// How many lines ahead stored frames are fetched.
+const READ_AHEAD: usize = 32;
 const START: usize = 256;
 const FRAGMENT_AREA: usize = MAX_FRAGMENTS * FRAGMENT_SIZE;
 
@@ -149,6 +151,7 @@ impl BurstBuffer {
             for (frame, len) in self.frames.iter_mut().zip(lengths) {
                 assert!((MIN_FRAME..=MAX_LINEAR).contains(&(*len as usize)));
                 let (source, target) = (next(*len), reset(frame, *len as usize).cast::<Line>());
+                uxdp_maps::prefetch(source.as_ptr().wrapping_add(READ_AHEAD));
                 // SAFETY: a frame starts on a line, and its room is a whole number of lines.
                 unsafe {
                     target.write(source[0]);

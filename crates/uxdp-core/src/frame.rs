@@ -73,6 +73,12 @@ impl Tally {
         self.0 += 1 << (8 * code.min(Self::INVALID));
     }
 
+    #[doc(hidden)]
+    #[inline]
+    pub fn merge(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+
     /// How many frames had this action.
     #[inline]
     pub fn count(self, action: Action) -> usize {

@@ -144,6 +144,23 @@ impl Relocated {
         decode(&self.insns, self.maps.len(), self.kfuncs.len())
     }
 
+    /// Replaces the instruction at `pc`, a call, with its result.
+    pub fn replace_call(&mut self, pc: usize, result: i32) {
+        const MOVE_CONSTANT: u8 = 0xb7;
+        self.insns[pc] = Insn::new(MOVE_CONSTANT, 0, 0, 0, result);
+    }
+
+    /// The program as it runs on a device that has no receive metadata. The kernel takes calls
+    /// that ask for any only from a program that is bound to a real device.
+    pub fn unbound(mut self) -> Self {
+        for (pc, op) in self.ops().into_iter().enumerate() {
+            if matches!(op, Op::Kfunc { index } if self.kfuncs[index].starts_with("bpf_xdp_metadata_")) {
+                self.replace_call(pc, -libc::EOPNOTSUPP);
+            }
+        }
+        self
+    }
+
     /// The source of the instruction at `pc`.
     pub fn source(&self, pc: usize) -> Option<SourceLine<'_>> {
         let btf = self.btf.as_ref()?;

@@ -67,6 +67,7 @@ impl Count {
         self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
+    #[inline]
     fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }

@@ -1,12 +1,13 @@
 //! Optimisation and code generation.
 
 use inkwell::OptimizationLevel;
-use inkwell::module::Module;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{
     CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
 };
 
+use crate::forwarding::{relax_copies, split_stalling_loads};
+use crate::ir::Ir;
 use crate::{CompileError, Output};
 
 /// The lifter keeps each register both as a number and as a pointer. The unused forms must go
@@ -40,13 +41,24 @@ pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> 
     machine.ok_or_else(|| failed(format!("LLVM cannot compile for {cpu}")))
 }
 
-pub fn emit(module: &Module<'_>, machine: &TargetMachine, output: Output) -> Result<Vec<u8>, CompileError> {
+pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, output: Output) -> Result<Vec<u8>, CompileError> {
+    let module = &ir.module;
     module.verify().map_err(|error| failed(format!("uxdp made invalid IR, which is a bug: {error}")))?;
     let options = PassBuilderOptions::create();
     options.set_loop_vectorization(true);
     // Its wide loads of header fields that were just stored stall on store forwarding.
     options.set_loop_slp_vectorization(false);
     module.run_passes(PIPELINE, machine, options).map_err(failed)?;
+    if split_stalling_loads(ir) {
+        module
+            .run_passes(
+                "function(early-cse<memssa>,instcombine<no-verify-fixpoint>)",
+                machine,
+                PassBuilderOptions::create(),
+            )
+            .map_err(failed)?;
+    }
+    relax_copies(ir);
     let file_type = match output {
         Output::Ir => return Ok(module.to_string().into_bytes()),
         Output::Assembly => FileType::Assembly,

@@ -294,6 +294,14 @@ impl<'c> Ir<'c> {
         self.builder.position_at_end(block);
     }
 
+    /// Has `build` add instructions to the start of a block that already has some.
+    pub fn at_start_of(&self, block: Block<'c>, build: impl FnOnce()) {
+        let here = self.current_block();
+        block.get_first_instruction().inspect(|first| self.builder.position_before(first));
+        build();
+        self.enter(here);
+    }
+
     pub fn jump(&self, to: Block<'c>) {
         self.builder.build_unconditional_branch(to).built();
     }

@@ -9,6 +9,7 @@ mod alias;
 mod analysis;
 mod backend;
 mod exports;
+mod forwarding;
 mod ir;
 mod lift;
 
@@ -63,5 +64,5 @@ pub fn compile(program: &Verified, options: &Options, output: Output) -> Result<
     let context = Context::create();
     let ir = ir::Ir::new(&context, &machine);
     exports::build(&ir, program, options)?;
-    backend::emit(&ir.module, &machine, output)
+    backend::emit(&ir, &machine, output)
 }

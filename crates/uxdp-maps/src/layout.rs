@@ -103,6 +103,18 @@ pub struct Layout {
     pub size: u64,
 }
 
+/// How full a table is, which tells a lookup how much work to expect.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Fill {
+    /// Many programs consult tables that are never filled.
+    Empty,
+    /// Nearly every entry has a bucket to itself, and so is in its first slot.
+    Sparse,
+    /// More than one entry for every three buckets.
+    Dense,
+}
+
 /// The first page of a map.
 #[repr(C)]
 pub struct Header {
@@ -115,6 +127,8 @@ pub struct Header {
     pub seeds: Seeds,
     /// The geometry.
     pub layout: Layout,
+    /// The greatest [`Fill`] that a table has reached.
+    pub fill: AtomicU32,
     pub(crate) state: State,
 }
 

@@ -85,6 +85,7 @@ impl Map {
                 def,
                 seeds,
                 layout,
+                fill: 0.into(),
                 state,
             });
         }
@@ -188,6 +189,9 @@ impl Map {
     pub fn freeze(&self) -> Result<()> {
         if self.def().has_special_fields() {
             return Err(ENOTSUPP);
+        }
+        if self.def().flags & flags::RDONLY != 0 {
+            return Err(Errno::PERM);
         }
         if self.raw().state().frozen.swap(1, SeqCst) == 0 { Ok(()) } else { Err(Errno::PERM) }
     }

@@ -11,6 +11,8 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 const HUGE_PAGE: usize = 2 << 20;
 const PAGE: usize = 4096;
+/// How many of its 512 small pages must be in use.
+const WORTH_A_HUGE_PAGE: usize = 32;
 
 pub(crate) struct Region {
     file: OwnedFd,
@@ -77,7 +79,8 @@ impl Region {
         rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_blocks as u64 * 512)
     }
 
-    /// Asks for a huge page wherever at least half of one is in use. The kernel may decline.
+    /// Asks for a huge page wherever many small ones are in use, each of which takes a TLB entry.
+    /// The kernel may decline.
     pub fn use_huge_pages(&self) {
         let mut residency = [0u8; HUGE_PAGE / PAGE];
         let mut from = 0;
@@ -91,7 +94,7 @@ impl Region {
             // collapsing changes no contents.
             unsafe {
                 let known = libc::mincore(address, HUGE_PAGE, residency.as_mut_ptr()) == 0;
-                if known && residency.iter().filter(|page| *page & 1 != 0).count() >= residency.len() / 2 {
+                if known && residency.iter().filter(|page| *page & 1 != 0).count() >= WORTH_A_HUGE_PAGE {
                     libc::madvise(address, HUGE_PAGE, libc::MADV_COLLAPSE);
                 }
             }

@@ -8,7 +8,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
 
 use crate::hash::word;
-use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, LANES, REFERENCED};
+use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, LANES, REFERENCED};
 use crate::lock::Caller;
 use crate::pool::Pool;
 use crate::value::Value;
@@ -105,7 +105,7 @@ impl<'a> Table<'a> {
         let (hash, layout) = (self.0.header().seeds.hash(key), self.0.layout());
         Probe {
             home: (hash >> 32) as u32 & layout.bucket_mask,
-            tag: (hash as u32 & !layout.index_mask).max(layout.index_mask + 1),
+            tag: hash as u32 & !layout.index_mask | (layout.index_mask + 1),
         }
     }
 
@@ -249,6 +249,12 @@ impl<'a> Table<'a> {
     ) -> Result<bool> {
         if old.is_none() {
             self.make_room()?;
+        }
+        let is_dense = self.0.state().count.load(Relaxed) > self.0.layout().bucket_mask / 3;
+        let (noted, level) =
+            (&self.0.header().fill, if is_dense { Fill::Dense } else { Fill::Sparse } as u32);
+        if noted.load(Relaxed) < level {
+            noted.fetch_max(level, SeqCst);
         }
         let outcome = self.pool().take(domain).ok_or(Errno::NOMEM).map(|index| {
             let meta = self.meta(index);

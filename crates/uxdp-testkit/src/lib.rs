@@ -2,6 +2,7 @@
 
 pub mod clang;
 pub mod packets;
+pub mod wire;
 pub mod workloads;
 
 use std::io::Write;

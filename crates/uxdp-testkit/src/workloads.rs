@@ -10,8 +10,6 @@ use crate::packets::Flow;
 /// Every workload's name. All but `churn` (for `nat`) and `xdpfilt` are also their example's.
 pub const NAMES: [&str; 9] =
     ["macswap", "counter", "ping", "firewall", "balancer", "nat", "churn", "router", "xdpfilt"];
-/// The fewest frames in a workload, so that a branch predictor cannot learn them by heart.
-const MIN_FRAMES: usize = 16_384;
 const RING_SIZE: usize = 4099;
 
 /// A state, and frames for it.
@@ -97,7 +95,7 @@ fn router(flows: &mut [Flow], rng: &mut Rng) -> String {
     ])
 }
 
-/// The workload `name`, with `count` flows, rules or prefixes, and frames of `size` bytes.
+/// The workload `name`: `count` flows, rules or prefixes, each with one frame of `size` bytes.
 pub fn generate(name: &str, count: usize, size: usize) -> Option<Workload> {
     let rng = &mut Rng::with_seed(1);
     let mut flows: Vec<_> = (0..count).map(|_| Flow::to([203, 0, 113, rng.u8(1..=4)], rng)).collect();
@@ -115,8 +113,7 @@ pub fn generate(name: &str, count: usize, size: usize) -> Option<Workload> {
         "router" => router(&mut flows, rng),
         _ => return None,
     };
-    let mut frames: Vec<_> =
-        flows.iter().cycle().take(MIN_FRAMES.max(count)).map(|flow| flow.frame(size)).collect();
+    let mut frames: Vec<_> = flows.iter().map(|flow| flow.frame(size)).collect();
     rng.shuffle(&mut frames);
     Some(Workload { state, frames })
 }

@@ -3,6 +3,7 @@
 //! The code holds no address and no seed, so the same bytes serve any instance of the maps.
 
 use std::collections::HashMap;
+use std::mem::transmute;
 
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, SectionHeader};
@@ -20,6 +21,8 @@ pub mod symbol {
     pub const BURST: &str = "uxdp_burst";
     /// Exported, if the program has lookups worth it: a [`Scout`](super::Scout).
     pub const SCOUT: &str = "uxdp_scout";
+    /// Exported with [`SCOUT`]: a [`Follow`](super::Follow).
+    pub const FOLLOW: &str = "uxdp_follow";
     /// Exported with [`SCOUT`]: a `u32`, the number of lookups that it can be sent to.
     pub const SCOUT_DEPTH: &str = "uxdp_scout_depth";
     /// Exported by a target of tail calls: `fn(*mut Frame, *mut Env) -> u64`.
@@ -32,10 +35,40 @@ pub mod symbol {
     pub const RENEW_BUDGET: &str = "uxdp_renew_budget";
 }
 
+/// The look-ahead passes of one program.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct LookAhead {
+    pub scout: Scout,
+    pub follow: Follow,
+    /// How many lookups the scout can be sent to.
+    pub depth: u32,
+}
+
 /// Runs the program on each frame, sets its `code`, and counts the verdicts.
 pub type RunBurst = unsafe extern "C" fn(frames: *mut Frame, count: usize, env: *mut Env) -> Tally;
 /// Prefetches what each frame's `skip + 1`th large lookup will need. It changes nothing.
-pub type Scout = unsafe extern "C" fn(frames: *const Frame, count: usize, env: *const Env, skip: u32);
+pub type Scout =
+    unsafe extern "C" fn(frames: *const Frame, count: usize, env: *const Env, skip: u32, notes: *mut Note);
+/// Prefetches the entries that the lines of a scout's notes lead to.
+pub type Follow = unsafe extern "C" fn(notes: *const Note, count: usize, env: *const Env);
+
+/// What a scout found for one frame.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Note {
+    /// The bucket or root cell that it prefetched.
+    pub line: usize,
+    /// The map, unless it is a named one.
+    pub map: usize,
+    /// The key's tag.
+    pub tag: u32,
+    /// The compiler's number for the map's shape, or zero if there is nothing to follow.
+    pub shape: u32,
+}
+
+/// Added to a scout's `skip`: it may take one lookup's result in a small table for every frame's.
+pub const GUESS: u32 = 1 << 8;
 
 /// A position in a map, for `bpf_for_each_map_elem`. It starts as zeros.
 #[derive(Default)]
@@ -148,6 +181,22 @@ impl Code {
     /// The address of an exported symbol.
     pub fn export(&self, name: &str) -> Option<usize> {
         self.exports.get(name).copied()
+    }
+
+    /// The burst loop, and the look-ahead passes if there are any.
+    ///
+    /// # Safety
+    /// The object must be the compiler's.
+    pub unsafe fn passes(&self) -> Option<(RunBurst, Option<LookAhead>)> {
+        // SAFETY: the compiler gives these symbols these types.
+        unsafe {
+            let look_ahead = || {
+                let scout = transmute::<usize, Scout>(self.export(symbol::SCOUT)?);
+                let follow = transmute::<usize, Follow>(self.export(symbol::FOLLOW)?);
+                Some(LookAhead { scout, follow, depth: *(self.export(symbol::SCOUT_DEPTH)? as *const u32) })
+            };
+            Some((transmute::<usize, RunBurst>(self.export(symbol::BURST)?), look_ahead()))
+        }
     }
 
     /// The size of the code and its constants.

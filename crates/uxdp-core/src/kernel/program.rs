@@ -18,27 +18,38 @@ use crate::{
 const PROG_TYPE_XDP: u32 = 6;
 const ATTACH_XDP: u32 = 37;
 const HAS_FRAGS: u32 = 1 << 5;
-const DEV_BOUND_ONLY: u32 = 1 << 6;
-const LOOPBACK: u32 = 1;
 /// The kernel keeps the end of a longer log.
 const LOG_SIZE: usize = 16 << 20;
 
 /// Has the kernel verify a program, against scratch maps of the same shapes.
+///
+/// Large maps are tried with fewer entries first, because the kernel would allocate and zero them
+/// whole. All that the verifier draws from a capacity is that a constant index below it needs no
+/// null check, which stays true of a larger one.
 pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
+    let program = program.unbound();
     let btf = KernelBtf::load(program.btf.as_deref());
-    let scratch = |spec: &MapSpec| {
-        let mut spec = spec.clone();
-        // The verifier draws nothing from a hash map's capacity, and the kernel would preallocate it.
-        for shape in std::iter::once(&mut spec.shape)
-            .chain(&mut spec.inner)
-            .filter(|shape| shape.def.kind.storage() == Storage::Table)
-        {
-            shape.def.max_entries = shape.def.max_entries.min(1024);
-        }
-        KernelMap::create(&spec, btf.as_ref())
+    let attempt = |shrunk: &[Storage]| {
+        let scratch = |spec: &MapSpec| {
+            let mut spec = spec.clone();
+            for shape in std::iter::once(&mut spec.shape)
+                .chain(&mut spec.inner)
+                .filter(|shape| shrunk.contains(&shape.def.kind.storage()))
+            {
+                shape.def.max_entries = shape.def.max_entries.min(4096);
+            }
+            KernelMap::create(&spec, btf.as_ref())
+        };
+        KernelProgram::load(
+            &program,
+            &program.maps.iter().map(scratch).collect::<Result<Vec<_>, _>>()?,
+            btf.as_ref(),
+        )
     };
-    let maps = program.maps.iter().map(scratch).collect::<Result<Vec<_>, _>>()?;
-    KernelProgram::load(&program, &maps, btf.as_ref())?;
+    match attempt(&[Storage::Table, Storage::Array]) {
+        Err(LoadError::Rejected(_)) => attempt(&[Storage::Table]),
+        other => other,
+    }?;
     Ok(Verified(program))
 }
 
@@ -68,16 +79,15 @@ impl KernelProgram {
             return Err(LoadError::damaged("an instruction names a map that does not exist"));
         }
         let license = CString::new(program.license.as_str()).unwrap_or_default();
-        let device_bound = program.kfuncs.iter().any(|name| name.starts_with("bpf_xdp_metadata_"));
+
         let mut attr = sys::ProgLoad {
             kind: PROG_TYPE_XDP,
             insn_count: insns.len() as u32,
             insns: address(&*insns),
             license: license.as_ptr() as u64,
-            flags: if program.flavour.fragments { HAS_FRAGS } else { 0 }
-                | if device_bound { DEV_BOUND_ONLY } else { 0 },
+            flags: if program.flavour.fragments { HAS_FRAGS } else { 0 },
             name: sys::object_name(&program.name),
-            ifindex: if device_bound { LOOPBACK } else { 0 },
+
             attach_type: match program.flavour.hook {
                 Hook::Interface => ATTACH_XDP,
                 Hook::DevMap => 33,

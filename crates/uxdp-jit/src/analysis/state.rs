@@ -127,6 +127,9 @@ impl State {
         let address = self.address(from);
         match (from.bytes, address.detail) {
             (4, _) if address.pointees() == Kinds::CONTEXT && from.offset >= 12 => Abstract::NUMBER,
+            (4, _) if address.pointees() == Kinds::CONTEXT && from.offset == 4 => {
+                Abstract::exact(Detail::PacketEnd)
+            }
             (4, _) if address.pointees().has(Kinds::CONTEXT) => Abstract::pointer(Kinds::PACKET),
             (8, Detail::Stack { depth, offset }) => {
                 self.spills.get(&(depth, offset)).map_or(self.anywhere, |spill| spill.join(self.anywhere))

@@ -70,6 +70,8 @@ pub enum Detail {
     Function {
         start: usize,
     },
+    /// `data_end`.
+    PacketEnd,
 }
 
 /// A value that may be a number, or a pointer of any of its kinds.
@@ -94,6 +96,7 @@ impl Abstract {
         let kinds = match detail {
             Detail::Stack { .. } => Kinds::STACK,
             Detail::Function { .. } => Kinds::FUNCTION,
+            Detail::PacketEnd => Kinds::PACKET,
             Detail::Unknown | Detail::Constant(_) => Kinds::NONE,
         };
         Self { detail, ..Self::pointer(kinds) }

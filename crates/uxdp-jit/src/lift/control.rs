@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use inkwell::IntPredicate::*;
 use uxdp_core::Action;
-use uxdp_core::insn::Op;
+use uxdp_core::insn::{Condition, Op};
 use uxdp_maps::Errno;
 use uxdp_maps::layout::{DATA, SLOT_SIZE, SLOT_TARGET};
 use uxdp_vm::helpers::Helper;
@@ -12,8 +12,23 @@ use uxdp_vm::native::{Element, symbol};
 use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
 use super::Lifter;
-use crate::analysis::{Detail, Point, State};
+use crate::analysis::{Abstract, Detail, Point, State};
 use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value, result};
+
+/// Packets are rarely too short. Without this LLVM would take each bounds check for a coin toss,
+/// and give the code behind a few of them neither registers nor a straight path.
+fn odds(condition: Condition, left: Abstract, right: Abstract) -> Odds {
+    let taken_if_left_is_greater = match condition {
+        Condition::Greater | Condition::GreaterOrEqual => true,
+        Condition::Less | Condition::LessOrEqual => false,
+        _ => return Odds::Unknown,
+    };
+    match [left, right].map(|side| side.detail == Detail::PacketEnd) {
+        [true, true] | [false, false] => Odds::Unknown,
+        [left_is_end, _] if left_is_end == taken_if_left_is_greater => Odds::Usual,
+        _ => Odds::Rare,
+    }
+}
 
 impl<'c> Lifter<'_, 'c> {
     pub(super) fn end_block(&mut self, here: Point, state: &State, end: Option<(Op, Option<Helper>)>) {
@@ -29,7 +44,12 @@ impl<'c> Lifter<'_, 'c> {
                 let taken =
                     self.condition(condition, wide, self.reg(state, left), self.operand(state, right));
                 self.flush();
-                ir.branch(taken, self.block(here.at(target)), self.block(next), Odds::Unknown);
+                ir.branch(
+                    taken,
+                    self.block(here.at(target)),
+                    self.block(next),
+                    odds(condition, state.reg(left), state.operand(right)),
+                );
             }
             Some((Op::MayGoto { target }, _)) => {
                 self.count_loop(here, target);

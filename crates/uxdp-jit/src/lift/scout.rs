@@ -1,7 +1,7 @@
 //! Look-ahead: a clone of the program that runs over the burst first, only to prefetch.
 //!
 //! The scout passes `skip` lookups in large maps for real, prefetches the first line of the next,
-//! and ends. A short second loop then reads those lines and prefetches the entries that they name.
+//! and ends. Its notes let a short second pass read those lines and prefetch the entries that they name.
 //! So each run overlaps one level of a burst's cache misses, and the runner picks which levels pay.
 //!
 //! It writes only its own stack and a copy of the frame's descriptor, so it cannot change a result.
@@ -13,19 +13,19 @@ use std::collections::{HashMap, HashSet};
 use std::mem::offset_of;
 
 use inkwell::IntPredicate::*;
-use uxdp_core::{BURST, Frame, Relocated};
+use uxdp_core::{Frame, Relocated};
 use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, ENTRY_KEY, Layout};
 use uxdp_maps::{MapDef, Storage};
 use uxdp_vm::clock::Clock;
 use uxdp_vm::helpers::Helper;
-use uxdp_vm::native::symbol;
+use uxdp_vm::native::{GUESS, Note, symbol};
 
 use super::lookup::{Site, common_shape};
 use super::table::Probe;
 use super::{Lifter, Shared};
 use crate::CompileError;
 use crate::analysis::{Graph, Kinds, Point, State};
-use crate::ir::{Block, Built, Load, Odds, Ptr, Value};
+use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value};
 
 /// A smaller map stays in the second-level cache.
 const LARGE: u64 = 256 << 10;
@@ -34,22 +34,15 @@ const MAX_DEPTH: usize = 8;
 /// How many times a scout may go round the program's loops.
 const FUEL: u64 = 64;
 
-/// What the first loop leaves for the second.
-#[repr(C)]
-struct Note {
-    /// The bucket or root cell.
-    line: usize,
-    map: usize,
-    tag: u32,
-    /// The position of the map's shape in [`Scouting::shapes`], counted from one. Zero is no note.
-    shape: u32,
-}
-
 pub struct Scouting<'c> {
     /// Where the scout of one frame ends.
     pub end: Block<'c>,
     useful: HashSet<Point>,
     skip: Ptr<'c>,
+    /// Whether a small table's first hit stands for the whole burst's lookups at that call.
+    guesses: Int<'c>,
+    /// Where each such call's variable is cleared, once for the burst.
+    start: Block<'c>,
     fuel: Ptr<'c>,
     note: Ptr<'c>,
     shapes: RefCell<Vec<(MapDef, Option<usize>)>>,
@@ -106,14 +99,19 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
     let pointer = ir.ptr_type().into();
     let function = ir.declare(
         symbol::SCOUT,
-        ir.signature(None, [pointer, ir.int_type(64).into(), pointer, ir.int_type(32).into()]),
+        ir.signature(None, [pointer, ir.int_type(64).into(), pointer, ir.int_type(32).into(), pointer]),
     );
     let (frames, count, env) = crate::exports::over_frames(ir, function);
-    let (notes, frame) = (ir.buffer(BURST * size_of::<Note>()), ir.buffer(size_of::<Frame>()));
-    let note = |index| ir.inside(notes, ir.mul(index, size_of::<Note>() as u64));
+    let (notes, frame) = (ir.ptr(function.get_params()[4]), ir.buffer(size_of::<Frame>()));
+    ir.attribute(function, inkwell::attributes::AttributeLoc::Param(4), "noalias", 0);
+    let note = |notes, index| ir.inside(notes, ir.mul(index, size_of::<Note>() as u64));
     let (mut outcome, mut shapes) = (Ok(()), Vec::new());
+    let (order, start) = (ir.resize(ir.int(function.get_params()[3]), 64), ir.block("start"));
+    let guesses = ir.compare(ir.and(order, u64::from(GUESS)), NE, 0);
+    ir.jump(start);
+    ir.enter(start);
     ir.repeat(count, |index| {
-        let [skip, fuel] = [ir.resize(ir.int(function.get_params()[3]), 64), ir.word(FUEL)].map(|start| {
+        let [skip, fuel] = [ir.and(order, u64::from(!GUESS)), ir.word(FUEL)].map(|start| {
             let counter = ir.variable(ir.int_type(64));
             ir.store(counter, start, None);
             counter
@@ -122,8 +120,10 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
             end: ir.block("scouted"),
             useful,
             skip,
+            guesses,
+            start,
             fuel,
-            note: note(index),
+            note: note(notes, index),
             shapes: RefCell::default(),
         };
         ir.store(ir.field(scouting.note, offset_of!(Note, shape)), ir.int_type(32).const_zero(), None);
@@ -136,7 +136,13 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
         ir.enter(scouting.end);
         shapes = scouting.shapes.take();
     });
-    ir.repeat(count, |index| Lifter::new(shared, graph, frame, env, None).follow(note(index), &shapes));
+    ir.ret(None);
+
+    let follow = ir.declare(symbol::FOLLOW, ir.signature(None, [pointer, ir.int_type(64).into(), pointer]));
+    let (notes, count, env) = crate::exports::over_frames(ir, follow);
+    ir.repeat(count, |index| {
+        Lifter::new(shared, graph, ir.null(), env, None).follow(note(notes, index), &shapes)
+    });
     ir.ret(None);
     outcome
 }
@@ -151,7 +157,7 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     /// Counts one down, and tells if it was already zero.
-    fn count_down(&self, counter: Ptr<'c>) -> crate::ir::Int<'c> {
+    fn count_down(&self, counter: Ptr<'c>) -> Int<'c> {
         let left = self.ir.load(64, counter, Load::Private, None);
         self.ir.store(counter, self.ir.sub(left, 1), None);
         self.ir.is_zero(left)
@@ -176,7 +182,12 @@ impl<'c> Lifter<'_, 'c> {
             });
         }
         match helper {
-            MapLookup if site.is_some() => return None,
+            MapLookup if let Some(site) = site => {
+                let is_small_table = site.index.is_some()
+                    && site.def.kind.storage() != Storage::Array
+                    && !is_target(state, Some(helper), self.program());
+                return is_small_table.then(|| self.guess_or_look_up(state, scouting));
+            }
             AdjustTail if !self.program().flavour.fragments => return None,
             LoadBytes if state.reg(3).pointees() == Kinds::STACK => return None,
             Cpu | NumaNode | BufferLen | AdjustHead | AdjustMeta | CsumDiff | IterNew | IterNext
@@ -193,6 +204,20 @@ impl<'c> Lifter<'_, 'c> {
             _ => self.stop_scouting(),
         }
         Some(ir.word(0).into())
+    }
+
+    /// Most small tables hold configuration that steers packets alike, and finding it again for
+    /// each would cost more than the rest of the scout. Any value of the map is safe to use.
+    fn guess_or_look_up(&self, state: &State, scouting: &Scouting<'c>) -> Value<'c> {
+        let (ir, last) = (self.ir, self.ir.variable(self.ir.ptr_type()));
+        ir.at_start_of(scouting.start, || _ = ir.store(last, ir.null(), None));
+        ir.merge(|merge| {
+            let guess = ir.load_ptr(last, Load::Private, None);
+            merge.give_if(ir.and(scouting.guesses, ir.not(ir.is_null(guess))), guess, Odds::Unknown);
+            let found = self.lookup(state).unwrap_or(ir.null());
+            ir.store(last, found, None);
+            found
+        })
     }
 
     fn prefetch_first_line(&self, site: &Site<'c>, state: &State, scouting: &Scouting<'c>) {

@@ -5,7 +5,7 @@
 use std::mem::offset_of;
 
 use inkwell::IntPredicate::*;
-use uxdp_maps::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Header, LANES, REFERENCED};
+use uxdp_maps::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, Header, LANES, REFERENCED};
 
 use super::Lifter;
 use super::lookup::{Site, geometry};
@@ -46,8 +46,7 @@ impl<'c> Lifter<'_, 'c> {
             (ir.and(ir.shr(hash, 32), geometry!(self, site, bucket_mask)), self.index_mask(site));
         Probe {
             bucket: ir.inside(site.base, ir.add(ir.mul(home, size_of::<Bucket>() as u64), DATA)),
-            tag: ir
-                .intrinsic("umax", &[ir.and(ir.resize(hash, 32), ir.not(index_mask)), ir.add(index_mask, 1)]),
+            tag: ir.or(ir.and(ir.resize(hash, 32), ir.not(index_mask)), ir.add(index_mask, 1)),
         }
     }
 
@@ -87,14 +86,26 @@ impl<'c> Lifter<'_, 'c> {
 
     pub(super) fn table_lookup(&self, site: &Site<'c>, state: &State) -> Ptr<'c> {
         let (ir, tag) = (self.ir, self.shared.aliases.index());
-        let key = self.key_words(site, state);
-        let probe = self.probe(site, &key);
-        let lanes = self.matching_lanes(site, &probe);
         let (absent, slow) = (ir.block("absent"), ir.block("slow_lookup"));
         ir.ptr(ir.merge(|merge| {
-            ir.leave_if(ir.is_zero(lanes), absent, Odds::Unknown);
-            let index = self.candidate(&probe, lanes);
-            ir.leave_if(ir.compare(index, UGT, self.index_mask(site)), slow, Odds::Rare);
+            let fill = ir.load(32, ir.field(site.base, offset_of!(Header, fill)), self.racy(), tag);
+            if !site.def.kind.is_lru() {
+                merge.give_if(ir.compare(fill, EQ, Fill::Empty as u64), ir.null(), Odds::Unknown);
+            }
+            let key = self.key_words(site, state);
+            let probe = self.probe(site, &key);
+            let index = ir.int(ir.merge(|found| {
+                // A branch that predicts well skips the vector's latency, which is half a lookup's.
+                ir.when(ir.compare(fill, EQ, Fill::Sparse as u64), Odds::Unknown, || {
+                    let first = ir.xor(ir.load(32, probe.bucket, self.racy(), tag), probe.tag);
+                    found.give_if(ir.compare(first, ULE, self.index_mask(site)), first, Odds::Unknown);
+                });
+                let lanes = self.matching_lanes(site, &probe);
+                ir.leave_if(ir.is_zero(lanes), absent, Odds::Unknown);
+                let index = self.candidate(&probe, lanes);
+                ir.leave_if(ir.compare(index, UGT, self.index_mask(site)), slow, Odds::Rare);
+                index
+            }));
             let entry = ir.inside(site.base, self.entry_offset(site, index));
             let differs = |(at, word): (usize, &Int<'c>)| {
                 ir.xor(ir.load(64, ir.inside(entry, ENTRY_KEY + 8 * at as u64), self.racy(), tag), *word)

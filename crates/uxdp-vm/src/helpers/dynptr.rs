@@ -188,12 +188,18 @@ pub fn slice(call: Call<'_>) -> Outcome {
 
 pub fn copy(call: Call<'_>) -> Outcome {
     let (to, from, [_, to_offset, _, from_offset, len]) = (call.dynptr(0), call.dynptr(2), call.args);
-    if let (Ok(Some(target)), Ok(Some(source))) =
-        (contiguous(to, to_offset, len), contiguous(from, from_offset, len))
-    {
-        // SAFETY: both ranges are inside their views.
-        unsafe { (target as *mut u8).copy_from(source as *const u8, len as usize) };
-        return Ok(0);
+    let whole = |view, offset| {
+        Some(std::ptr::slice_from_raw_parts_mut(
+            contiguous(view, offset, len).ok()?? as *mut u8,
+            len as usize,
+        ))
+    };
+    match (whole(to, to_offset), whole(from, from_offset)) {
+        // SAFETY: the range is inside its view.
+        (_, Some(source)) => return unsafe { to.transfer(to_offset, source, true) }.map(|()| 0),
+        // SAFETY: as above.
+        (Some(target), None) => return unsafe { from.transfer(from_offset, target, false) }.map(|()| 0),
+        (None, None) => {}
     }
     // A null view has no size here, which is too small rather than invalid.
     if [(to, to_offset), (from, from_offset)]

@@ -14,7 +14,7 @@ const MAX_ARGS: usize = 12;
 const ARG_SPACE: usize = 512;
 const TRACE_LINE: usize = 1024;
 
-/// Keeps what fits, and counts everything.
+/// Keeps what fits, and counts everything. The buffer includes room for the final zero.
 struct Output<'a> {
     buffer: &'a mut [u8],
     len: usize,
@@ -174,8 +174,16 @@ fn format(env: &Env, mut rest: &[u8], args: &[u64], out: &mut Output<'_>) -> Res
             }
         };
         space = space.checked_sub(stored).ok_or(Errno::NOSPC)?;
-        rest = &rest[spec_len..];
-        out.field(flags, width, sign, &text[..len], zeros);
+        let spec = rest.split_off(..spec_len).unwrap_or_default();
+        if spec[0] == b'p' {
+            take_while(&mut rest, u8::is_ascii_alphanumeric);
+        }
+        match spec {
+            // The kernel neither pads an address, nor counts one that starts beyond the buffer.
+            [b'p', b'i' | b'I', _] if out.len >= out.buffer.len() => {}
+            [b'p', b'i' | b'I', _] => out.put(&text[..len]),
+            _ => out.field(flags, width, sign, &text[..len], zeros),
+        }
     }
 }
 
@@ -192,7 +200,7 @@ fn arguments(bytes: &[u8], declared: u64) -> Result<([u64; MAX_ARGS], usize)> {
 
 fn trace(call: &Call<'_>, args: &[u64]) -> Outcome {
     let template = std::ffi::CStr::from_bytes_until_nul(call.input(0)).map_err(|_| Errno::INVAL)?;
-    let mut out = Output { buffer: &mut [0; TRACE_LINE - 1], len: 0 };
+    let mut out = Output { buffer: &mut [0; TRACE_LINE], len: 0 };
     format(call.env, template.to_bytes(), args, &mut out)?;
     log::info!(target: "uxdp::trace", "{}", Plain(String::from_utf8_lossy(&out.buffer[..out.len.min(TRACE_LINE - 1)]).trim_end()));
     Ok(out.len as u64)
@@ -210,14 +218,14 @@ pub fn trace_vprintk(call: Call<'_>) -> Outcome {
 pub fn snprintf(mut call: Call<'_>) -> Outcome {
     let (args, count) = arguments(call.input(3), call.args[4])?;
     // Formatted aside, because an error must leave the buffer alone, and a string may lie in it.
-    let (room, mut small, mut large) = (call.input(0).len().saturating_sub(1), [0; TRACE_LINE], Vec::new());
+    let (room, mut small, mut large) = (call.input(0).len(), [0; TRACE_LINE], Vec::new());
     let buffer = small.get_mut(..room).unwrap_or_else(|| {
         large.resize(room, 0);
         &mut large
     });
     let mut out = Output { buffer, len: 0 };
     format(call.env, call.string(2), &args[..count], &mut out)?;
-    let text = out.buffer[..out.len.min(room)].iter().chain([&0]);
+    let text = out.buffer[..out.len.min(room.saturating_sub(1))].iter().chain([&0]);
     call.output(0).iter_mut().zip(text).for_each(|(slot, byte)| *slot = *byte);
     Ok(out.len as u64 + 1)
 }

@@ -1,0 +1,127 @@
+//! Map state files.
+
+use uxdp::Loaded;
+use uxdp_testkit::hex;
+
+use crate::checked;
+
+const SOURCE: &str = "
+    enum mode { OFF, ON };
+    struct service { __be32 addr; __be16 port; __u8 mac[6]; union { __u8 v6[16]; __u32 v4; }; };
+    struct setting { __s16 weight; __u8 flag : 1, level : 7; enum mode mode; char name[4]; __u16 list[2]; };
+    struct prefix { __u32 length; __u8 bytes[4]; };
+    MAP(services, HASH, struct service, struct setting, 2, 0);
+    MAP(plain, LRU_HASH, __be32, __u32, 2, 0);
+    MAP(counters, PERCPU_ARRAY, __u32, __u16, 9, 0);
+    MAP(routes, LPM_TRIE, struct prefix, __u8, 9, BPF_F_NO_PREALLOC);
+    SIZED_MAP(steps, PROG_ARRAY, 4, 4, 2);
+    SIZED_MAP(stack, STACK, 0, 1, 4);
+    struct { __uint(type, BPF_MAP_TYPE_HASH_OF_MAPS); __uint(max_entries, 2); __type(key, __u8); __array(values, typeof(plain)); } outer SEC(\".maps\");
+    __u32 initial = 7;
+    const volatile __u32 constant;
+    PROGRAM(test) { return initial + constant; }";
+
+fn entries(loaded: &Loaded, map: &str) -> Vec<(String, String)> {
+    loaded.map(map).unwrap().entries().into_iter().map(|(key, value)| (hex(key), hex(value))).collect()
+}
+
+#[test]
+fn every_spelling_of_an_entry_gives_the_same_bytes() {
+    let loaded = checked(SOURCE);
+    let keys = [
+        r#""c0000207""#,
+        r#""C0000207""#,
+        r#""0xC0000207""#,
+        r#"" c0 00 02 07 ""#,
+        r#""0xc0 0x0 0x2 0x7""#,
+        r#"["0xc0", "0x00", "0x02", "0x07"]"#,
+        "[192, 0, 2, 7]",
+        r#""192.0.2.7""#,
+        "3221225991",
+    ];
+    for (value, key) in (0u32..).zip(keys) {
+        let text = format!("\u{feff}{{\r\n\"plain\": [{{\"key\": {key},\r\n \"value\": {value}}}]\r\n}}\r\n");
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            loaded.load_state(bytes).unwrap();
+            assert_eq!(entries(&loaded, "plain"), [("c0000207".into(), hex(value.to_le_bytes()))], "{key}");
+        }
+    }
+}
+
+#[test]
+fn typed_entries_load_and_a_dump_loads_again() {
+    let state = r#"{
+        "services": [{"key": {"addr": "203.0.113.1", "port": 80, "mac": "02:00:00:00:00:0A", "v6": "2001:db8::1"},
+                      "value": {"weight": -2, "flag": true, "level": 3, "mode": "ON", "name": "ab", "list": [1, "0x102"]}}],
+        "counters": [{"key": 8, "value": 258}],
+        "routes": [{"key": "10.0.0.0/8", "value": 1}],
+        "steps": [{"key": 1, "program": "test"}],
+        "stack": [{"value": 1}, {"value": 2}],
+        "outer": [{"key": 1, "map": {"max_entries": 50, "entries": [{"key": 1, "value": 2}]}}, {"key": 2, "map": {"name": "plain"}}],
+        ".data": [{"key": 0, "value": {"initial": 0}}]
+    }"#;
+    let (first, second) = (checked(SOURCE), checked(SOURCE));
+    first.load_state(state).unwrap();
+    let service = (
+        "cb007101005002000000000a20010db8000000000000000000000001".into(),
+        "feff0700010000006162000001000201".into(),
+    );
+    assert_eq!(entries(&first, "services"), [service]);
+    assert_eq!(entries(&first, "routes"), [("080000000a000000".into(), "01".into())]);
+    assert!(
+        first.per_cpu_array::<u16>("counters").unwrap().get(8).unwrap().iter().all(|value| *value == 258)
+    );
+
+    let dump = |loaded: &Loaded| {
+        let mut json = Vec::new();
+        loaded.dump_state(&mut json).map(|()| String::from_utf8(json).unwrap()).unwrap()
+    };
+    second.load_state(dump(&first)).unwrap();
+    assert_eq!(dump(&second), dump(&first));
+    assert_eq!(
+        (second.global::<u32>("initial").unwrap(), second.queue::<u8>("stack").unwrap().pop().unwrap()),
+        (0, Some(2))
+    );
+    assert_eq!(second.map("outer").unwrap().inner(&[1]).unwrap().max_entries(), 50);
+}
+
+#[test]
+fn a_mistake_is_named_with_its_place() {
+    let loaded = checked(SOURCE);
+    let cases = [
+        (r#"{"plane": []}"#, "services, plain, counters"),
+        (
+            r#"{"plain": [{"key": "01020304", "value": "0102"}]}"#,
+            r#"entry 1 (key "01020304"): the value is wrong: it has 2 bytes, but must have 4"#,
+        ),
+        (r#"{"plain": [{"key": "0102030", "value": 1}]}"#, "two digits for each of 4 bytes"),
+        (r#"{"plain": [{"key": "::1", "value": 1}]}"#, "16 bytes, but must have 4"),
+        (r#"{"plain": [{"key": 1, "value": -1}]}"#, "between 0 and 4294967295"),
+        (r#"{"plain": [{"key": 1, "vaule": 1}]}"#, "unknown field `vaule`"),
+        (
+            r#"{"plain": [{"key": 1, "value": 1}, {"key": 2, "value": 1}, {"key": 3, "value": 1}]}"#,
+            "entry 3 (key 3): the map is full",
+        ),
+        (r#"{"services": [{"key": {"adr": 1}, "value": {}}]}"#, "only: addr, port, mac, v6, v4"),
+        (r#"{"services": [{"key": {}, "value": {"mode": "on"}}]}"#, "none of OFF, ON"),
+        (r#"{"counters": [{"key": 9, "value": 1}]}"#, "beyond its end"),
+        (r#"{"counters": [{"key": 0, "values": []}]}"#, "possible CPUs"),
+        (r#"{".rodata": [{"key": 0, "value": "01000000"}]}"#, "--set"),
+        (r#"{"plain": [{"key": 1"#, "line 1"),
+        ("[]", "an object of map names"),
+    ];
+    for (state, expected) in cases {
+        let error = loaded.load_state(state).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+    assert!(
+        loaded
+            .load_state(format!(
+                r#"{{"plain": [{{"key": {}1{}, "value": 1}}]}}"#,
+                "[".repeat(100_000),
+                "]".repeat(100_000)
+            ))
+            .is_err()
+    );
+}
