@@ -4,7 +4,7 @@
 //! is `{}` or has an `error`.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -173,11 +173,16 @@ fn answer(client: &UnixStream, loaded: &Loaded, stop: &AtomicBool) -> io::Result
 
 fn connect(folder: &Path, name: Option<&str>) -> Result<UnixStream> {
     let entries = std::fs::read_dir(folder).map_err(Error::system("list the instances"))?.flatten();
-    let mut running: Vec<_> = entries
-        .filter_map(|entry| {
-            Some((entry.file_name().into_string().ok()?, UnixStream::connect(entry.path()).ok()?))
-        })
-        .collect();
+    let reach = |entry: std::fs::DirEntry| match UnixStream::connect(entry.path()) {
+        // What a killed instance left behind.
+        Err(error)
+            if error.kind() == io::ErrorKind::ConnectionRefused && entry.file_type().ok()?.is_socket() =>
+        {
+            std::fs::remove_file(entry.path()).ok().and(None)
+        }
+        stream => Some((entry.file_name().into_string().ok()?, stream.ok()?)),
+    };
+    let mut running: Vec<_> = entries.filter_map(reach).collect();
     let names = name_list(running.iter().map(|(name, _)| name));
     running.retain(|(known, _)| name.is_none_or(|name| name == known));
     match (running.pop(), running.len(), name) {

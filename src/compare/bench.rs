@@ -1,5 +1,6 @@
 //! Compares times. The sides take turns, on one CPU and the same packets, so that noise hits both.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use uxdp_core::kernel::Stopwatch;
 use super::twin::Twin;
 use super::{Comparison, Controls, Variation};
 use crate::{
-    Action, Counters, Device, Error, Needs, Object, Optimisation, Program, Replay, Result, Runner, Stats,
+    Action, Counters, Device, Error, Frames, Needs, Object, Optimisation, Program, Replay, Result, Runner,
+    Stats,
 };
 
 const ROUNDS: usize = 9;
@@ -62,11 +64,30 @@ impl Benchmark {
 }
 
 /// One instance of the program in uxdp.
-struct Side {
+pub(super) struct Side {
     program: Program,
     runner: Runner,
     counters: Counters,
     samples: Vec<f64>,
+}
+
+impl Side {
+    pub fn new(program: Program, cpu: u32) -> Result<Self> {
+        Ok(Self {
+            runner: program.runner_on(cpu)?,
+            program,
+            counters: Counters::default(),
+            samples: Vec::new(),
+        })
+    }
+
+    /// Runs some passes through the worker's own loop, and returns the time for each packet.
+    pub fn turn(&mut self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
+        let mut ports = Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false))?;
+        let began = Instant::now();
+        crate::workers::serve(&mut self.runner, &mut ports, &self.counters, &AtomicBool::new(false))?;
+        Ok(began.elapsed().as_nanos() as f64 / (passes * frames.len() as u64) as f64)
+    }
 }
 
 impl Comparison<'_> {
@@ -83,40 +104,33 @@ impl Comparison<'_> {
         crate::workers::on_cpu(self.cpu, || self.measure(&levels))
     }
 
-    /// Runs some passes through the worker's own loop, and returns the time for each packet.
-    fn turn(&self, side: &mut Side, passes: u64) -> Result<f64> {
-        let mut ports = Box::new(Replay::new(self.frames.clone(), passes)).open(Needs::new(1, false))?;
-        let began = Instant::now();
-        crate::workers::serve(&mut side.runner, &mut ports, &side.counters, &AtomicBool::new(false))?;
-        Ok(began.elapsed().as_nanos() as f64 / (passes * self.frames.len() as u64) as f64)
+    pub(super) fn stopwatch(&self, program: &Program) -> Result<Stopwatch> {
+        let flavour = uxdp_core::Flavour { fragments: program.takes_fragments(), ..Default::default() };
+        Stopwatch::new(self.frames.iter(), flavour).map_err(Error::from_load)
     }
 
     fn measure(&self, levels: &[Optimisation]) -> Result<Benchmark> {
         let side = |level: &Optimisation| {
-            let program = self
-                .instantiate(&Object { optimisation: *level, ..self.object.clone() }, Controls::default())?;
-            Ok(Side {
-                runner: program.runner_on(self.cpu)?,
-                program,
-                counters: Counters::default(),
-                samples: Vec::new(),
-            })
+            Side::new(
+                self.instantiate(
+                    &Object { optimisation: *level, ..self.object.clone() },
+                    Controls::default(),
+                )?,
+                self.cpu,
+            )
         };
         let mut sides = levels.iter().map(side).collect::<Result<Vec<_>>>()?;
         let (last, frames) = (sides.len() - 1, self.frames.len() as u64);
         let twin = Twin::of(&sides[last].program)?;
-        let flavour =
-            uxdp_core::Flavour { hook: Default::default(), ..sides[last].program.prepared.source.flavour };
-        let mut stopwatch = Stopwatch::new(self.frames.iter(), flavour).map_err(Error::from_load)?;
+        let mut stopwatch = self.stopwatch(&sides[last].program)?;
 
         let (mut kernel, mut kernel_actions, mut passes) = (Vec::new(), [0; 5], 1);
         // The first rounds warm up, and find how many passes fill a turn.
         while kernel.len() < ROUNDS {
-            let timing = stopwatch
-                .time(&twin.program, (passes * frames).try_into().unwrap_or(u32::MAX))
-                .map_err(Error::from_load)?;
+            let timing = stopwatch.time(&twin.program, passes * frames).map_err(Error::from_load)?;
             kernel_actions.iter_mut().zip(timing.actions).for_each(|(total, count)| *total += count);
-            let times = sides.iter_mut().map(|side| self.turn(side, passes)).collect::<Result<Vec<_>>>()?;
+            let times =
+                sides.iter_mut().map(|side| side.turn(&self.frames, passes)).collect::<Result<Vec<_>>>()?;
             let wanted = ((TURN.as_nanos() as f64 / times[last]) as u64).min(MAX_TURN_PACKETS) / frames;
             if kernel.is_empty() && (wanted > 2 * passes || kernel_actions == timing.actions) {
                 passes = wanted.clamp(1, 64 * passes);

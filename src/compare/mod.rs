@@ -2,11 +2,13 @@
 
 mod bench;
 mod diff;
+mod timer;
 mod twin;
 mod variation;
 
 pub use bench::{Benchmark, Measurement};
 pub use diff::{Difference, Verdict};
+pub use timer::Timer;
 pub(crate) use variation::Controls;
 pub use variation::Variation;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
-use uxdp_core::{Hook, MapSpec, Plain, Relocated};
+use uxdp_core::{Hook, LoadError, MapSpec, Plain, Relocated};
 use uxdp_maps::{MapKind, Storage};
 
 use crate::loaded::lock;
@@ -69,20 +69,27 @@ impl Copier {
                 .maps()
                 .map(|name| self.map(name.into(), program.loaded.map(name)?))
                 .collect::<Result<Vec<_>>>()?;
-            // The kernel test-runs only programs for interfaces.
-            let mut source = Relocated::clone(&program.prepared.source).unbound();
-            let is_moved = std::mem::take(&mut source.flavour.hook) != Hook::Interface;
             let kernel =
-                KernelProgram::load(&source, &maps, self.btf.as_ref()).map_err(|error| match is_moved {
-                    true => Error::Unsupported(format!(
-                        "the kernel cannot test-run `{}`, which runs only from a map",
-                        Plain(program.name())
-                    )),
-                    false => Error::from_load(error),
-                })?;
+                self.load(program.prepared.source.clone().unbound(), &maps).map_err(Error::from_load)?;
             self.programs.insert(program.name().into(), Rc::new(kernel));
         }
         Ok(self.programs[program.name()].clone())
+    }
+
+    /// The kernel test-runs only programs for interfaces, which have no `egress_ifindex`. On a
+    /// capture that is zero, and so is the field before it, which is read in its place.
+    fn load(&self, mut source: Relocated, maps: &[Rc<KernelMap>]) -> Result<KernelProgram, LoadError> {
+        const EGRESS_IFINDEX: i16 = 20;
+        let has_egress = std::mem::take(&mut source.flavour.hook) == Hook::DevMap;
+        loop {
+            let loaded = KernelProgram::load(&source, maps, self.btf.as_ref());
+            let stopped_at =
+                if let Err(LoadError::Rejected(why)) = &loaded { why.instruction() } else { None };
+            match stopped_at.and_then(|pc| source.insns.get_mut(pc)) {
+                Some(insn) if has_egress && insn.offset == EGRESS_IFINDEX => insn.offset -= 4,
+                _ => return loaded,
+            }
+        }
     }
 
     fn map(&mut self, label: String, own: Map) -> Result<Rc<KernelMap>> {

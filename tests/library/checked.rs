@@ -16,7 +16,7 @@ fn a_fault_aborts_the_packet_and_names_its_line() {
             "return ((volatile __u64 *)bpf_map_lookup_elem(&array, a.w))[1];",
             "outside the memory that it was given",
         ),
-        ("volatile __u8 bytes[8]; return bytes[OPAQUE(600)];", "from the frame pointer"),
+        ("volatile __u8 bytes[8]; return bytes[OPAQUE(3000)];", "from the frame pointer"),
         ("*(__u32 *)OPAQUE((long)&constant) = 1; return 2;", "read-only"),
         ("return bpf_map_delete_elem((void *)OPAQUE(4096), a.w);", "not a map"),
         ("return bpf_xdp_load_bytes(ctx, 0, notes + 255, 9);", "bpf_xdp_load_bytes"),
@@ -25,6 +25,7 @@ fn a_fault_aborts_the_packet_and_names_its_line() {
             "struct bpf_dynptr forged; ((volatile __u64 *)&forged)[0] = 4096; return bpf_dynptr_read(notes, 8, &forged, 0, 0);",
             "argument 3",
         ),
+        ("return bpf_dynptr_from_mem(notes, 8, 0, (void *)notes + 64);", "not on the stack"),
         ("return recurse(OPAQUE(100));", "nested"),
         ("for (;;) bpf_csum_diff(0, 0, (void *)notes, sizeof(notes), 0);", "budget"),
     ];

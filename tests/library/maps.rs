@@ -1,5 +1,7 @@
 //! The control plane's operations and the rules for definitions, against the kernel's maps.
 
+use std::os::fd::{AsFd, AsRawFd};
+
 use uxdp_core::MapSpec;
 use uxdp_core::kernel::KernelMap;
 use uxdp_maps::{Map, MapDef, MapKind, MapKind::*, Storage, flags};
@@ -73,5 +75,33 @@ fn definitions_are_refused_as_in_the_kernel() {
                 "{def:?}"
             );
         }
+    }
+}
+
+#[test]
+fn a_full_hash_map_takes_less_memory_than_the_kernels() {
+    needs_root!();
+    for (kind, key_size, value_size) in
+        [(Hash, 4, 8), (Hash, 16, 16), (LruHash, 40, 16), (PerCpuHash, 4, 8), (Hash, 16, 200)]
+    {
+        // Just past a doubling of the buckets, which is the worst case.
+        let def = MapDef::new(kind, key_size, value_size, 100_000);
+        let (kernel, own) =
+            (KernelMap::create(&MapSpec::new("test", def), None).unwrap(), Map::create(def, None).unwrap());
+        let (mut key, value) = (vec![0; key_size as usize], vec![1; own.value_len()]);
+        for index in 0..def.max_entries {
+            key[..4].copy_from_slice(&index.to_ne_bytes());
+            own.update(&key, &value, 0).unwrap();
+        }
+        let info =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", kernel.as_fd().as_raw_fd())).unwrap();
+        let theirs: u64 =
+            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok()).unwrap();
+        println!(
+            "{kind} {key_size}+{value_size}: {} bytes an entry, {} in the kernel",
+            own.resident() / 100_000,
+            theirs / 100_000
+        );
+        assert!(own.resident() <= theirs, "{def:?}");
     }
 }

@@ -31,9 +31,33 @@ fn legacy_maps_any_section_and_other_program_types() {
             ["classifier", "probe", "unused"]
         );
         object.load().unwrap();
-        ["odd", "neighbour", "optional"]
+        ["odd", "neighbour", "optional", "egress"]
             .iter()
             .for_each(|name| agree(&object, name, "{}", &noise(50, 32..64)));
+    }
+}
+
+/// Older kernels verify neither.
+#[test]
+fn deep_stacks_and_wide_results() {
+    needs_root!();
+    let source = r#"
+        PROGRAM(deep) {
+            __u8 bytes[1900] = {};
+            bpf_xdp_load_bytes(ctx, 0, bytes, 1 + (a.b[0] & 31));
+            return bpf_csum_diff(NULL, 0, (void *)bytes, 64 + a.b[1], 0);
+        }
+        static __attribute__((naked, noinline, used)) __int128 both(void) { asm volatile("r0 = 1; r2 = r1; r2 += 5; exit"); }
+        SEC("xdp") __attribute__((naked)) int wide(void) { asm volatile("r1 = *(u32 *)(r1 + 12); call both; r0 += r2; exit"); }"#;
+    let object = object(source, &["-mllvm", "-bpf-stack-size=2048"]);
+    for name in ["deep", "wide"] {
+        match object.clone().select([name]).load() {
+            Err(Error::Rejected(why)) => uxdp_testkit::skip(&format!(
+                "this kernel refuses `{name}`: {}",
+                why.log().lines().rev().nth(1).unwrap()
+            )),
+            _ => agree(&object, name, "{}", &noise(100, 32..64)),
+        }
     }
 }
 

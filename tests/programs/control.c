@@ -92,6 +92,30 @@ PROGRAM(callbacks)
 	return note(walk.sum);
 }
 
+static long count(void *map, __u32 *key, __u32 *value, struct walk *walk)
+{
+	walk->sum += *key;
+	return 0;
+}
+
+static long count_all(void *map, __u32 *key, __u32 *value, struct walk *walk)
+{
+	bpf_for_each_map_elem(map, count, walk, 0);
+	walk->sum += *(volatile __u32 *)key;
+	return 0;
+}
+
+PROGRAM(nested_walks)
+{
+	struct walk walk = {};
+	__u32 key = a.b[0] & 7;
+
+	bpf_map_update_elem(&hash, &key, a.q, BPF_ANY);
+	bpf_for_each_map_elem(&hash, count_all, &walk, 0);
+	bpf_for_each_map_elem(&array, count_all, &walk, 0);
+	return walk.sum;
+}
+
 PROGRAM(iterators)
 {
 	struct bpf_iter_num numbers;

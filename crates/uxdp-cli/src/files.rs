@@ -4,8 +4,11 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 /// The largest state file.
 const MAX_STATE: u64 = 4 << 30;
@@ -14,10 +17,31 @@ pub fn is_stream(path: &Path) -> bool {
     path == Path::new("-")
 }
 
+static STDIN_CLOSED: AtomicBool = AtomicBool::new(false);
+
+/// Ends standard input early, so that a silent pipe cannot keep a worker from stopping.
+pub fn close_stdin() {
+    STDIN_CLOSED.store(true, Relaxed);
+}
+
+struct Stdin;
+
+impl Read for Stdin {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (stdin, pause) = (io::stdin(), Timespec { tv_sec: 0, tv_nsec: 50_000_000 });
+        while retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&pause)))? == 0 {
+            if STDIN_CLOSED.load(Relaxed) {
+                return Ok(0);
+            }
+        }
+        Ok(retry_on_intr(|| rustix::io::read(&stdin, &mut *buffer))?)
+    }
+}
+
 /// A reader, and its size if it has one.
 pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
     if is_stream(path) {
-        return Ok((Box::new(io::stdin()), None));
+        return Ok((Box::new(Stdin), None));
     }
     let file = File::open(path)?;
     let size = file.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
@@ -41,17 +65,31 @@ pub fn create(path: &Path) -> Result<Box<dyn Write + Send>> {
     })
 }
 
-/// Refuses to write over an input.
-pub fn check_distinct<'a>(outputs: impl Iterator<Item = &'a Path>, inputs: &[&Path]) -> Result<()> {
-    let identity = |path: &Path| {
-        path.metadata()
+/// What tells a regular file from all others, whether or not it exists yet.
+fn identity(path: &Path) -> Option<(u64, u64, Option<&std::ffi::OsStr>)> {
+    match path.metadata() {
+        Ok(file) => file.is_file().then(|| (file.dev(), file.ino(), None)),
+        Err(_) => Path::new(".")
+            .join(path)
+            .parent()?
+            .metadata()
             .ok()
-            .filter(|metadata| metadata.is_file())
-            .map(|metadata| (metadata.dev(), metadata.ino()))
-    };
-    for output in outputs.filter(|output| identity(output).is_some()) {
-        if inputs.iter().any(|input| identity(input) == identity(output)) {
+            .map(|folder| (folder.dev(), folder.ino(), path.file_name())),
+    }
+}
+
+/// Refuses to write over an input, or to write one file twice.
+pub fn check_distinct(outputs: &[&Path], inputs: &[&Path]) -> Result<()> {
+    let outputs: Vec<_> =
+        outputs.iter().filter(|output| !is_stream(output) && identity(output).is_some()).collect();
+    for (index, output) in outputs.iter().enumerate() {
+        if inputs.iter().any(|input| {
+            identity(if is_stream(input) { Path::new("/dev/stdin") } else { input }) == identity(output)
+        }) {
             bail!("{} is both an input and an output; write to another file", output.display());
+        }
+        if outputs[..index].iter().any(|other| identity(other) == identity(output)) {
+            bail!("{} is given for two outputs; write one to another file", output.display());
         }
     }
     Ok(())

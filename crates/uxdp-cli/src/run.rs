@@ -36,6 +36,14 @@ struct Sinks {
 
 impl Sinks {
     fn create(args: &Run, loaded: &Loaded) -> Result<Option<Arc<Mutex<Self>>>> {
+        // First, so that a mistake here empties no file.
+        let open = |wanted: &String| {
+            wanted.split_once('=').map_or_else(
+                || EventLines::new(loaded, wanted, None),
+                |(map, ty)| EventLines::new(loaded, map, Some(ty)),
+            )
+        };
+        let events = args.events.iter().map(open).collect::<uxdp::Result<Vec<_>>>()?;
         let create = |path: Option<&Path>| {
             path.map(|path| files::create(path).map(|file| BufWriter::with_capacity(1 << 16, file)))
                 .transpose()
@@ -44,13 +52,6 @@ impl Sinks {
             create(args.out.as_deref())?.map(CaptureWriter::new).transpose()?,
             create(args.results.as_deref())?,
         );
-        let open = |wanted: &String| {
-            wanted.split_once('=').map_or_else(
-                || EventLines::new(loaded, wanted, None),
-                |(map, ty)| EventLines::new(loaded, map, Some(ty)),
-            )
-        };
-        let events = args.events.iter().map(open).collect::<uxdp::Result<Vec<_>>>()?;
         Ok((frames.is_some() || results.is_some() || !events.is_empty())
             .then(|| Arc::new(Mutex::new(Self { frames, results, line: String::new(), events }))))
     }
@@ -197,25 +198,29 @@ fn watch(args: &Run, workers: &Workers, line: &ProgressBar, interrupted: &Atomic
 pub fn run(args: &Run) -> Result<ExitCode> {
     let outputs = || [&args.out, &args.results, &args.dump_maps].into_iter().flatten().map(AsRef::as_ref);
     let inputs: Vec<&Path> = [&args.source.object].into_iter().chain(&args.pcap).map(AsRef::as_ref).collect();
-    files::check_distinct(outputs(), &inputs)?;
+    files::check_distinct(&outputs().collect::<Vec<_>>(), &inputs)?;
+    // Only the dump may replace a state file.
+    let streamed: Vec<&Path> = args.out.iter().chain(&args.results).map(AsRef::as_ref).collect();
+    files::check_distinct(&streamed, &args.source.maps.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
     let (object, name) = args.source.open_one()?;
     let loaded = object.load()?;
     args.source.state()?.apply(&loaded)?;
     let program = loaded.program(&name)?;
+    let _control = match &args.name {
+        Some(name) => Some(Server::start(&loaded, name)?),
+        // Nobody has asked for it, so a run goes on without one.
+        None => Server::start(&loaded, &format!("{name:.32}-{}", std::process::id())).ok(),
+    };
     let dump = args.dump_maps.as_deref().map(Replacement::prepare).transpose()?;
     let input = args
         .pcap
         .as_deref()
         .map_or_else(|| from_devices(args, &program), |path| from_capture(args, path, &loaded, &program))?;
 
-    let _control = match &args.name {
-        Some(name) => Some(Server::start(&loaded, name)?),
-        // Nobody has asked for it, so a run goes on without one.
-        None => Server::start(&loaded, &format!("{name:.32}-{}", std::process::id())).ok(),
-    };
     let interrupted = interruption()?;
     let mut workers = input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).start()?;
     watch(args, &workers, &input.line, &interrupted);
+    files::close_stdin();
     let stopped = workers.stop();
     let flushed = input.sinks.iter().try_for_each(|sinks| locked(sinks).flush());
     let dumped = dump.map_or(Ok(()), |dump| dump.write(|out| loaded.dump_state(out)));

@@ -37,6 +37,7 @@ impl LoadError {
 #[derive(Clone, Debug)]
 pub struct Rejection {
     pub(crate) program: String,
+    pub(crate) instruction: Option<usize>,
     pub(crate) place: Option<String>,
     pub(crate) log: String,
 }
@@ -47,6 +48,11 @@ impl Rejection {
     /// The program's name.
     pub fn program(&self) -> &str {
         &self.program
+    }
+
+    /// The position of the instruction at which the verifier stopped.
+    pub fn instruction(&self) -> Option<usize> {
+        self.instruction
     }
 
     /// The file, line and text of the source at which the verifier stopped, if the object has BTF.

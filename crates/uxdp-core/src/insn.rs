@@ -17,7 +17,10 @@ pub struct Insn {
 pub type Reg = usize;
 
 pub const FRAME_POINTER: Reg = 10;
-pub const STACK_SIZE: usize = 512;
+/// What the verifier leaves out of a stack's depth: registers saved around calls that it inlines.
+pub const STACK_SLACK: usize = 64;
+/// The stack of a function whose depth is not known. Recent kernels allow 2,048 bytes, not 512.
+pub const STACK_SIZE: usize = 2048 + STACK_SLACK;
 /// The deepest nesting of calls that the verifier accepts.
 pub const MAX_CALL_DEPTH: usize = 16;
 

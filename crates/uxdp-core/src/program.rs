@@ -6,7 +6,7 @@ use std::sync::Arc;
 use uxdp_maps::MapDef;
 
 use crate::btf::{Btf, TypeId};
-use crate::insn::{Insn, Op, decode};
+use crate::insn::{Insn, Op, STACK_SIZE, decode};
 
 /// The most instructions in a program, as in the kernel.
 pub const MAX_INSNS: usize = 1_000_000;
@@ -176,7 +176,10 @@ impl Relocated {
 
 /// A program that the running kernel's verifier accepted, exactly as it is here.
 #[derive(Clone, Debug)]
-pub struct Verified(pub(crate) Relocated);
+pub struct Verified {
+    pub(crate) program: Relocated,
+    pub(crate) stack_size: usize,
+}
 
 impl Verified {
     /// Skips the verifier.
@@ -184,7 +187,12 @@ impl Verified {
     /// # Safety
     /// A verifier that knows all the helpers in the program must be sure to accept it.
     pub unsafe fn assume(program: Relocated) -> Self {
-        Self(program)
+        Self { program, stack_size: STACK_SIZE }
+    }
+
+    /// How many bytes of stack are enough for any of its functions.
+    pub fn stack_size(&self) -> usize {
+        self.stack_size
     }
 }
 
@@ -192,6 +200,6 @@ impl std::ops::Deref for Verified {
     type Target = Relocated;
 
     fn deref(&self) -> &Relocated {
-        &self.0
+        &self.program
     }
 }

@@ -13,6 +13,9 @@ pub(crate) struct Interface {
     #[cfg_attr(not(feature = "af-xdp"), expect(dead_code))]
     pub index: u32,
     pub queues: u32,
+    /// Whether each receive queue is paired with a transmit queue.
+    #[cfg_attr(not(feature = "dpdk"), expect(dead_code))]
+    pub paired: bool,
 }
 
 impl Interface {
@@ -32,6 +35,11 @@ impl Interface {
         };
         // SAFETY: the request points to a `struct ethtool_channels`, which a driver that has none leaves alone.
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &mut request) };
-        Ok(Self { name: name.into(), index, queues: (channels[5] + channels[8]).max(1) })
+        Ok(Self {
+            name: name.into(),
+            index,
+            queues: (channels[5] + channels[8]).max(1),
+            paired: channels[5] == 0,
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::FunctionValue;
-use uxdp_core::{Frame, Relocated, Tally};
+use uxdp_core::{Frame, Tally, Verified};
 use uxdp_vm::Env;
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::symbol;
@@ -17,7 +17,7 @@ use crate::{CompileError, Level, Options};
 
 const PROGRAM: &str = "program";
 
-pub fn build(ir: &Ir<'_>, program: &Relocated, options: &Options) -> Result<(), CompileError> {
+pub fn build(ir: &Ir<'_>, program: &Verified, options: &Options) -> Result<(), CompileError> {
     let shared = Shared::new(ir, program, options.level);
     let graph = Graph::build(&shared.code, 0, State::of_program());
     let (word, pointer) = (ir.int_type(64).into(), ir.ptr_type().into());

@@ -204,14 +204,15 @@ impl Layout {
     }
 
     fn add_table(&mut self, def: &MapDef, value: u64) {
-        // At three entries a bucket, one bucket in eighty overflows.
-        let buckets = def.max_entries.div_ceil(3).max(2).next_power_of_two();
+        // At most four entries to a bucket, at which one bucket in twenty overflows.
+        let buckets = def.max_entries.div_ceil(4).max(2).next_power_of_two();
         self.bucket_mask = buckets - 1;
         self.add(u64::from(buckets) * size_of::<Bucket>() as u64);
 
         self.value = ENTRY_KEY + u64::from(def.key_size).next_multiple_of(8);
         let size = self.value + value;
-        self.stride = if size <= 64 { size.next_power_of_two() } else { size };
+        // One word of padding is worth keeping entries inside cache lines. More would outgrow the kernel's.
+        self.stride = if matches!(size, 24 | 56) { size + 8 } else { size };
         // Spare entries hold what was removed until no worker can see it.
         let spare = ((16 << 20) / self.stride).clamp(16, 8192) as u32;
         self.capacity = 1 + def.max_entries + def.max_entries / 16 + spare;

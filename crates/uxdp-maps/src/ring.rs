@@ -28,7 +28,7 @@ pub struct Record {
 
 impl Ring<'_> {
     /// The ring's size in bytes.
-    pub fn size(self) -> u64 {
+    pub fn capacity(self) -> u64 {
         self.0.layout().span
     }
 
@@ -48,7 +48,7 @@ impl Ring<'_> {
     }
 
     fn header(self, position: u64) -> *mut u64 {
-        self.0.at(DATA + (position & (self.size() - 1))).cast()
+        self.0.at(DATA + (position & (self.capacity() - 1))).cast()
     }
 
     /// Room for `len` bytes, which [`Self::commit`] must release. A failure counts as a loss.
@@ -56,7 +56,8 @@ impl Ring<'_> {
         let state = self.0.state();
         let advance = |produced: u64| {
             let end = produced + HEADER + len.min(LEN_MASK + 1).next_multiple_of(8);
-            (len <= LEN_MASK && end.saturating_sub(state.consumed.load(Acquire)) < self.size()).then_some(end)
+            (len <= LEN_MASK && end.saturating_sub(state.consumed.load(Acquire)) < self.capacity())
+                .then_some(end)
         };
         let Ok(position) = state.produced.fetch_update(AcqRel, Acquire, advance) else {
             state.lost.fetch_add(1, Relaxed);
@@ -88,7 +89,7 @@ impl Ring<'_> {
             if word & COMMITTED == 0 {
                 return None;
             }
-            let len = (word & LEN_MASK).min(self.size() - HEADER);
+            let len = (word & LEN_MASK).min(self.capacity() - HEADER);
             let size = HEADER + len.next_multiple_of(8);
             // SAFETY: the producer has let go of the record, and the memory runs on for a whole
             // ring past any header.

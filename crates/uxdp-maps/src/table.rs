@@ -220,7 +220,7 @@ impl<'a> Table<'a> {
         if update_flags & !flags::LOCK > flags::EXIST || (locked && def.lock_offset == MapDef::ABSENT) {
             return Err(Errno::INVAL);
         }
-        let probe = self.probe(key);
+        let (probe, mut second_looks) = (self.probe(key), 4);
         loop {
             let found = self.find(key, probe);
             check_existence(found.is_some(), update_flags)?;
@@ -229,9 +229,14 @@ impl<'a> Table<'a> {
                 self.touch(found.index);
                 return Ok(());
             }
-            if self.put(key, probe, found, domain, |index| self.value(index).initialise(value, caller))? {
-                found.inspect(|old| self.retire(old.index));
-                return Ok(());
+            match self.put(key, probe, found, domain, |index| self.value(index).initialise(value, caller)) {
+                Ok(true) => {
+                    found.inspect(|old| self.retire(old.index));
+                    return Ok(());
+                }
+                // The last place may have gone to another writer of this very key.
+                Err(Errno::TOOBIG) if second_looks > 0 => second_looks -= 1,
+                other => other.map(drop)?,
             }
         }
     }

@@ -51,7 +51,10 @@ fn hash_matches_a_model() {
                 (true, flags::NOEXIST) => Err(Errno::EXIST),
                 (false, flags::EXIST) => Err(Errno::NOENT),
                 (false, _) if model.len() == entries as usize => Err(Errno::TOOBIG),
-                _ => Ok(drop(model.insert(key.clone(), value.clone()))),
+                _ => {
+                    model.insert(key.clone(), value.clone());
+                    Ok(())
+                }
             };
             assert_eq!(map.update(&key, &value, update_flags), expected);
             assert_eq!(program_lookup(&map, &key).as_ref(), model.get(&key));

@@ -67,6 +67,8 @@ pub struct Env {
     pub process: u32,
     /// The tail calls made for the present packet.
     pub tail_calls: u32,
+    /// What the last subprogram left in r2.
+    pub high_half: u64,
     /// The random generator's state.
     pub random: u64,
     /// The monotonic, boot and TAI clocks.
@@ -103,6 +105,7 @@ impl Env {
             egress_ifindex: 0,
             process: std::process::id(),
             tail_calls: 0,
+            high_half: 0,
             random: u64::from_ne_bytes(seed),
             clocks: Clock::all(),
             domain: Domain::local()?,

@@ -189,3 +189,12 @@ fn a_planted_difference_fails_diff_and_worries_bench() {
     );
     assert!(workspace.run("bench planted.o --pcap in").stderr.contains("the verdicts differ"));
 }
+
+#[test]
+fn a_silent_pipe_does_not_keep_a_run_from_stopping() {
+    let workspace = Workspace::with(&["macswap"]);
+    let mut child = workspace.command(&format!("{SWAP} --pcap - --duration 1s")).spawn().unwrap();
+    let mut pipe = child.stdin.take().unwrap();
+    std::io::Write::write_all(&mut pipe, &pcap(&mixed(3, 1))).unwrap();
+    assert_eq!(crate::Outcome::of(child).json()["packets"], 3);
+}

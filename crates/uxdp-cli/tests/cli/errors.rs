@@ -14,13 +14,15 @@ fn mistakes_in_arguments_and_files() {
     workspace.write("in", pcap(&mixed(1, 1)));
     workspace.write("state", r#"{"bloked": []}"#);
     workspace.write("cut.o", &uxdp_testkit::clang::example("ping")[..500]);
-    workspace.compile("two.o", "SEC(\"xdp\") int one(void *ctx) { return 1; } SEC(\"xdp\") int two(void *ctx) { return 2; } SEC(\"tc/\\033[2J\") int three(void *ctx) { return 0; }");
+    workspace.compile("two.o", "SEC(\"xdp\") int one(void *ctx) { return 1; } SEC(\"xdp\") int two(void *ctx) { return 2; } SEC(\"tc/\x1b[2J\") int three(void *ctx) { return 0; }");
     for (args, status, message) in [
         ("run firewall.o", 2, "--pcap"),
         ("run firewall.o --pcap in --iface lo", 2, "cannot be used with"),
         ("run firewall.o --pcap in --cpus 3-1", 2, "0,2-3"),
         ("run firewall.o --pcap in --cpus 60000", 1, "cannot run on CPU 60000"),
         ("run firewall.o --pcap in --out in", 1, "both an input and an output"),
+        ("run firewall.o --pcap in --maps state --results state", 1, "both an input and an output"),
+        ("run firewall.o --pcap in --out new --results ./new", 1, "two outputs"),
         ("run firewall.o --pcap absent", 1, "cannot read absent"),
         ("run firewall.o --pcap in --results /dev/full", 1, "No space left"),
         ("run firewall.o --pcap in --dump-maps absent/state", 1, "cannot write absent/state"),

@@ -9,7 +9,7 @@ use uxdp_maps::Storage;
 use super::sys::{self, address};
 use super::{KernelBtf, KernelMap};
 use crate::btf::{Btf, Kind};
-use crate::insn::{Insn, Op};
+use crate::insn::{Insn, Op, STACK_SIZE, STACK_SLACK};
 use crate::{
     FRAGMENT_SIZE, FunctionInfo, Hook, LineInfo, LoadError, MAX_FRAGMENTS, MapSpec, Rejection, Relocated,
     Verified,
@@ -17,6 +17,8 @@ use crate::{
 
 const PROG_TYPE_XDP: u32 = 6;
 const ATTACH_XDP: u32 = 37;
+const LOG_STEPS: u32 = 1;
+const LOG_STATISTICS: u32 = 4;
 const HAS_FRAGS: u32 = 1 << 5;
 /// The kernel keeps the end of a longer log.
 const LOG_SIZE: usize = 16 << 20;
@@ -46,19 +48,36 @@ pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
             btf.as_ref(),
         )
     };
-    match attempt(&[Storage::Table, Storage::Array]) {
+    let loaded = match attempt(&[Storage::Table, Storage::Array]) {
         Err(LoadError::Rejected(_)) => attempt(&[Storage::Table]),
         other => other,
     }?;
-    Ok(Verified(program))
+    Ok(Verified {
+        program,
+        stack_size: loaded
+            .stack_depth
+            .map_or(STACK_SIZE, |depth| depth.max(512).next_multiple_of(8) + STACK_SLACK),
+    })
+}
+
+/// The greatest number on the line of the verifier's statistics that lists the functions' stacks.
+fn stack_depth(log: &[u8]) -> Option<usize> {
+    let line =
+        log.split(|byte| matches!(byte, b'\n' | 0)).find_map(|line| line.strip_prefix(b"stack depth "))?;
+    line.split(|byte| !byte.is_ascii_digit())
+        .filter_map(|digits| str::from_utf8(digits).ok()?.parse().ok())
+        .max()
 }
 
 /// A program in the kernel.
-pub struct KernelProgram(OwnedFd);
+pub struct KernelProgram {
+    fd: OwnedFd,
+    stack_depth: Option<usize>,
+}
 
 impl AsFd for KernelProgram {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
@@ -104,6 +123,9 @@ impl KernelProgram {
             (attr.function_size, attr.line_size) =
                 (size_of::<FunctionInfo>() as u32, size_of::<LineInfo>() as u32);
         }
+        let mut statistics = [0u8; 8192];
+        (attr.log_level, attr.log, attr.log_size) =
+            (LOG_STATISTICS, address(&raw mut statistics[..]), statistics.len() as u32);
         // SAFETY: every address and count in the attribute describes a live slice.
         let load = |attr: &mut sys::ProgLoad| unsafe { sys::bpf_open(sys::PROG_LOAD, attr) };
         // A signal interrupts the verifier.
@@ -111,13 +133,13 @@ impl KernelProgram {
             result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         };
         let error = match (0..5).map(|_| load(&mut attr)).find(|result| !interrupted(result)) {
-            Some(Ok(fd)) => return Ok(Self(fd)),
+            Some(Ok(fd)) => return Ok(Self { fd, stack_depth: stack_depth(&statistics) }),
             Some(Err(error)) => error,
             None => io::ErrorKind::Interrupted.into(),
         };
         let mut log = vec![0u8; LOG_SIZE];
-        (attr.log_level, attr.log, attr.log_size) = (1, address(&raw mut *log), LOG_SIZE as u32);
-        load(&mut attr).map(Self).map_err(|_| rejection(program, &log, error))
+        (attr.log_level, attr.log, attr.log_size) = (LOG_STEPS, address(&raw mut *log), LOG_SIZE as u32);
+        load(&mut attr).map(|fd| Self { fd, stack_depth: None }).map_err(|_| rejection(program, &log, error))
     }
 
     /// Runs the program once on `frame`. Returns its return value, with the frame afterwards in `out`.
@@ -129,7 +151,7 @@ impl KernelProgram {
         out.clear();
         out.reserve((MAX_FRAGMENTS + 1) * FRAGMENT_SIZE);
         let mut attr = sys::TestRun {
-            fd: self.0.as_raw_fd() as u32,
+            fd: self.fd.as_raw_fd() as u32,
             size_in: frame.len() as u32,
             size_out: out.capacity() as u32,
             data_in: address(frame),
@@ -151,7 +173,7 @@ impl KernelProgram {
         let mode = if generic { 1 << 1 } else { 1 << 2 };
         // SAFETY: the attribute holds no address.
         unsafe {
-            sys::bpf_open(sys::LINK_CREATE, &mut [self.0.as_raw_fd() as u32, ifindex, ATTACH_XDP, mode])
+            sys::bpf_open(sys::LINK_CREATE, &mut [self.fd.as_raw_fd() as u32, ifindex, ATTACH_XDP, mode])
         }
     }
 }
@@ -176,8 +198,8 @@ fn rejection(program: &Relocated, log: &[u8], error: io::Error) -> LoadError {
     if log.is_empty() {
         return LoadError::system("load the program into the kernel")(error);
     }
-    let last_insn = log.lines().rev().find_map(|line| line.split_once(": (")?.0.parse().ok());
-    let place = last_insn.and_then(|pc| program.source(pc)).map(|line| line.to_string());
+    let instruction = log.lines().rev().find_map(|line| line.split_once(": (")?.0.parse().ok());
+    let place = instruction.and_then(|pc| program.source(pc)).map(|line| line.to_string());
     let log = if log.starts_with("processed ") { format!("{error}\n{log}") } else { log };
-    LoadError::Rejected(Box::new(Rejection { program: program.name.clone(), place, log }))
+    LoadError::Rejected(Box::new(Rejection { program: program.name.clone(), instruction, place, log }))
 }

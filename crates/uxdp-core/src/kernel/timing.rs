@@ -85,7 +85,8 @@ impl Stopwatch {
     }
 
     /// Runs `target` on the next `packets` frames, going round as often as that takes.
-    pub fn time(&mut self, target: &KernelProgram, packets: u32) -> Result<Timing, LoadError> {
+    pub fn time(&mut self, target: &KernelProgram, packets: u64) -> Result<Timing, LoadError> {
+        let packets = u32::try_from(packets).unwrap_or(u32::MAX);
         let run = |target| {
             let mut state = State { next: self.next, remaining: packets.into(), ..State::default() };
             self.maps[TARGET].store_fd(&[0; 4], target)?;

@@ -50,18 +50,25 @@ impl Dpdk {
 impl Device for Dpdk {
     fn open(mut self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
         for (index, name) in self.interfaces.iter().enumerate() {
-            let Interface { name, queues, .. } = Interface::find(name)?;
-            self.args.push(format!(
-                "--vdev=net_af_xdp_uxdp{index},iface={name},queue_count={queues},busy_budget=0"
-            ));
+            let Interface { name, queues, paired, .. } = Interface::find(name)?;
+            // The driver counts only paired queues, so any others need a device each.
+            let count = if paired { queues } else { 1 };
+            let device = |first| {
+                format!(
+                    "--vdev=net_af_xdp_uxdp{index}_{first},iface={name},start_queue={first},queue_count={count},busy_budget=0"
+                )
+            };
+            self.args.extend((0..queues).step_by(count as usize).map(device));
         }
         eal::start(&self.args)?;
         let next = |from| u16::try_from(sys::uxdp_dpdk_next_port(from)).ok();
         let mut ports: Vec<Box<dyn Port>> = Vec::new();
         for id in std::iter::successors(next(0), |id| next(id + 1)) {
             let device = Arc::new(Started::new(id, needs)?);
+            let earlier = ports.iter().filter(|port| port.origin().0 == device.ifindex).count() as u32;
             ports.extend(
-                (0..device.queues).map(|queue| Box::new(Queue::new(device.clone(), queue)) as Box<dyn Port>),
+                (0..device.queues)
+                    .map(|queue| Box::new(Queue::new(device.clone(), queue, earlier)) as Box<dyn Port>),
             );
         }
         if ports.is_empty() { Err(eal::no_ports()) } else { Ok(ports) }

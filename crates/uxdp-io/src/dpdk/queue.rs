@@ -11,6 +11,7 @@ use crate::{Counters, DropReason, Port, PortError};
 pub struct Queue {
     device: Arc<Started>,
     queue: u16,
+    origin: (u32, u32),
     frames: Box<[Frame; BURST]>,
     lent: usize,
     registered: bool,
@@ -48,8 +49,10 @@ impl Batch {
 }
 
 impl Queue {
-    pub fn new(device: Arc<Started>, queue: u16) -> Self {
+    /// `earlier` counts the interface's queues that other devices serve.
+    pub fn new(device: Arc<Started>, queue: u16, earlier: u32) -> Self {
         Self {
+            origin: (device.ifindex, earlier + u32::from(queue)),
             device,
             queue,
             frames: Box::new([Frame::EMPTY; BURST]),
@@ -144,7 +147,7 @@ impl Port for Queue {
     }
 
     fn origin(&self) -> (u32, u32) {
-        (self.device.ifindex, self.queue.into())
+        self.origin
     }
 
     fn tend(&mut self, counters: &Counters) -> Result<(), PortError> {

@@ -190,7 +190,10 @@ impl Graph {
             }
             Some((Op::Call { start }, _)) => match self.expand(code, here, start) {
                 Some(entry) => vec![(entry, state.clone().entering(&state.args()))],
-                None => vec![(next, state.after_unknown_call(Abstract::ANYTHING))],
+                None => vec![(
+                    next,
+                    state.after_unknown_call(Abstract::ANYTHING).with_high_half(Abstract::ANYTHING),
+                )],
             },
             Some((Op::Exit, _)) => self.returns(code, here, state),
             Some((_, Some(Helper::TailCall))) => {
@@ -211,10 +214,10 @@ impl Graph {
         let Activation { caller: Some(call), start, .. } = self.activations[here.activation] else {
             return Vec::new();
         };
-        let result = state.reg(0);
+        let (result, high_half) = (state.reg(0), state.reg(2));
         match code.at(call.pc) {
             (_, Some(helper)) => self.iterations(call, start, helper, state.leaving()),
-            _ => vec![(call.at(call.pc + 1), state.leaving().returning(result))],
+            _ => vec![(call.at(call.pc + 1), state.leaving().returning(result).with_high_half(high_half))],
         }
     }
 

@@ -8,6 +8,6 @@ mod graph;
 mod state;
 mod value;
 
-pub use graph::{Code, Graph, Point};
+pub use graph::{Activation, Code, Graph, Point};
 pub use state::State;
 pub use value::{Abstract, Detail, Kinds, Maps};

@@ -80,6 +80,12 @@ impl State {
         self
     }
 
+    /// With the second half of a subprogram's result, which is in r2 if it has 128 bits.
+    pub fn with_high_half(mut self, value: Abstract) -> Self {
+        self.set(2, value);
+        self
+    }
+
     fn finish_call(&mut self, result: Abstract) {
         (1..=5).for_each(|reg| self.set(reg, Abstract::NUMBER));
         self.set(0, result);

@@ -3,12 +3,14 @@
 //! A buffer on the stack is passed as a copy. Otherwise its address would escape, and the whole
 //! stack would have to stay in memory.
 
-use uxdp_core::insn::STACK_SIZE;
 use uxdp_vm::helpers::{Arg, Helper, Len};
 
 use super::Lifter;
 use crate::analysis::{Detail, State};
 use crate::ir::{Int, Load, Ptr, result};
+
+/// A larger buffer is passed in place.
+const MAX_COPY: u64 = 512;
 
 impl<'c> Lifter<'_, 'c> {
     fn known_len(&self, state: &State, len: Len) -> Option<u64> {
@@ -22,7 +24,7 @@ impl<'c> Lifter<'_, 'c> {
             Len::Fixed(len) => Some(len),
             Len::Arg(index) => state.reg(index + 1).constant().map(|len| len as u32),
         };
-        len.map(u64::from).filter(|len| (1..=STACK_SIZE as u64).contains(len))
+        len.map(u64::from).filter(|len| (1..=MAX_COPY).contains(len))
     }
 
     pub(super) fn call_out(&self, state: &State, helper: Helper) -> Int<'c> {

@@ -12,7 +12,7 @@ use uxdp_vm::native::{Element, symbol};
 use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
 use super::Lifter;
-use crate::analysis::{Abstract, Detail, Point, State};
+use crate::analysis::{Abstract, Activation, Detail, Point, State};
 use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value, result};
 
 /// Packets are rarely too short. Without this LLVM would take each bounds check for a coin toss,
@@ -59,6 +59,7 @@ impl<'c> Lifter<'_, 'c> {
             Some((Op::Call { start }, _)) => self.call(here, state, start),
             Some((Op::Exit, _)) => {
                 let value = self.reg(state, 0);
+                self.return_high_half(self.reg(state, 2));
                 self.written = Default::default();
                 self.leave(value);
             }
@@ -79,6 +80,19 @@ impl<'c> Lifter<'_, 'c> {
 
     fn finish(&self, value: Int<'c>) {
         self.scouting.map_or_else(|| self.ir.ret(Some(value)), |scouting| self.ir.jump(scouting.end));
+    }
+
+    /// A 128-bit result has its high half in r2, which a function of its own leaves in the environment.
+    fn return_high_half(&self, value: Value<'c>) {
+        match self.graph.activations[self.activation] {
+            Activation { caller: Some(call), .. } => self.save(call.activation, 2, value),
+            Activation { start: 0, .. } => {}
+            _ => _ = self.ir.store(self.high_half(), value, self.shared.aliases.env()),
+        }
+    }
+
+    fn high_half(&self) -> Ptr<'c> {
+        self.ir.field(self.env, offset_of!(Env, high_half))
     }
 
     /// Returns from the present activation.
@@ -117,6 +131,7 @@ impl<'c> Lifter<'_, 'c> {
             0,
             self.call_function(self.shared.function(start).as_global_value().as_pointer_value(), &args),
         );
+        self.set(2, self.ir.load_ptr(self.high_half(), Load::Private, self.shared.aliases.env()));
         self.go(here.at(here.pc + 1));
     }
 

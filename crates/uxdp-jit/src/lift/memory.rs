@@ -6,7 +6,7 @@ use inkwell::IntPredicate::ULT;
 use inkwell::values::BasicValue;
 use inkwell::{AtomicOrdering, AtomicRMWBinOp};
 use uxdp_core::Frame;
-use uxdp_core::insn::{Access, Atomic, Reg, STACK_SIZE};
+use uxdp_core::insn::{Access, Atomic, Reg};
 use uxdp_vm::Env;
 
 use super::Lifter;
@@ -34,7 +34,9 @@ impl<'c> Lifter<'_, 'c> {
             && let Some(owner) =
                 callers.into_iter().find(|index| self.graph.activations[*index].depth == depth)
         {
-            return self.ir.offset(self.locals[owner].stack, (STACK_SIZE as u64).wrapping_add_signed(offset));
+            return self
+                .ir
+                .offset(self.locals[owner].stack, self.shared.stack_size.wrapping_add_signed(offset));
         }
         self.ir.ptr(value)
     }

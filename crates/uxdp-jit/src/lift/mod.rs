@@ -19,8 +19,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use inkwell::module::Linkage;
 use inkwell::values::{BasicValue, FunctionValue};
-use uxdp_core::Relocated;
-use uxdp_core::insn::{FRAME_POINTER, Op, Operand, Reg, STACK_SIZE};
+use uxdp_core::insn::{FRAME_POINTER, Op, Operand, Reg};
+use uxdp_core::{Relocated, Verified};
 use uxdp_vm::clock::LoopBudget;
 use uxdp_vm::native::symbol;
 
@@ -36,13 +36,21 @@ pub struct Shared<'a, 'c> {
     pub aliases: Aliases<'a, 'c>,
     pub code: Code<'a>,
     level: Level,
+    stack_size: u64,
     /// The subprograms that are called, not expanded.
     called: RefCell<BTreeSet<usize>>,
 }
 
 impl<'a, 'c> Shared<'a, 'c> {
-    pub fn new(ir: &'a Ir<'c>, program: &'a Relocated, level: Level) -> Self {
-        Self { ir, aliases: Aliases::new(ir), code: Code::new(program), level, called: RefCell::default() }
+    pub fn new(ir: &'a Ir<'c>, program: &'a Verified, level: Level) -> Self {
+        Self {
+            ir,
+            aliases: Aliases::new(ir),
+            code: Code::new(program),
+            level,
+            stack_size: program.stack_size() as u64,
+            called: RefCell::default(),
+        }
     }
 
     /// The subprogram at `start`, which takes five registers, the frame and the environment.
@@ -135,7 +143,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
         let ir = shared.ir;
         let locals = graph.activations.iter().map(|_| Locals {
             regs: std::array::from_fn(|_| (ir.variable(ir.int_type(64)), ir.variable(ir.ptr_type()))),
-            stack: ir.buffer(STACK_SIZE),
+            stack: ir.buffer(shared.stack_size as usize),
             loop_budget: ir.buffer(size_of::<LoopBudget>()),
         });
         let (blocks, pending, after_callback) = Default::default();
@@ -198,7 +206,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
                 args.get(reg.wrapping_sub(1)).copied().unwrap_or(ir.word(0).into()),
             );
         }
-        ir.zero(locals.stack, STACK_SIZE as u64);
+        ir.zero(locals.stack, self.shared.stack_size);
         ir.zero(locals.loop_budget, size_of::<LoopBudget>() as u64);
         ir.store(locals.loop_budget, ir.word(LoopBudget::NEW.steps), None);
         ir.jump(self.block(entry));
@@ -220,7 +228,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
     fn reg(&self, state: &State, reg: Reg) -> Value<'c> {
         let (ir, locals) = (self.ir, &self.locals[self.activation]);
         match locals.regs.get(reg).map(|variables| (self.written[reg], variables)) {
-            None => ir.offset(locals.stack, STACK_SIZE as u64).into(),
+            None => ir.offset(locals.stack, self.shared.stack_size).into(),
             Some((Some(value), _)) => value,
             Some((None, (_, pointer))) if state.reg(reg).is_address() => {
                 ir.load_ptr(*pointer, Load::Private, None).into()

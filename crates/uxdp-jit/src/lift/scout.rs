@@ -288,9 +288,11 @@ impl<'c> Lifter<'_, 'c> {
                 self.entry_offset(&site, index)
             };
             prefetch(entry);
-            if site.layout.stride > 64 {
-                prefetch(ir.add(entry, 64));
+            if 64 % site.layout.stride != 0 {
                 prefetch(ir.add(entry, (site.layout.stride - 1).min(site.layout.value + 64 - ENTRY_KEY)));
+            }
+            if site.layout.stride > 72 {
+                prefetch(ir.add(entry, 64));
             }
             ir.jump(done);
         }

@@ -45,6 +45,7 @@ impl Machine<'_> {
             Stop::Here(cause) => Stop::Here(format!("in a call of {}, {cause}", helper.name())),
             inside => inside,
         })?;
+        self.spend(self.hidden_cost(helper, args))?;
         this.regs[0] = match helper {
             Helper::TailCall => match self.tail_call(this, args)? {
                 None => 0,
@@ -65,8 +66,28 @@ impl Machine<'_> {
         Ok(None)
     }
 
+    /// Work that the sizes of a call's buffers do not show, in instructions.
+    fn hidden_cost(&self, helper: Helper, args: [u64; 5]) -> u64 {
+        use Helper::*;
+        match (helper, self.sandbox.map(args[0])) {
+            (RingSubmit | RingDiscard | RingSubmitDynptr | RingDiscardDynptr, _) => {
+                self.sandbox.dynptrs.capacity() as u64
+            }
+            // A short prefix covers many of the root's cells.
+            (MapUpdate | MapDelete, Ok(map)) if map.def().kind == MapKind::LpmTrie => {
+                1 << map
+                    .layout()
+                    .root_bits
+                    .saturating_sub(self.sandbox.load(args[1], 4, false, self.env).unwrap_or(0) as u32)
+            }
+            _ => 0,
+        }
+    }
+
     fn dynptr_at(&self, address: u64) -> Result<Dynptr, String> {
-        self.sandbox.check(address, size_of::<Dynptr>() as u64, true)?;
+        if !self.sandbox.is_on_stack(address, size_of::<Dynptr>() as u64) {
+            return Err("a dynptr is not on the stack".into());
+        }
         // SAFETY: just checked, and any bytes are valid for the type.
         Ok(unsafe { (address as *const Dynptr).read_unaligned() })
     }
@@ -143,8 +164,10 @@ impl Machine<'_> {
         let only_reads = matches!(arg, Arg::In(_))
             || (helper == Helper::MapPeek && self.sandbox.map(args[0])?.def().kind == MapKind::BloomFilter);
         self.sandbox.check(address, len, !only_reads)?;
-        self.spend(len / 8)?;
-        Ok(helper != Helper::DynptrFromMem || (address != 0 && self.sandbox.is_in_map(address, len)))
+        if helper == Helper::DynptrFromMem {
+            return Ok(address != 0 && self.sandbox.is_in_map(address, len));
+        }
+        self.spend(len / 8).map(|()| true)
     }
 
     fn grant_results(&mut self, helper: Helper, args: [u64; 5], result: u64) -> Result<(), Stop> {
@@ -223,7 +246,8 @@ impl Machine<'_> {
             self.sandbox.grant_value(map.def(), element.value);
             let result =
                 self.nested(this, callback as usize, [address, element.key, element.value, context, 0]);
-            self.sandbox.revoke(element.key);
+            // An array's key is a local of this function.
+            self.sandbox.revoke(&raw const element.index as u64);
             if result? != 0 {
                 break;
             }

@@ -86,12 +86,8 @@ impl Interpreter {
     pub unsafe fn run(self: &Arc<Self>, frame: *mut Frame, env: &mut Env) -> Result<u32, Box<Fault>> {
         env.tail_calls = 0;
         // SAFETY: the caller's promise.
-        let mut machine = Machine {
-            sandbox: unsafe { Sandbox::new(frame) },
-            env,
-            budget: self.budget,
-            visited: Vec::new(),
-        };
+        let sandbox = unsafe { Sandbox::new(frame) };
+        let mut machine = Machine { sandbox, env, budget: self.budget, visited: Vec::new() };
         machine.function(self, 0, [frame as u64, 0, 0, 0, 0], 0).map(|code| code as u32)
     }
 }
@@ -122,10 +118,11 @@ impl Machine<'_> {
         args: [u64; 5],
         depth: usize,
     ) -> Result<u64, Box<Fault>> {
-        let mut stack = [0u64; STACK_SIZE / 8];
+        // On the heap, because tail calls from subprograms nest hundreds deep.
+        let mut stack = Box::new([0u64; STACK_SIZE / 8]);
         let mut this = Activation { program, regs: [0; 11], pc: start, depth, loops: LoopBudget::NEW };
         this.regs[1..6].copy_from_slice(&args);
-        this.regs[FRAME_POINTER] = self.sandbox.enter(&raw mut stack);
+        this.regs[FRAME_POINTER] = self.sandbox.enter(&raw mut *stack);
         let outcome = self.execute(&mut this);
         self.sandbox.leave();
         outcome.map_err(|stop| match stop {
@@ -196,7 +193,10 @@ impl Machine<'_> {
                 }
                 Op::MayGoto { target } if !this.loops.step() => next = target,
                 Op::Branch { .. } | Op::MayGoto { .. } => {}
-                Op::Call { start } => this.regs[0] = self.nested(this, start, this.args())?,
+                Op::Call { start } => {
+                    (this.regs[0], this.regs[2]) =
+                        (self.nested(this, start, this.args())?, self.env.high_half)
+                }
                 Op::Helper { .. } | Op::Kfunc { .. } => {
                     let helper = helper
                         .ok_or("it calls something that this kernel lacks, or reads a field that it lacks")?;
@@ -204,7 +204,10 @@ impl Machine<'_> {
                         return Ok(returned);
                     }
                 }
-                Op::Exit => return Ok(regs[0]),
+                Op::Exit => {
+                    self.env.high_half = regs[2];
+                    return Ok(regs[0]);
+                }
                 Op::Continuation | Op::Invalid => {
                     return Err("it jumps into the middle of an instruction".into());
                 }

@@ -145,6 +145,11 @@ impl Sandbox {
         }
     }
 
+    /// Whether the bytes lie in a stack, where no other thread can change them.
+    pub fn is_on_stack(&self, address: u64, len: u64) -> bool {
+        self.stacks.iter().any(|start| address.wrapping_sub(*start) <= STACK_SIZE as u64 - len)
+    }
+
     /// Whether the bytes lie in a map's value, and so outlive any function.
     pub fn is_in_map(&self, address: u64, len: u64) -> bool {
         let in_record = matches!(self.grants.range(..=address).next_back(), Some((_, (_, Grant::Record))));
@@ -184,7 +189,7 @@ impl Sandbox {
             ))
         });
         let on_stack = self.stacks.last().and_then(|start| {
-            Some(format!("at offset {} from the frame pointer", near(start + STACK_SIZE as u64, 2048)?))
+            Some(format!("at offset {} from the frame pointer", near(start + STACK_SIZE as u64, 4096)?))
         });
         let place = match in_packet.or(on_stack) {
             Some(place) => place,

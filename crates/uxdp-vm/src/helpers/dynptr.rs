@@ -178,8 +178,8 @@ pub fn slice(call: Call<'_>) -> Outcome {
     let (view, [_, offset, buffer, len, _]) = (call.dynptr(0), call.args);
     Ok(match contiguous(view, offset, len) {
         Ok(Some(address)) => address,
-        // SAFETY: by the signature.
         Ok(None) if buffer != 0 => {
+            // SAFETY: by the signature.
             unsafe { view.transfer(offset, call.memory(2), false) }.map_or(0, |()| buffer)
         }
         _ => 0,
@@ -208,14 +208,13 @@ pub fn copy(call: Call<'_>) -> Outcome {
     {
         return Err(Errno::TOOBIG);
     }
-    // SAFETY: the piece is a live, writable slice.
     if len == 0 {
-        Ok(0)
-    } else {
-        to.store_pieces(to_offset, len, |done, piece| unsafe {
-            from.transfer(from_offset + done, piece, false)
-        })
+        return Ok(0);
     }
+    to.store_pieces(to_offset, len, |done, piece| {
+        // SAFETY: the piece is a live, writable slice.
+        unsafe { from.transfer(from_offset + done, piece, false) }
+    })
 }
 
 pub fn fill(call: Call<'_>) -> Outcome {

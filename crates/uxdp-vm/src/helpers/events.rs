@@ -40,7 +40,7 @@ pub fn commit<const DISCARD: bool>(call: Call<'_>) -> Outcome {
 pub fn query(call: Call<'_>) -> Outcome {
     let ring = ring(&call, 0)?;
     let (consumed, produced) = ring.positions();
-    Ok([produced - consumed, ring.size(), consumed, produced]
+    Ok([produced - consumed, ring.capacity(), consumed, produced]
         .get(call.args[1] as usize)
         .copied()
         .unwrap_or(0))

@@ -59,9 +59,9 @@ pub fn timer_set_callback(call: Call<'_>) -> Outcome {
     // SAFETY: the compiler passes a function of this type, and its code stays loaded until the
     // timers are shut down.
     let function = unsafe { std::mem::transmute::<usize, Native>(call.args[1] as usize) };
-    // SAFETY: as above. A timer's callback has no frame.
     let callback = move |env: &mut Env, [map, key, value]: [u64; 3]| {
-        _ = unsafe { function(map, key, value, 0, 0, std::ptr::null_mut(), env) }
+        // SAFETY: as above. A timer's callback has no frame.
+        unsafe { function(map, key, value, 0, 0, std::ptr::null_mut(), env) };
     };
     call.env.services.timers.set_callback(call.field(0), Arc::new(callback)).map(|()| 0)
 }

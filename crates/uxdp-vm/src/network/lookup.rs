@@ -142,7 +142,7 @@ impl View {
         let mut preferred = peers.filter(|route| {
             route.metric == first.metric && leaves_by(route, flow.devices[usize::from(output != 0)])
         });
-        Some(preferred.next().unwrap_or(first)).filter(|route| route.kind != RTN_THROW)
+        Some(preferred.next().unwrap_or(first)).filter(|route| v6 || route.kind != RTN_THROW)
     }
 
     fn selects(&self, rule: &Rule, flow: &Flow) -> bool {
