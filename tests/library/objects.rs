@@ -43,7 +43,8 @@ fn deep_stacks_and_wide_results() {
     needs_root!();
     let source = r#"
         PROGRAM(deep) {
-            __u8 bytes[1900] = {};
+            __u8 bytes[1904] __attribute__((aligned(8)));
+            for (int i = 0; i < 1904 / 8; i++) ((volatile __u64 *)bytes)[i] = 0;
             bpf_xdp_load_bytes(ctx, 0, bytes, 1 + (a.b[0] & 31));
             return bpf_csum_diff(NULL, 0, (void *)bytes, 64 + a.b[1], 0);
         }

@@ -159,7 +159,8 @@ fn diff_names_what_varies_in_the_kernel_too() {
     let cases = [
         ("PROGRAM(test) { return note(bpf_ktime_get_ns()) && bpf_get_prandom_u32() + 1ull; }", Variation::Time),
         ("PROGRAM(test) { return bpf_get_prandom_u32() & 1; }", Variation::Randomness),
-        ("MAP(lru, LRU_HASH, __u64, __u64, 500, 0); PROGRAM(test) { return bpf_map_update_elem(&lru, a.q, a.q, 0); }", Variation::Eviction),
+        // The kernel evicts in batches. With this size it ends short of full, where uxdp does not.
+        ("MAP(lru, LRU_HASH, __u64, __u64, 509, 0); PROGRAM(test) { return bpf_map_update_elem(&lru, a.q, a.q, 0); }", Variation::Eviction),
         (
             "SIZED_MAP(seen, BLOOM_FILTER, 0, 8, 300);
              PROGRAM(test) { return bpf_map_peek_elem(&seen, (void *)a.q) ? bpf_map_push_elem(&seen, a.q, 0) : 1; }",
