@@ -29,9 +29,11 @@ mod loaded;
 mod look_ahead;
 pub mod maps;
 mod object;
+mod pins;
 mod program;
 mod runner;
 mod state;
+mod succession;
 mod workers;
 
 pub use bytemuck::{Pod, Zeroable};
@@ -46,7 +48,8 @@ pub use uxdp_io::AfXdp;
 #[cfg(feature = "dpdk")]
 pub use uxdp_io::Dpdk;
 pub use uxdp_io::{
-    Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, Port, PortError, Replay, Stats,
+    Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Polling, Port,
+    PortError, Replay, Stats, Steer, SteerError,
 };
 pub use uxdp_vm::Fault;
 pub use workers::{Attachment, Workers};

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use uxdp_core::{MapSpec, Plain, Relocated};
-use uxdp_maps::{MapDef, MapKind, Target};
+use uxdp_maps::{MapDef, Target};
 use uxdp_vm::Services;
 
 use crate::engine::Executable;
 use crate::maps::Map;
 use crate::object::check_size;
+use crate::pins::{Pins, Staged};
+use crate::succession::Source;
 use crate::{Error, Object, Pod, Program, Result};
 
 /// A loaded object. It clones cheaply, and lives while any of its programs, maps or runners does.
@@ -22,6 +24,9 @@ pub(crate) struct Instance {
     maps: Vec<Result<uxdp_maps::Map, String>>,
     programs: Mutex<HashMap<String, Arc<Prepared>>>,
     pub services: Arc<Services>,
+    pub pins: Option<Arc<Pins>>,
+    /// The files that take their maps' names once this instance is sure to run.
+    pub staged: Mutex<Vec<Staged>>,
     /// How many runners count as each CPU.
     pub runners: Mutex<Vec<usize>>,
     /// What the control plane has put in bloom filters, by map, kept only for comparisons.
@@ -39,18 +44,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn create(object: &Object, spec: &MapSpec) -> Result<uxdp_maps::Map, String> {
-    if spec.def().max_entries == 0 {
-        return Err(format!(
-            "its max_entries is 0, for the loader to set; give one, as with `--max-entries {}=1024`",
-            spec.name
-        ));
-    }
-    let map = uxdp_maps::Map::create(
-        object.adjusted(*spec.def()),
-        spec.inner.map(|inner| object.adjusted(inner.def)),
-    )
-    .map_err(|error| error.to_string())?;
+/// Gives a new map its global data.
+pub(crate) fn initialise(map: uxdp_maps::Map, spec: &MapSpec) -> Result<uxdp_maps::Map, String> {
     if let Some(mut data) =
         spec.data.as_deref().filter(|data| data.iter().any(|byte| *byte != 0)).map(<[u8]>::to_vec)
     {
@@ -64,25 +59,50 @@ fn create(object: &Object, spec: &MapSpec) -> Result<uxdp_maps::Map, String> {
 }
 
 impl Object {
-    fn adjusted(&self, def: MapDef) -> MapDef {
+    pub(crate) fn adjusted(&self, def: MapDef) -> MapDef {
         self.controls.map_or(def, |controls| controls.adjust_map(def))
+    }
+
+    /// A new map in memory.
+    pub(crate) fn create_map(&self, spec: &MapSpec) -> Result<uxdp_maps::Map, String> {
+        if spec.def().max_entries == 0 {
+            return Err(format!(
+                "its max_entries is 0, for the loader to set; give one, as with `--max-entries {}={}`",
+                spec.name,
+                if spec.def().kind == uxdp_maps::MapKind::CpuMap { uxdp_maps::possible_cpus() } else { 1024 }
+            ));
+        }
+        let map = uxdp_maps::Map::create(
+            self.adjusted(*spec.def()),
+            spec.inner.map(|inner| self.adjusted(inner.def)),
+        );
+        initialise(map.map_err(|error| error.to_string())?, spec)
     }
 }
 
 impl Loaded {
-    pub(crate) fn new(object: Object) -> Result<Self> {
-        let maps: Vec<_> = object.file.maps.iter().map(|spec| create(&object, spec)).collect();
-        let services = Arc::new(Services::new(maps.iter().flatten().cloned().collect()));
-        let runners = Mutex::new(vec![0; uxdp_maps::possible_cpus() as usize]);
-        let loaded = Self(Arc::new(Instance {
+    /// An instance of these maps, with no program prepared.
+    pub(crate) fn assemble(
+        object: Object,
+        maps: Vec<Result<uxdp_maps::Map, String>>,
+        services: Arc<Services>,
+        pins: Option<Arc<Pins>>,
+        staged: Vec<Staged>,
+    ) -> Self {
+        services.admit(maps.iter().flatten().cloned());
+        Self(Arc::new(Instance {
             object,
             maps,
             programs: Mutex::default(),
             services,
-            runners,
+            pins,
+            staged: staged.into(),
+            runners: Mutex::new(vec![0; uxdp_maps::possible_cpus() as usize]),
             bloom_members: Mutex::default(),
-        }));
-        let object = &loaded.0.object;
+        }))
+    }
+
+    pub(crate) fn new(object: Object, predecessor: Option<&Loaded>) -> Result<Self> {
         if object.programs().next().is_none() {
             let others = object
                 .file
@@ -93,6 +113,21 @@ impl Loaded {
                 Plain(format!("the object has no XDP program{}", others.collect::<String>())).to_string(),
             ));
         }
+        let (services, pins) = match predecessor {
+            Some(old) => (old.0.services.clone(), old.0.pins.clone()),
+            None => (Arc::default(), object.pin_folder.as_deref().map(Pins::open).transpose()?.map(Arc::new)),
+        };
+        // Nothing is changed until every map has been found fit.
+        let sources = (0..object.file.maps.len())
+            .map(|index| Source::find(&object, index, predecessor, pins.as_deref()));
+        let (mut maps, mut slots, mut staged) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, source) in sources.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+            let (map, own_slots) = source.open(&object, index, pins.as_deref(), &mut staged)?;
+            maps.push(map);
+            slots.push(own_slots);
+        }
+        let loaded = Self::assemble(object, maps, services, pins, staged);
+        let object = &loaded.0.object;
         let all = || object.programs().map(String::from).collect();
         object
             .selected
@@ -100,21 +135,12 @@ impl Loaded {
             .unwrap_or_else(all)
             .iter()
             .try_for_each(|name| loaded.program(name).map(drop))?;
-        loaded.fill_initial_slots()?;
-        Ok(loaded)
-    }
-
-    fn fill_initial_slots(&self) -> Result<()> {
-        for spec in self.0.object.file.maps.iter().filter(|spec| !spec.slots.is_empty()) {
-            let map = self.map(&spec.name)?;
-            for (index, name) in &spec.slots {
-                match map.kind() {
-                    MapKind::ProgArray => map.set_program(*index, &self.program(name)?),
-                    _ => map.set_inner(&index.to_ne_bytes(), &self.map(name)?),
-                }?;
-            }
+        for (spec, slots) in
+            loaded.specs().iter().zip(slots).filter(|(spec, slots)| spec.slots.len() + slots.len() > 0)
+        {
+            loaded.map(&spec.name)?.fill_slots(slots)?;
         }
-        Ok(())
+        Ok(loaded)
     }
 
     /// The XDP program with this function name.
@@ -201,6 +227,7 @@ impl Loaded {
     pub fn tidy(&self) {
         self.0.maps.iter().flatten().for_each(uxdp_maps::Map::use_huge_pages);
         uxdp_maps::Domain::local().iter().for_each(|domain| domain.collect());
+        self.0.pins.iter().for_each(|pins| pins.sweep(self));
     }
 }
 
@@ -215,7 +242,7 @@ impl std::fmt::Debug for Loaded {
 impl Drop for Instance {
     /// Programs hold their maps, and program arrays and timers hold programs.
     fn drop(&mut self) {
-        self.services.shut_down();
+        self.services.withdraw(self.maps.iter().flatten().cloned());
         self.maps.iter().flatten().for_each(uxdp_maps::Map::clear_slots);
     }
 }

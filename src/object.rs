@@ -1,7 +1,9 @@
 //! An object that is parsed and can still be configured.
 
+use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use uxdp_core::{Global, MAX_OBJECT_SIZE, ObjectFile};
 
@@ -45,6 +47,13 @@ pub struct Object {
     /// The programs to prepare at once, if not all.
     pub(crate) selected: Option<Vec<String>>,
     pub(crate) controls: Option<Controls>,
+    /// The file, for other processes that need its types.
+    pub(crate) bytes: Arc<[u8]>,
+    /// The names of the variables that were set, and of the maps that were resized or are to start empty.
+    pub(crate) assigned: BTreeSet<String>,
+    pub(crate) resized: BTreeSet<String>,
+    pub(crate) reset: BTreeSet<String>,
+    pub(crate) pin_folder: Option<PathBuf>,
 }
 
 impl Object {
@@ -68,12 +77,29 @@ impl Object {
             target_cpu: None,
             selected: None,
             controls: None,
+            bytes: bytes.into(),
+            assigned: BTreeSet::new(),
+            resized: BTreeSet::new(),
+            reset: BTreeSet::new(),
+            pin_folder: None,
         })
+    }
+
+    #[doc(hidden)]
+    pub fn file_bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// The names of the XDP programs.
     pub fn programs(&self) -> impl Iterator<Item = &str> {
         self.file.programs()
+    }
+
+    /// The names of those that are for an interface, rather than for a `DEVMAP` or `CPUMAP` entry.
+    pub fn interface_programs(&self) -> impl Iterator<Item = &str> {
+        self.programs().filter(|name| {
+            self.file.flavour(name).is_some_and(|flavour| flavour.hook == uxdp_core::Hook::Interface)
+        })
     }
 
     /// Whether the program with this name takes multi-buffer frames.
@@ -104,8 +130,25 @@ impl Object {
     pub fn set_global<T: Pod>(&mut self, name: &str, value: T) -> Result<&mut Self> {
         let global = self.global(name)?;
         check_size(&format!("`{name}`"), global.size, size_of::<T>())?;
-        self.file.set_global(&global, bytemuck::bytes_of(&value));
-        Ok(self)
+        Ok(self.assign(global, bytemuck::bytes_of(&value)))
+    }
+
+    pub(crate) fn assign(&mut self, global: Global, bytes: &[u8]) -> &mut Self {
+        self.file.set_global(&global, bytes);
+        self.assigned.insert(global.name);
+        self
+    }
+
+    /// A variable's initial value.
+    pub(crate) fn initial(&self, global: &Global) -> Vec<u8> {
+        let data = self.file.maps[global.map].data.as_deref().unwrap_or_default();
+        data.iter().copied().chain(std::iter::repeat(0)).skip(global.offset).take(global.size).collect()
+    }
+
+    /// The names, offsets and sizes of the variables in a map.
+    pub(crate) fn variables(&self, map: usize) -> BTreeSet<(&str, usize, usize)> {
+        let own = self.file.globals.iter().filter(|global| global.map == map);
+        own.map(|global| (global.name.as_str(), global.offset, global.size)).collect()
     }
 
     /// Like [`Self::set_global`], from a number, an address, an enum's name or JSON, read by the
@@ -116,8 +159,7 @@ impl Object {
             (vec![0; global.size], self.file.btf.as_ref().map(|btf| btf.get(global.type_id)));
         crate::state::encode_text(text, ty.filter(|_| global.type_id != 0), &mut bytes)
             .map_err(|why| Error::invalid(format!("global `{name}`: {why}")))?;
-        self.file.set_global(&global, &bytes);
-        Ok(self)
+        Ok(self.assign(global, &bytes))
     }
 
     /// Sets a map's capacity.
@@ -131,6 +173,23 @@ impl Object {
             ));
         };
         self.file.maps[index].shape.def.max_entries = max_entries;
+        self.resized.insert(map.into());
+        Ok(self)
+    }
+
+    /// Keeps the maps in files in `folder`, which is made if need be, and takes up those that are
+    /// there. A file with another shape, or a damaged one, fails the load and is left as it is.
+    pub fn pin(&mut self, folder: impl Into<PathBuf>) -> &mut Self {
+        self.pin_folder = Some(folder.into());
+        self
+    }
+
+    /// Has a map start afresh, whatever its [pinned](Self::pin) file or the object that this one
+    /// [replaces](crate::Workers::replace) holds.
+    pub fn reset_map(&mut self, map: &str) -> Result<&mut Self> {
+        let names = || self.file.maps.iter().map(|spec| &spec.name);
+        names().find(|name| *name == map).ok_or_else(|| Error::not_found("map", map, names()))?;
+        self.reset.insert(map.into());
         Ok(self)
     }
 
@@ -169,7 +228,10 @@ impl Object {
     /// Makes the maps, has the kernel verify the programs, and compiles them. Each call makes an
     /// instance of its own.
     pub fn load(&self) -> Result<Loaded> {
-        Loaded::new(self.clone())
+        let loaded = Loaded::new(self.clone(), None)?;
+        loaded.commit_pins()?;
+        loaded.write_assigned();
+        Ok(loaded)
     }
 }
 

@@ -28,6 +28,11 @@ impl Program {
         &self.prepared.source.name
     }
 
+    /// The loaded object that it is of.
+    pub fn loaded(&self) -> &Loaded {
+        &self.loaded
+    }
+
     /// Whether it takes multi-buffer frames, being in an `xdp.frags` section.
     pub fn takes_fragments(&self) -> bool {
         self.prepared.source.flavour.fragments

@@ -5,7 +5,7 @@ use uxdp_maps::{Domain, Reader};
 use uxdp_vm::Env;
 
 use crate::engine::Executable;
-use crate::loaded::lock;
+use crate::loaded::{Prepared, lock};
 use crate::look_ahead::Planner;
 use crate::{Action, Burst, BurstBuffer, Error, Fault, Misfit, Program, Result, Tally};
 
@@ -18,6 +18,42 @@ pub struct Runner {
     /// For single packets.
     buffer: Option<BurstBuffer>,
     fault: Option<Box<Fault>>,
+}
+
+/// A runner inside a burst. Nothing that its programs find in a map is freed while this exists.
+pub(crate) struct Machine<'a> {
+    pub env: &'a mut Env,
+    fault: &'a mut Option<Box<Fault>>,
+}
+
+impl Machine<'_> {
+    #[inline]
+    pub fn run(&mut self, program: &Prepared, burst: &mut Burst, planner: Option<&mut Planner>) -> Tally {
+        // SAFETY: programs and helpers keep each frame valid and in its place.
+        let frames = unsafe { burst.frames_mut() };
+        let (start, count, env) = (frames.as_mut_ptr(), frames.len(), &raw mut *self.env);
+        match &program.executable {
+            // SAFETY: the code was verified and is bound to live maps, and the burst vouches for its frames.
+            Executable::Native(_, native) => unsafe {
+                match native.look_ahead.zip(planner) {
+                    Some((passes, planner)) => planner.run(native.run, passes, start, count, env),
+                    None => (native.run)(start, count, env),
+                }
+            },
+            Executable::Checked(interpreter) => {
+                frames.iter_mut().fold(Tally::default(), |mut tally, frame: &mut Frame| {
+                    // SAFETY: the frame is valid, and this is inside the reader's burst.
+                    let outcome = unsafe { interpreter.run(frame, self.env) };
+                    frame.code = outcome.unwrap_or_else(|new| {
+                        self.fault.get_or_insert(new);
+                        Action::Aborted as u32
+                    });
+                    tally.add(frame.code);
+                    tally
+                })
+            }
+        }
+    }
 }
 
 impl Runner {
@@ -70,36 +106,30 @@ impl Runner {
     /// fire first, also for an empty burst.
     #[inline]
     pub fn run_burst(&mut self, burst: &mut Burst) -> Tally {
-        // SAFETY: programs and helpers keep each frame valid and in its place.
-        let frames = unsafe { burst.frames_mut() };
+        self.run_burst_then(burst, |_, _, tally| tally)
+    }
+
+    /// Like [`Self::run_burst`], with more to do while what the program found in its maps is still there.
+    #[inline]
+    pub(crate) fn run_burst_then<T>(
+        &mut self,
+        burst: &mut Burst,
+        then: impl FnOnce(&mut Machine<'_>, &mut Burst, Tally) -> T,
+    ) -> T {
         let Self { program, env, reader, planner, fault, .. } = self;
         reader.protect(|| {
             if env.has_timers() {
                 env.run_timers();
             }
-            let (start, count, env) = (frames.as_mut_ptr(), frames.len(), &raw mut **env);
-            match &program.prepared.executable {
-                // SAFETY: the code was verified and is bound to live maps, and the burst vouches for its frames.
-                Executable::Native(_, native) => unsafe {
-                    match native.look_ahead {
-                        Some(passes) => planner.run(native.run, passes, start, count, env),
-                        None => (native.run)(start, count, env),
-                    }
-                },
-                Executable::Checked(interpreter) => {
-                    frames.iter_mut().fold(Tally::default(), |mut tally, frame: &mut Frame| {
-                        // SAFETY: the frame is valid, this is inside the reader's burst, and nothing else borrows `env`.
-                        let outcome = unsafe { interpreter.run(frame, &mut *env) };
-                        frame.code = outcome.unwrap_or_else(|new| {
-                            fault.get_or_insert(new);
-                            Action::Aborted as u32
-                        });
-                        tally.add(frame.code);
-                        tally
-                    })
-                }
-            }
+            let mut machine = Machine { env, fault };
+            let tally = machine.run(&program.prepared, burst, Some(planner));
+            then(&mut machine, burst, tally)
         })
+    }
+
+    /// Lends the means to run other programs of the same object.
+    pub(crate) fn with_machine<T>(&mut self, task: impl FnOnce(&mut Machine<'_>) -> T) -> T {
+        self.reader.protect(|| task(&mut Machine { env: &mut self.env, fault: &mut self.fault }))
     }
 
     /// Fires the timers that are due, for a runner that has no packets to run.

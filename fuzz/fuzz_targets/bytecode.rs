@@ -24,7 +24,11 @@ static MAPS: LazyLock<Vec<Map>> = LazyLock::new(|| {
 
 thread_local! {
     static STATE: std::cell::RefCell<(Env, BurstBuffer)> =
-        (Env::new(0, Arc::new(Services::new(MAPS.clone()))).unwrap(), BurstBuffer::with_fragments()).into();
+        {
+        let services = Arc::<Services>::default();
+        services.admit(MAPS.iter().cloned());
+        (Env::new(0, services).unwrap(), BurstBuffer::with_fragments()).into()
+    };
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

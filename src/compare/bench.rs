@@ -1,16 +1,15 @@
 //! Compares times. The sides take turns, on one CPU and the same packets, so that noise hits both.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use uxdp_core::kernel::Stopwatch;
 
 use super::twin::Twin;
 use super::{Comparison, Controls, Variation};
+use crate::workers::{Team, Worker};
 use crate::{
-    Action, Counters, Device, Error, Frames, Needs, Object, Optimisation, Program, Replay, Result, Runner,
-    Stats,
+    Action, Device, Error, Frames, Needs, Object, Optimisation, Polling, Program, Replay, Result, Stats,
 };
 
 const ROUNDS: usize = 9;
@@ -66,26 +65,22 @@ impl Benchmark {
 /// One instance of the program in uxdp.
 pub(super) struct Side {
     program: Program,
-    runner: Runner,
-    counters: Counters,
+    team: Arc<Team>,
     samples: Vec<f64>,
 }
 
 impl Side {
     pub fn new(program: Program, cpu: u32) -> Result<Self> {
-        Ok(Self {
-            runner: program.runner_on(cpu)?,
-            program,
-            counters: Counters::default(),
-            samples: Vec::new(),
-        })
+        let team = Team::new(program.clone(), vec![program.runner_on(cpu)?], &[], Polling::Busy)?;
+        Ok(Self { program, team: team.into(), samples: Vec::new() })
     }
 
     /// Runs some passes through the worker's own loop, and returns the time for each packet.
     pub fn turn(&mut self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
-        let mut ports = Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false))?;
-        let began = Instant::now();
-        crate::workers::serve(&mut self.runner, &mut ports, &self.counters, &AtomicBool::new(false))?;
+        let ports =
+            Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false, Polling::Busy))?;
+        let (mut worker, began) = (Worker::new(self.team.clone(), 0, ports), Instant::now());
+        worker.serve()?;
         Ok(began.elapsed().as_nanos() as f64 / (passes * frames.len() as u64) as f64)
     }
 }
@@ -141,8 +136,7 @@ impl Comparison<'_> {
             sides.iter_mut().zip(times).for_each(|(side, time)| side.samples.push(time));
         }
 
-        let stats: Vec<_> =
-            sides.iter().map(|side| Stats::sum([&side.counters].into_iter(), Duration::ZERO)).collect();
+        let stats: Vec<_> = sides.iter().map(|side| side.team.stats()).collect();
         let ablation: Vec<_> = levels
             .iter()
             .zip(&sides)

@@ -123,6 +123,10 @@ impl Copier {
                         if inner.is_inner { format!("{label}[{}]", hex(&key)) } else { inner.name().into() };
                     kernel.store_fd(&key, &*self.map(label, inner)?)
                 }
+                // A test run ends before the redirect, so the entry's program is left out.
+                None if own.kind().holds_destinations() => {
+                    kernel.update(&key, &[&value[..4], &[0; 4]].concat()[..value.len()], 0)
+                }
                 None => kernel.update(&key, &value, 0),
             }
             .map_err(refused(&label, &key))?;

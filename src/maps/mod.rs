@@ -4,17 +4,19 @@
 //! copies, never references into memory that workers write.
 
 mod events;
+mod slots;
 mod typed;
 
 pub use events::{Event, Events};
+pub(crate) use slots::{Content, Slot};
 pub use typed::{Array, BloomFilter, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, Queue};
 pub use uxdp_maps::{MapKind, possible_cpus};
 
 use uxdp_core::{MapSpec, Shape};
-use uxdp_maps::{Errno, MapDef, Storage, flags};
+use uxdp_maps::{Errno, Storage, flags};
 
 use crate::loaded::lock;
-use crate::{Error, Loaded, Program, Result};
+use crate::{Error, Loaded, Result};
 
 /// When an update applies, and how.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -136,13 +138,14 @@ impl Map {
         if self.kind() == MapKind::BloomFilter && self.loaded.0.object.controls.is_some() {
             lock(&self.loaded.0.bloom_members).push((self.raw.id(), value.into()));
         }
-        Ok(())
+        self.record(key)
     }
 
     /// Removes a key, and tells if it was there.
     #[doc(alias = "BPF_MAP_DELETE_ELEM")]
     pub fn remove(&self, key: &[u8]) -> Result<bool> {
-        Ok(optional(self.raw.delete(key)).map_err(self.failed())?.is_some())
+        let was_there = optional(self.raw.delete(key)).map_err(self.failed())?.is_some();
+        self.record(key).map(|()| was_there)
     }
 
     /// Updates each pair in turn. It stops at an error, and leaves the earlier ones in place.
@@ -195,90 +198,6 @@ impl Map {
                 self.kind()
             )))
         }
-    }
-
-    /// A new, empty map that this map of maps can hold, with the declared capacity or another.
-    #[doc(alias = "BPF_MAP_TYPE_ARRAY_OF_MAPS", alias = "BPF_MAP_TYPE_HASH_OF_MAPS")]
-    pub fn new_inner(&self, max_entries: Option<u32>) -> Result<Map> {
-        self.require(self.kind().holds_maps(), "a map of maps")?;
-        let declared = self.spec().inner.map_or(*self.raw.def(), |inner| inner.def);
-        let def = MapDef { max_entries: max_entries.unwrap_or(declared.max_entries), ..declared };
-        let refused = |why: String| Error::invalid(format!("an inner map of `{}`: {why}", self.name()));
-        if !declared.admits(&def) {
-            return Err(refused(format!(
-                "it must have {} entries, as declared, unless it has BPF_F_INNER_MAP",
-                declared.max_entries
-            )));
-        }
-        let def = self.loaded.0.object.controls.map_or(def, |controls| controls.adjust_map(def));
-        let raw = uxdp_maps::Map::create(def, None).map_err(|error| refused(error.to_string()))?;
-        Ok(Map { raw, is_inner: true, ..self.clone() })
-    }
-
-    /// Stores a map in this map of maps.
-    pub fn set_inner(&self, key: &[u8], inner: &Map) -> Result<()> {
-        self.require(self.kind().holds_maps(), "a map of maps")?;
-        if !self.raw.template().is_some_and(|template| template.admits(inner.raw.def())) {
-            return Err(Error::invalid(format!(
-                "map `{}` does not match the inner maps that `{}` declares",
-                inner.name(),
-                self.name()
-            )));
-        }
-        self.raw.set_inner(key, &inner.raw, flags::ANY).map_err(self.failed())
-    }
-
-    /// The map that this map of maps holds at `key`.
-    pub fn inner(&self, key: &[u8]) -> Option<Map> {
-        let raw = self.raw.inner(key)?;
-        Some(self.loaded.maps().find(|named| named.raw.id() == raw.id()).unwrap_or_else(|| Map {
-            raw,
-            is_inner: true,
-            ..self.clone()
-        }))
-    }
-
-    /// Stores a program of the same object in this program array. The next tail call goes to it.
-    #[doc(alias = "BPF_MAP_TYPE_PROG_ARRAY")]
-    pub fn set_program(&self, index: u32, program: &Program) -> Result<()> {
-        self.require(self.kind() == MapKind::ProgArray, "a program array")?;
-        let (object, prepared) = (&self.loaded.0.object, &program.prepared);
-        let refused = |why| {
-            Err(Error::invalid(format!("program `{}` cannot go in `{}`: {why}", program.name(), self.name())))
-        };
-        if !std::sync::Arc::ptr_eq(&self.loaded.0, &program.loaded.0) {
-            return refused("it is of another loaded object");
-        }
-        let callers = self
-            .loaded
-            .prepared()
-            .into_iter()
-            .filter(|other| other.maps.iter().any(|map| map.id() == self.raw.id()));
-        if callers.into_iter().any(|caller| caller.source.flavour != prepared.source.flavour) {
-            return refused("its section is not of the same kind as its callers'");
-        }
-        let (address, target) = match prepared.callee.get() {
-            Some(callee) => callee,
-            None => prepared
-                .executable
-                .callee(object, prepared.maps.clone())
-                .map(|callee| prepared.callee.get_or_init(|| callee))?,
-        };
-        let id = object
-            .programs()
-            .position(|name| name == program.name())
-            .map_or(0, |position| position as u32 + 1);
-        // SAFETY: all of an object's programs have one engine, which made this address for its tail calls.
-        unsafe {
-            self.raw.set_slot(&index.to_ne_bytes(), &id.to_ne_bytes(), *address, target.clone(), flags::ANY)
-        }
-        .map_err(self.failed())
-    }
-
-    /// The name of the program that a program array's value stands for.
-    pub(crate) fn program_name(&self, value: &[u8]) -> &str {
-        let id = value.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id));
-        self.loaded.0.object.programs().nth((id as usize).wrapping_sub(1)).unwrap_or_default()
     }
 
     /// Starts reading this ring buffer or perf event array.

@@ -1,10 +1,11 @@
 //! From bytes to JSON, by their BTF type.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use uxdp_core::btf::{Kind, MAX_DEPTH, Member, Type};
 
 use super::encode::fields;
 use super::{hex, is_big_endian, is_text};
+use crate::maps::{Map, MapKind};
 use crate::{Error, Loaded, Result};
 
 /// How many fields one value may unfold into. Unions can make it far more than its bytes.
@@ -29,11 +30,47 @@ impl Loaded {
         let (own, rest) = bytes.split_at(bytes.len().min(ty.size().unwrap_or(0) as usize));
         let mut json = decode(ty, own, 0, &mut { BUDGET });
         if !rest.is_empty() {
-            json = if json.is_object() { json } else { serde_json::json!({ "value": json }) };
+            json = if json.is_object() { json } else { json!({ "value": json }) };
             json["_rest"] = hex(rest).into();
         }
         Ok(json.to_string())
     }
+}
+
+impl Map {
+    /// One entry with the keys of a state file, in hex or `typed` where the object has types.
+    pub(crate) fn entry_json(&self, key: &[u8], value: &[u8], typed: bool) -> Value {
+        let (shape, size, mut entry) = (self.shape(), self.value_size(), json!({}));
+        let show = |ty, bytes: &[u8]| match self.loaded.btf_type(ty).filter(|_| typed) {
+            Some(ty) => address(ty, "addr", bytes).unwrap_or_else(|| decode(ty, bytes, 0, &mut { BUDGET })),
+            None => hex(bytes).into(),
+        };
+        if !key.is_empty() {
+            entry["key"] = show(shape.key_type, key);
+        }
+        match self.inner(key) {
+            Some(inner) if inner.is_inner => entry["map"] = json!({ "max_entries": inner.max_entries() }),
+            Some(inner) => entry["map"] = json!({ "name": inner.name() }),
+            None if self.kind() == MapKind::ProgArray => entry["program"] = self.program_name(value).into(),
+            None if self.kind().is_per_cpu() => {
+                entry["values"] = value
+                    .chunks(size.next_multiple_of(8))
+                    .map(|value| show(shape.value_type, &value[..size]))
+                    .collect();
+            }
+            None => entry["value"] = show(shape.value_type, value),
+        }
+        if let Some(name) = self.destination_program(key) {
+            entry["program"] = name.into();
+        }
+        entry
+    }
+}
+
+/// A `__be32` as text, if its name suggests an address.
+fn address(ty: Type<'_>, name: &str, bytes: &[u8]) -> Option<Value> {
+    let is_address = is_big_endian(ty) && ["addr", "ip", "src", "dst"].iter().any(|hint| name.contains(hint));
+    Some(std::net::Ipv4Addr::from(<[u8; 4]>::try_from(bytes).ok().filter(|_| is_address)?).to_string().into())
 }
 
 fn integer(ty: Type<'_>, value: u64, bits: u32) -> Value {
@@ -49,12 +86,11 @@ fn integer(ty: Type<'_>, value: u64, bits: u32) -> Value {
 
 fn field(member: Member<'_>, bytes: &[u8], depth: usize, budget: &mut usize) -> Option<Value> {
     if member.bits == 0 {
-        return Some(decode(
-            member.ty,
-            bytes.get(member.bit_offset as usize / 8..)?.get(..member.ty.size()? as usize)?,
-            depth + 1,
-            budget,
-        ));
+        let bytes = bytes.get(member.bit_offset as usize / 8..)?.get(..member.ty.size()? as usize)?;
+        return Some(
+            address(member.ty, member.name, bytes)
+                .unwrap_or_else(|| decode(member.ty, bytes, depth + 1, budget)),
+        );
     }
     let bit = |at: u64| Some(u64::from(bytes.get(at as usize / 8)? >> (at % 8) & 1));
     let bits = member.bits.min(64);

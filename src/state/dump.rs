@@ -12,20 +12,24 @@ impl Loaded {
     /// Writes every map's entries as JSON that [`Self::load_state`] reads. It leaves out constants,
     /// events, bloom filters, and array elements that are all zero.
     pub fn dump_state(&self, writer: impl Write) -> Result<()> {
-        let mut out = BufWriter::new(writer);
-        let maps = self.maps().filter(|map| {
-            !map.spec().frozen && !matches!(map.kind().storage(), Storage::Ring | Storage::Bloom)
-        });
-        let write = || {
-            out.write_all(b"{")?;
-            for (index, map) in maps.enumerate() {
-                write!(out, "{}\n  {}: ", if index == 0 { "" } else { "," }, quoted(map.name()))?;
-                write_entries(&mut out, &map, 4)?;
-            }
-            out.write_all(b"\n}\n").and_then(|()| out.flush())
-        };
-        write().map_err(Error::system("write the map state"))
+        dump(self.stateful_maps(), writer).map_err(Error::system("write the map state"))
     }
+
+    pub(crate) fn stateful_maps(&self) -> impl Iterator<Item = Map> {
+        self.maps().filter(|map| {
+            !map.spec().frozen && !matches!(map.kind().storage(), Storage::Ring | Storage::Bloom)
+        })
+    }
+}
+
+pub(crate) fn dump(maps: impl Iterator<Item = Map>, writer: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::new(writer);
+    out.write_all(b"{")?;
+    for (index, map) in maps.enumerate() {
+        write!(out, "{}\n  {}: ", if index == 0 { "" } else { "," }, quoted(map.name()))?;
+        write_entries(&mut out, &map, 4)?;
+    }
+    out.write_all(b"\n}\n").and_then(|()| out.flush())
 }
 
 fn quoted(name: &str) -> serde_json::Value {
@@ -55,7 +59,7 @@ fn write_entries(out: &mut impl Write, map: &Map, indent: usize) -> io::Result<(
         if !key.is_empty() {
             write!(out, "\"key\": \"{}\", ", hex(key))?;
         }
-        if let Some(inner) = map.inner(key) {
+        if let Some(inner) = map.kind().holds_maps().then(|| map.inner(key)).flatten() {
             let name =
                 if inner.is_inner { String::new() } else { format!("\"name\": {}, ", quoted(inner.name())) };
             write!(out, "\"map\": {{{name}\"max_entries\": {}, \"entries\": ", inner.max_entries())?;
@@ -74,6 +78,11 @@ fn write_entries(out: &mut impl Write, map: &Map, indent: usize) -> io::Result<(
             write!(out, "\"values\": [\"{}\"]", each.join("\", \""))?;
         } else {
             write!(out, "\"value\": \"{}\"", hex(value))?;
+            if let Some(name) =
+                map.kind().holds_destinations().then(|| map.destination_program(key)).flatten()
+            {
+                write!(out, ", \"program\": {}", quoted(&name))?;
+            }
         }
         out.write_all(b"}")?;
     }

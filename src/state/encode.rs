@@ -252,3 +252,23 @@ pub(crate) fn encode_text(text: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> O
     let json = serde_json::from_str(text).ok().filter(|json: &Value| !(json.is_number() && is_aggregate));
     typed(&json.unwrap_or_else(|| text.into()), ty, out, 0)
 }
+
+/// A key or value as bpftool takes it (`hex 01 00`, or `1 0`), or as one typed word.
+pub(crate) fn encode_words(words: &[String], ty: Option<Type<'_>>, out: &mut [u8]) -> Outcome {
+    // As a dump prints it, which no decimal number or address looks like.
+    let is_dumped = |word: &str| {
+        word.len() == 2 * out.len()
+            && word.bytes().all(|digit| digit.is_ascii_hexdigit())
+            && (word.starts_with('0') || !word.bytes().all(|digit| digit.is_ascii_digit()))
+    };
+    match words {
+        [first, digits @ ..] if first == "hex" => {
+            let padded: Vec<_> = digits.iter().map(|word| format!("{word:0>2}")).collect();
+            fill(out, &parse_hex(&padded.join(" ")).ok_or("it is not hex, with two digits for each byte")?)
+        }
+        [word] if is_dumped(word) => fill(out, &parse_hex(word).unwrap_or_default()),
+        [word] => encode_text(word, ty, out),
+        _ => typed(&words.iter().map(String::as_str).collect(), None, out, 0)
+            .map_err(|why| format!("{why}; for hex digits, start with `hex`")),
+    }
+}

@@ -20,6 +20,7 @@ struct Entry<'a> {
     values: Option<Vec<&'a RawValue>>,
     map: Option<Box<Inner<'a>>>,
     program: Option<Box<str>>,
+    device: Option<Box<str>>,
     /// bpftool's typed copy of the same bytes.
     #[serde(rename = "formatted")]
     _formatted: Option<serde::de::IgnoredAny>,
@@ -71,6 +72,20 @@ fn text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
             str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| format!("{error}; save it as UTF-8"))
         }
     }
+}
+
+/// The names of the maps in a state, unless it is malformed.
+pub(crate) fn names(state: &[u8]) -> Option<Vec<String>> {
+    let maps: std::collections::HashMap<String, serde::de::IgnoredAny> =
+        serde_json::from_str(&text(state).ok()?).ok()?;
+    Some(maps.into_keys().collect())
+}
+
+/// The index of an interface in the calling thread's network namespace.
+fn interface_index(name: &str) -> Result<u32, String> {
+    let socket = std::os::unix::net::UnixDatagram::unbound().map_err(|error| error.to_string())?;
+    rustix::net::netdevice::name_to_index(socket, name)
+        .map_err(|_| crate::PortError::NoInterface(name.into()).to_string())
 }
 
 impl Loaded {
@@ -127,7 +142,28 @@ fn load_entry(map: &Map, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8]) ->
         encode_json(raw.get(), loaded.btf_type(shape.value_type), &mut out[..size])
             .map_err(|why| format!("the value is wrong: {why}"))
     };
+    if kind.holds_destinations() && entry.values.is_none() && entry.map.is_none() {
+        value.fill(0);
+        let number = match (entry.value, &entry.device) {
+            (None, Some(name)) if matches!(kind, MapKind::DevMap | MapKind::DevMapHash) => {
+                interface_index(name)?
+            }
+            (Some(raw), None) if let Ok(number) = raw.get().parse() => number,
+            (Some(raw), None) => encode(raw, value).map(|()| bytemuck::pod_read_unaligned(&value[..4]))?,
+            _ => return Err("it needs a \"value\" or, in a map of devices, a \"device\"".into()),
+        };
+        if entry.program.is_none()
+            && value.get(4..8).is_some_and(|id| bytemuck::pod_read_unaligned::<i32>(id) > 0)
+        {
+            return Err("its value has a program's descriptor; name the \"program\" instead".into());
+        }
+        let program = entry.program.as_ref().map(|name| loaded.program(name)).transpose();
+        return program
+            .and_then(|program| map.set_destination(key, number, program.as_ref()))
+            .map_err(plainly);
+    }
     match (entry.value, &entry.values, &entry.map, &entry.program) {
+        _ if entry.device.is_some() => return Err("only a map of devices has a \"device\"".into()),
         (None, None, None, Some(name)) if kind == MapKind::ProgArray => {
             return loaded
                 .program(name)

@@ -5,14 +5,16 @@ mod dump;
 mod encode;
 mod load;
 
-pub(crate) use encode::encode_text;
+pub(crate) use dump::dump;
+pub(crate) use encode::{encode_text, encode_words};
+pub(crate) use load::names;
 
 use uxdp_core::btf::{Type, TypeId};
 
 use crate::Loaded;
 
 impl Loaded {
-    fn btf_type(&self, id: TypeId) -> Option<Type<'_>> {
+    pub(crate) fn btf_type(&self, id: TypeId) -> Option<Type<'_>> {
         self.0.object.file.btf.as_ref().filter(|_| id != 0).map(|btf| btf.get(id))
     }
 }

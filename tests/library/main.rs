@@ -4,6 +4,7 @@ mod api;
 mod checked;
 mod maps;
 mod objects;
+mod pins;
 mod programs;
 mod random;
 mod routing;

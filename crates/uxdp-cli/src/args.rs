@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,22 +20,100 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a program on a capture, on AF_XDP or on DPDK
-    Run(Run),
+    Run(Box<Run>),
     /// Verify and compile an object, and list its programs, maps and helpers
     Check(Check),
     /// Run the kernel and uxdp side by side, and show the first difference
     Diff(Compared),
     /// Time a packet in uxdp and in the kernel
     Bench(Bench),
+    /// List the running instances
+    List(List),
+    /// Show a running instance's counts, and its workers' load
+    Stats(Target),
+    /// Stop a running instance, and wait until it has ended
+    Stop(Target),
+    /// Swap a running instance's program between two bursts, and keep its maps
+    Replace(Replace),
     /// Work with a running instance's maps
     #[command(subcommand)]
     Map(MapCommand),
 }
 
+const WORDS: &str = "A key or value is `hex 01 00`, bytes as in `1 0`, or one word that is read by its BTF type: \
+    a number, an address or JSON.";
+
 #[derive(Subcommand)]
 pub enum MapCommand {
+    /// List the maps
+    #[command(alias = "show")]
+    List(Target),
+    /// Print a map's entries, or every map's; with --json, as a state that loads again
+    #[command(override_usage = "uxdp map dump [OPTIONS] [MAP]")]
+    Dump(Words),
+    /// Print one entry
+    #[command(override_usage = "uxdp map lookup [OPTIONS] MAP key KEY", after_help = WORDS)]
+    Lookup(Words),
+    /// Add or change one entry
+    #[command(
+        override_usage = "uxdp map update [OPTIONS] MAP key KEY value VALUE [any|exist|noexist]\n       \
+            uxdp map update [OPTIONS] MAP key KEY [value VALUE | device IF | map NAME] [program NAME]",
+        after_help = WORDS
+    )]
+    Update(Words),
+    /// Remove one entry
+    #[command(override_usage = "uxdp map delete [OPTIONS] MAP key KEY", after_help = WORDS)]
+    Delete(Words),
+    /// Add the entries of a JSON state
+    Load(MapLoad),
     /// Print the events of a ring buffer or perf event array, as lines of JSON
     Events(MapEvents),
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Print the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// The instance, if several are running
+    #[arg(long, value_name = "INSTANCE")]
+    pub name: Option<String>,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Replace {
+    #[command(flatten)]
+    pub source: Source,
+    /// Start this map empty, so that it need not match the running one
+    #[arg(long, value_name = "MAP")]
+    pub reset: Vec<String>,
+    /// The instance, if several are running
+    #[arg(long, value_name = "INSTANCE")]
+    pub name: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Words {
+    /// The map's name, then its keywords and their words
+    #[arg(allow_negative_numbers = true, hide = true)]
+    pub words: Vec<String>,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct MapLoad {
+    /// The state, or - for standard input
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub target: Target,
 }
 
 #[derive(Args)]
@@ -45,18 +124,14 @@ pub struct MapEvents {
     /// Decode each event as this BTF type
     #[arg(long = "type", value_name = "TYPE")]
     pub type_name: Option<String>,
-    /// The instance, if several are running
-    #[arg(long, value_name = "INSTANCE")]
-    pub name: Option<String>,
+    #[command(flatten)]
+    pub target: Target,
     /// Stop after this many lines
     #[arg(long, value_name = "N")]
     pub count: Option<usize>,
     /// Stop after this long
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub duration: Option<Duration>,
-    /// Accepted for scripts: the output is always JSON
-    #[arg(long, hide = true)]
-    pub json: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -65,6 +140,24 @@ pub enum Engine {
     Jit,
     /// An interpreter that checks every access, and needs no privileges
     Checked,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum OnExit {
+    /// It goes to the kernel
+    Open,
+    /// It is dropped, until uxdp is back
+    Closed,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Polling {
+    /// Never sleep
+    Busy,
+    /// Sleep after a millisecond without frames
+    Adaptive,
+    /// Sleep whenever there is no frame
+    Sleep,
 }
 
 #[derive(Args)]
@@ -115,7 +208,25 @@ pub struct Run {
     /// Use DPDK: its own ports, or each --iface through a virtual device
     #[arg(long)]
     pub dpdk: bool,
-    /// Run a worker on each of these CPUs, such as 0,2-3
+    /// Take only this traffic from the kernel, such as udp:443,tcp:80-89,icmp
+    #[arg(long, value_name = "LIST", conflicts_with = "pcap")]
+    pub steer: Option<uxdp::Steer>,
+    /// What becomes of an interface's traffic if the process dies
+    #[arg(long, conflicts_with = "pcap", default_value = "open")]
+    pub on_exit: OnExit,
+    /// How workers wait for frames
+    #[arg(long = "poll", alias = "polling", value_name = "MODE", default_value = "adaptive")]
+    pub polling: Polling,
+    /// Keep the maps in files in this folder, across restarts
+    #[arg(long, value_name = "DIR")]
+    pub pin: Option<PathBuf>,
+    /// Start this pinned map empty, whatever its file holds
+    #[arg(long, value_name = "MAP", requires = "pin")]
+    pub reset: Vec<String>,
+    /// Serve the counters to Prometheus at this address and port
+    #[arg(long, value_name = "ADDR", value_parser = listening_address)]
+    pub metrics: Option<SocketAddr>,
+    /// Run a worker on each of these CPUs, such as 0,2-3 [default: one for each queue]
     #[arg(long, value_name = "LIST", value_parser = cpu_list)]
     pub cpus: Option<Cpus>,
     /// Stop after this long, such as 3s or 500ms
@@ -127,7 +238,7 @@ pub struct Run {
     /// Print a map's events as lines of JSON, decoded if a BTF type is named
     #[arg(long, value_name = "MAP[=TYPE]", conflicts_with_all = ["iface", "dpdk"])]
     pub events: Vec<String>,
-    /// The instance's name for `uxdp map` [default: the program's name and the process id]
+    /// The instance's name, for the commands that reach it [default: the program's name and the process id]
     #[arg(long, value_name = "INSTANCE")]
     pub name: Option<String>,
     /// Arguments for DPDK's EAL
@@ -191,6 +302,11 @@ fn cpu_list(text: &str) -> Result<Cpus, String> {
     Ok(Cpus(
         ranges.ok_or("it must be numbers and rising ranges, such as 0,2-3")?.into_iter().flatten().collect(),
     ))
+}
+
+fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    address.ok_or("it must be an address and a port, such as 127.0.0.1:9464 or [::]:9464".into())
 }
 
 /// A bare number is seconds.

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use uxdp::control::Settings;
 use uxdp::{Loaded, Object};
 
 use crate::args::{Engine, Source};
@@ -10,6 +11,10 @@ use crate::args::{Engine, Source};
 pub struct State(Vec<(PathBuf, Vec<u8>)>);
 
 impl State {
+    pub fn files(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|(_, json)| &json[..])
+    }
+
     pub fn apply(&self, loaded: &Loaded) -> uxdp::Result<()> {
         self.0.iter().try_for_each(|(path, json)| match loaded.load_state(json) {
             Err(uxdp::Error::Invalid(why) | uxdp::Error::NotFound(why)) => {
@@ -21,36 +26,29 @@ impl State {
 }
 
 impl Source {
+    pub fn settings(&self, reset: &[String]) -> Settings {
+        Settings {
+            program: self.program.clone(),
+            globals: self.set.clone(),
+            max_entries: self.max_entries.clone(),
+            reset: reset.into(),
+            checked: self.engine.map(|engine| matches!(engine, Engine::Checked)),
+        }
+    }
+
     pub fn open(&self) -> Result<Object> {
         let mut object = Object::open(&self.object).map_err(|error| match error {
             uxdp::Error::Damaged(why) => uxdp::Error::Damaged(format!("{}: {why}", self.object.display())),
             other => other,
         })?;
-        self.set.iter().try_for_each(|(name, value)| object.set_global_from_text(name, value).map(drop))?;
-        self.max_entries
-            .iter()
-            .try_for_each(|(name, entries)| object.set_max_entries(name, *entries).map(drop))?;
-        match self.engine {
-            Some(Engine::Jit) => object.set_engine(uxdp::Engine::Jit),
-            Some(Engine::Checked) => object.set_engine(uxdp::Engine::Checked),
-            None => &mut object,
-        };
+        self.settings(&[]).apply(&mut object)?;
         Ok(object)
     }
 
     /// The object, set to prepare only the one program that is meant, and that program's name.
     pub fn open_one(&self) -> Result<(Object, String)> {
         let mut object = self.open()?;
-        let name = match (&self.program, &object.programs().collect::<Vec<_>>()[..]) {
-            (Some(name), _) => name.clone(),
-            (None, [only]) => (*only).into(),
-            // Loading says what the object has instead.
-            (None, []) => String::new(),
-            (None, several) => {
-                bail!("the object has several programs; choose one with --program: {}", several.join(", "))
-            }
-        };
-        object.select([&name]);
+        let name = self.settings(&[]).choose(&mut object, None)?;
         Ok((object, name))
     }
 

@@ -6,8 +6,11 @@ mod args;
 mod check;
 mod compare;
 mod files;
+mod input;
+mod instance;
 mod load;
 mod map;
+mod metrics;
 mod progress;
 mod report;
 mod run;
@@ -18,7 +21,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use uxdp::{Error, Plain, PortError};
 
-use args::{Cli, Command, MapCommand};
+use args::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -29,11 +32,19 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(args),
         Command::Diff(args) => compare::diff(args),
         Command::Bench(args) => compare::bench(args),
-        Command::Map(MapCommand::Events(args)) => map::events(args),
+        Command::List(args) => instance::list(args),
+        Command::Stats(args) => instance::stats(args),
+        Command::Stop(args) => instance::stop(args),
+        Command::Replace(args) => instance::replace(args, cli.verifier_log),
+        Command::Map(command) => map::run(command),
     };
     outcome.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no news to anyone.
-        if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
+        let cause = match error.downcast_ref() {
+            Some(Error::System { error, .. }) => Some(error),
+            _ => error.downcast_ref::<std::io::Error>(),
+        };
+        if cause.is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
             let _nowhere_to_complain = explain(&error, cli.verifier_log, &mut std::io::stderr().lock());
         }
         ExitCode::FAILURE

@@ -1,15 +1,112 @@
 //! `uxdp map`: a running instance's maps.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, BufWriter, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
 use uxdp::Plain;
+use uxdp::control::MapCommand as Request;
 
-use crate::args::MapEvents;
+use crate::args::{Cli, MapCommand, MapEvents, Target, Words};
+use crate::report::{self, text};
 
-pub fn events(args: &MapEvents) -> Result<ExitCode> {
-    let lines = uxdp::control::events(args.name.as_deref(), &args.map, args.type_name.as_deref())?.lines();
+fn wrong_usage(message: &str) -> ! {
+    Cli::command().error(clap::error::ErrorKind::InvalidValue, message).exit()
+}
+
+impl Words {
+    /// The map, which bpftool puts after `name`, and the words that follow it.
+    fn split(&self) -> Option<(String, Vec<String>)> {
+        match &self.words[..] {
+            [first, map, rest @ ..] if first == "name" && map != "key" && map != "value" => {
+                Some((map.clone(), rest.into()))
+            }
+            [map, rest @ ..] => Some((map.clone(), rest.into())),
+            [] => None,
+        }
+    }
+}
+
+/// Keeps control characters, which another user's instance may send, from the terminal.
+struct Harmless<W>(W);
+
+impl<W: Write> Write for Harmless<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let is_control = |byte: &u8| byte.is_ascii_control() && *byte != b'\n';
+        bytes.split(is_control).try_for_each(|run| self.0.write_all(run)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+pub fn run(command: &MapCommand) -> Result<ExitCode> {
+    let entry = |args: &Words| {
+        args.split().unwrap_or_else(|| wrong_usage("name a map and a key, as in `blocked key 192.0.2.7`"))
+    };
+    let mut state = Vec::new();
+    let (target, request) = match command {
+        MapCommand::List(target) => return list(target),
+        MapCommand::Events(args) => return events(args),
+        MapCommand::Dump(args) => match args.split().unzip() {
+            (_, Some(rest)) if !rest.is_empty() => wrong_usage("a dump takes one map, or none for all"),
+            (map, _) => (&args.target, Request::Dump { map, json: args.target.json }),
+        },
+        MapCommand::Lookup(args) => {
+            let (map, words) = entry(args);
+            (&args.target, Request::Lookup { map, words, json: args.target.json })
+        }
+        MapCommand::Update(args) => {
+            let (map, words) = entry(args);
+            (&args.target, Request::Update { map, words })
+        }
+        MapCommand::Delete(args) => {
+            let (map, words) = entry(args);
+            (&args.target, Request::Delete { map, words })
+        }
+        MapCommand::Load(args) => {
+            state = crate::files::read(&args.file)
+                .with_context(|| format!("cannot read {}", args.file.display()))?;
+            (&args.target, Request::Load)
+        }
+    };
+    let (is_silent, mut out) = (
+        !matches!(request, Request::Dump { .. } | Request::Lookup { .. }),
+        Harmless(BufWriter::new(io::stdout().lock())),
+    );
+    target.connect()?.run(request, &state, &mut out)?;
+    if is_silent && target.json {
+        writeln!(out, "{{}}")?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(target: &Target) -> Result<ExitCode> {
+    let maps = target.connect()?.status()?["maps"].take();
+    let row = |map: &Value| {
+        ["name", "type", "key_size", "value_size", "entries", "max_entries", "memory"].map(|key| match key {
+            "memory" => HumanBytes(report::count(&map[key])).to_string(),
+            _ => text(&map[key]),
+        })
+    };
+    match target.json {
+        true => writeln!(io::stdout(), "{}", json!({ "maps": maps })),
+        false => report::table(
+            ["NAME", "TYPE", "KEY", "VALUE", "ENTRIES", "MAX", "MEMORY"],
+            report::items(&maps).map(row),
+            &mut io::stdout(),
+        ),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn events(args: &MapEvents) -> Result<ExitCode> {
+    let lines = args.target.connect()?.events(&args.map, args.type_name.as_deref())?.lines();
     log::info!("reading the events of `{}` until the instance ends", Plain(&args.map));
     if let Some(duration) = args.duration {
         std::thread::spawn(move || {
@@ -20,7 +117,7 @@ pub fn events(args: &MapEvents) -> Result<ExitCode> {
         });
     }
     for line in lines.take(args.count.unwrap_or(usize::MAX)) {
-        writeln!(io::stdout(), "{}", line?)?;
+        writeln!(Harmless(io::stdout().lock()), "{}", line?)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -3,26 +3,11 @@
 use std::io::{self, Write};
 
 use indicatif::HumanCount;
-use serde_json::{Value, json};
-use uxdp::{Action, DropReason, Stats};
+use serde_json::Value;
+use uxdp::{Action, DropReason, Plain, Stats};
 
 pub fn actions_json(stats: &Stats) -> Value {
     Action::ALL.iter().map(|action| (action.name(), stats.count(*action))).collect()
-}
-
-fn drops(stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> {
-    DropReason::ALL.iter().map(|reason| (reason.name(), stats.drops(*reason))).filter(|(_, count)| *count > 0)
-}
-
-pub fn json(stats: &Stats) -> Value {
-    json!({
-        "packets": stats.packets,
-        "sent": stats.sent,
-        "passed": stats.passed,
-        "seconds": stats.elapsed.as_secs_f64(),
-        "actions": actions_json(stats),
-        "drops": drops(stats).collect::<Value>(),
-    })
 }
 
 pub fn rate(per_second: f64) -> String {
@@ -38,32 +23,86 @@ pub fn verdicts(stats: &Stats) -> String {
     list(Action::ALL.iter().map(|action| (action.name(), stats.count(*action))))
 }
 
-fn list(counts: impl Iterator<Item = (&'static str, u64)>) -> String {
+fn list<'a>(counts: impl Iterator<Item = (&'a str, u64)>) -> String {
     let parts: Vec<_> = counts
         .filter(|(_, count)| *count > 0)
-        .map(|(name, count)| format!("{name} {}", HumanCount(count)))
+        .map(|(name, count)| format!("{} {}", Plain(name), HumanCount(count)))
         .collect();
     if parts.is_empty() { "none".into() } else { parts.join(", ") }
 }
 
+pub fn count(json: &Value) -> u64 {
+    json.as_u64().unwrap_or(0)
+}
+
+pub fn items(json: &Value) -> impl Iterator<Item = &Value> {
+    json.as_array().into_iter().flatten()
+}
+
+/// A string or number from a report, which is safe to print.
+pub fn text(json: &Value) -> String {
+    match json {
+        Value::Null => "-".into(),
+        Value::String(text) => Plain(text).to_string(),
+        other => {
+            other.as_u64().map_or_else(|| Plain(other).to_string(), |count| HumanCount(count).to_string())
+        }
+    }
+}
+
+fn counts(json: &Value) -> String {
+    list(json.as_object().into_iter().flatten().map(|(name, json)| (name.as_str(), count(json))))
+}
+
+/// Rows of cells in aligned columns.
+pub fn table<const N: usize>(
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())
+    })
+}
+
 /// `saturated` says that frames were always waiting, so that the time for each means something.
-pub fn summary(stats: &Stats, saturated: bool, out: &mut dyn Write) -> io::Result<()> {
-    let (packets, seconds) = (stats.packets as f64, stats.elapsed.as_secs_f64());
-    write!(out, "packets   {} in {seconds:.3} s", HumanCount(stats.packets))?;
-    match stats.packets {
-        0 => writeln!(out),
+pub fn summary(report: &Value, saturated: bool, out: &mut dyn Write) -> io::Result<()> {
+    let (packets, seconds) = (count(&report["packets"]) as f64, report["seconds"].as_f64().unwrap_or(0.0));
+    write!(out, "packets   {} in {seconds:.3} s", text(&report["packets"]))?;
+    match packets {
+        0.0 => writeln!(out),
         _ if saturated => {
             writeln!(out, " ({}, {:.1} ns each)", rate(packets / seconds), 1e9 * seconds / packets)
         }
         _ => writeln!(out, " ({})", rate(packets / seconds)),
     }?;
-    writeln!(
-        out,
-        "verdicts  {}\nsent      {}\nlost      {}",
-        verdicts(stats),
-        HumanCount(stats.sent),
-        list(drops(stats))
-    )
+    writeln!(out, "verdicts  {}\nsent      {}", counts(&report["actions"]), text(&report["sent"]))?;
+    for key in ["passed", "copies", "from_host"].into_iter().filter(|key| count(&report[key]) > 0) {
+        writeln!(out, "{:10}{}", key.replace('_', " "), text(&report[key]))?;
+    }
+    writeln!(out, "lost      {}", counts(&report["drops"]))
+}
+
+/// Each worker's counts, and its shares of time since it started.
+pub fn workers(report: &Value, out: &mut dyn Write) -> io::Result<()> {
+    let row = |worker: &Value| {
+        let seconds =
+            ["busy", "polling", "asleep"].map(|activity| worker["time"][activity].as_f64().unwrap_or(0.0));
+        let total = seconds.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        let [busy, polling, asleep] = seconds.map(|part| format!("{:.1}%", 100.0 * part / total));
+        [text(&worker["cpu"]), text(&worker["packets"]), busy, polling, asleep, counts(&worker["drops"])]
+    };
+    table(["CPU", "PACKETS", "BUSY", "POLLING", "ASLEEP", "LOST"], items(&report["workers"]).map(row), out)
+}
+
+pub fn warn_of_lost_events(report: &Value) {
+    for map in items(&report["maps"]).filter(|map| count(&map["lost"]) > 0) {
+        log::warn!("map `{}` lost {} events, because it was full", text(&map["name"]), text(&map["lost"]));
+    }
 }
 
 /// Says which frames of a capture the program never saw, and what to do about it.

@@ -81,8 +81,7 @@ impl BurstBuffer {
         for (index, frame) in frames.iter_mut().enumerate() {
             frame.describe(memory.as_mut_ptr().wrapping_add(index * STRIDE + START), 0, MAX_LINEAR);
         }
-        let none = Fragment { data: std::ptr::null_mut(), len: 0, room: 0 };
-        let fragments = (0..lists).map(|_| Fragments { count: 0, list: [none; MAX_FRAGMENTS] }).collect();
+        let fragments = (0..lists).map(|_| Fragments::EMPTY).collect();
         Self { memory, frames, fragments, len: 0 }
     }
 
@@ -115,7 +114,7 @@ impl BurstBuffer {
         let (linear, rest) = bytes.split_at(bytes.len().min(MAX_LINEAR));
         // SAFETY: a frame has room for this much.
         unsafe { reset(frame, linear.len()).copy_from_nonoverlapping(linear.as_ptr(), linear.len()) };
-        frame.fragments = std::ptr::null_mut();
+        (frame.fragments, frame.redirect.map) = (std::ptr::null_mut(), 0);
         if !rest.is_empty() {
             let list = &mut self.fragments[self.len];
             let area = self.memory.as_mut_ptr().wrapping_add(BURST * STRIDE + self.len * FRAGMENT_AREA);
@@ -132,6 +131,18 @@ impl BurstBuffer {
             frame.fragments = list;
         }
         self.len += 1;
+        Ok(())
+    }
+
+    /// Like [`Self::push`], with what a program put before the frame.
+    #[doc(hidden)]
+    pub fn push_with_metadata(&mut self, metadata: &[u8], bytes: &[u8]) -> Result<(), Misfit> {
+        if metadata.len() > HEADROOM { Err(Misfit::TooLarge) } else { self.push(bytes) }?;
+        let frame = &mut self.frames[self.len - 1];
+        frame.meta = frame.data.wrapping_sub(metadata.len());
+        frame.lowest = frame.meta;
+        // SAFETY: it fits the headroom.
+        unsafe { frame.meta.copy_from_nonoverlapping(metadata.as_ptr(), metadata.len()) };
         Ok(())
     }
 

@@ -92,6 +92,7 @@ impl Tally {
 
 /// One buffer after a frame's first.
 #[derive(Clone, Copy)]
+#[repr(C)]
 #[allow(missing_docs)]
 pub struct Fragment {
     pub data: *mut u8,
@@ -106,6 +107,15 @@ pub struct Fragments {
     pub count: usize,
     pub list: [Fragment; MAX_FRAGMENTS],
 }
+
+impl Fragments {
+    /// A list of none.
+    pub const EMPTY: Self =
+        Self { count: 0, list: [Fragment { data: std::ptr::null_mut(), len: 0, room: 0 }; MAX_FRAGMENTS] };
+}
+
+// SAFETY: a list is part of its frame.
+unsafe impl Send for Fragments {}
 
 /// Where a redirect helper last pointed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,6 +132,10 @@ pub struct Redirect {
 impl Redirect {
     /// In place of a map: the key is an interface index.
     pub const DEVICE: u64 = 1;
+    /// `BPF_F_BROADCAST`.
+    pub const BROADCAST: u32 = 1 << 3;
+    /// `BPF_F_EXCLUDE_INGRESS`.
+    pub const EXCLUDE_INGRESS: u32 = 1 << 4;
 }
 
 /// A frame's descriptor. Its address is also the program's `struct xdp_md *`.
@@ -178,6 +192,7 @@ impl Frame {
     pub fn describe(&mut self, data: *mut u8, len: usize, room: usize) {
         (self.data, self.meta, self.lowest, self.end) = (data, data, data, data.wrapping_add(len));
         (self.floor, self.ceiling) = (data.wrapping_sub(HEADROOM), data.wrapping_add(room));
+        (self.fragments, self.redirect.map) = (std::ptr::null_mut(), 0);
     }
 
     /// Starts fetching the headers.
@@ -238,8 +253,31 @@ impl Burst {
 /// One packet of a [`Burst`].
 pub struct Packet<'a>(&'a mut Frame);
 
-impl Packet<'_> {
+impl<'a> Packet<'a> {
+    /// # Safety
+    /// As for [`Burst::from_frames`].
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn from_frame(frame: &'a mut Frame) -> Self {
+        Self(frame)
+    }
+
+    /// # Safety
+    /// As for [`Burst::frames_mut`].
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn frame_mut(&mut self) -> &mut Frame {
+        self.0
+    }
+
+    /// The bytes in all of its buffers.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.buffers().map(<[u8]>::len).sum()
+    }
+
     /// The bytes, from the Ethernet header on. Of a multi-buffer frame, the first buffer's.
+    #[inline]
     pub fn data(&self) -> &[u8] {
         // SAFETY: the burst vouches for its frames.
         unsafe { std::slice::from_raw_parts(self.0.data, self.0.linear_len()) }
@@ -258,6 +296,7 @@ impl Packet<'_> {
     }
 
     /// The bytes of every buffer, in order.
+    #[inline]
     pub fn buffers(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the burst vouches for the list.
         let rest = unsafe { self.0.fragments.as_ref() }.map_or(&[][..], |rest| &rest.list[..rest.count]);
@@ -278,11 +317,13 @@ impl Packet<'_> {
     }
 
     /// What is to become of the packet.
+    #[inline]
     pub fn action(&self) -> Action {
         Action::from_code(self.0.code)
     }
 
     /// Overrules the program.
+    #[inline]
     pub fn set_action(&mut self, action: Action) {
         self.0.code = action as u32;
     }

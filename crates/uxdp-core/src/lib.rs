@@ -10,6 +10,7 @@ mod error;
 mod frame;
 pub mod insn;
 pub mod kernel;
+pub mod netlink;
 mod program;
 mod text;
 

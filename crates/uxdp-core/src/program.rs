@@ -77,6 +77,8 @@ pub enum Hook {
     Interface,
     DevMap,
     CpuMap,
+    /// Traffic control, for programs of uxdp's own.
+    Classifier,
 }
 
 /// What programs must agree on to tail-call each other.

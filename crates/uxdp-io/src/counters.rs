@@ -41,12 +41,44 @@ reasons! {
     Device = "device",
     /// The transmit ring was full.
     TxRingFull = "tx_ring_full",
+    /// There was no buffer to copy it into for sending.
+    TxNoBuffer = "tx_no_buffer",
+    /// It is larger than the outgoing link's MTU allows.
+    TxTooLarge = "tx_too_large",
     /// The link was down or refused it.
     TxFailed = "tx_failed",
-    /// The verdict was `XDP_PASS`, and the port has no way to the host.
-    PassUnsupported = "pass_unsupported",
-    /// The verdict was `XDP_REDIRECT`, and the port has no way to the target.
-    RedirectUnsupported = "redirect_unsupported",
+    /// It was redirected to nothing, or to something that these workers do not serve.
+    NoTarget = "no_target",
+    /// The program of a `DEVMAP` or `CPUMAP` entry did not let it through.
+    TargetProgram = "target_program",
+    /// The queue to another worker was full.
+    QueueFull = "queue_full",
+    /// It was passed, and the way to the host is missing or down.
+    NoHost = "no_host",
+    /// It came from the host through a DPDK port's TAP device, and could not be sent.
+    HostUnsent = "host_unsent",
+}
+
+/// What a worker spends its time on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// Receiving, running and sending frames.
+    Busy,
+    /// Asking ports that have nothing.
+    Polling,
+    /// Waiting in the kernel.
+    Asleep,
+}
+
+impl Activity {
+    /// Every activity.
+    pub const ALL: &[Self] = &[Self::Busy, Self::Polling, Self::Asleep];
+
+    /// The name in reports, such as `busy`.
+    pub fn name(self) -> &'static str {
+        ["busy", "polling", "asleep"][self as usize]
+    }
 }
 
 impl From<Misfit> for DropReason {
@@ -80,7 +112,10 @@ pub struct Counters {
     actions: [Count; 5],
     sent: Count,
     passed: Count,
+    copies: Count,
+    from_host: Count,
     drops: [Count; REASONS],
+    nanoseconds: [Count; Activity::ALL.len()],
 }
 
 impl Counters {
@@ -118,11 +153,24 @@ impl Counters {
         self.add_drops(DropReason::TxFailed, frames);
     }
 
-    /// Counts the verdicts that a live port cannot carry out.
-    #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-    pub(crate) fn add_unsupported(&self, tally: Tally) {
-        self.add_drops(DropReason::PassUnsupported, tally.count(Action::Pass) as u64);
-        self.add_drops(DropReason::RedirectUnsupported, tally.count(Action::Redirect) as u64);
+    #[doc(hidden)]
+    pub fn add_copies(&self, frames: u64) {
+        self.copies.add(frames);
+    }
+
+    #[cfg(feature = "dpdk")]
+    pub(crate) fn add_from_host(&self, frames: u64) {
+        self.from_host.add(frames);
+    }
+
+    #[doc(hidden)]
+    pub fn host_frames(&self) -> u64 {
+        self.from_host.get()
+    }
+
+    #[doc(hidden)]
+    pub fn add_time(&self, activity: Activity, time: Duration) {
+        self.nanoseconds[activity as usize].add(time.as_nanos() as u64);
     }
 
     /// Counts a burst whose frames all go where the program says.
@@ -143,10 +191,15 @@ pub struct Stats {
     pub sent: u64,
     /// Packets that were handed to the host.
     pub passed: u64,
+    /// Frames that broadcasts made, beyond the one that each began with.
+    pub copies: u64,
+    /// Frames that the host sent through a DPDK port. They are not in [`Self::sent`].
+    pub from_host: u64,
     /// For how long packets were processed.
     pub elapsed: Duration,
     actions: [u64; 5],
     drops: [u64; REASONS],
+    nanoseconds: [u64; Activity::ALL.len()],
 }
 
 impl Stats {
@@ -160,6 +213,9 @@ impl Stats {
             packets: actions.iter().sum(),
             sent: total(&|worker| &worker.sent),
             passed: total(&|worker| &worker.passed),
+            copies: total(&|worker| &worker.copies),
+            from_host: total(&|worker| &worker.from_host),
+            nanoseconds: std::array::from_fn(|index| total(&|worker| &worker.nanoseconds[index])),
             elapsed,
             actions,
             drops,
@@ -169,6 +225,11 @@ impl Stats {
     /// How many packets had this verdict.
     pub fn count(&self, action: Action) -> u64 {
         self.actions[action as usize]
+    }
+
+    /// How long the workers have spent on this, added up.
+    pub fn time(&self, activity: Activity) -> Duration {
+        Duration::from_nanos(self.nanoseconds[activity as usize])
     }
 
     /// How many frames were lost for this reason.

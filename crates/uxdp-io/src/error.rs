@@ -39,4 +39,10 @@ impl PortError {
             error => Self::System { action: action.into(), error },
         }
     }
+
+    /// An error that reads "cannot `action`: `why`".
+    #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+    pub(crate) fn because(action: impl Into<String>, why: impl Into<String>) -> Self {
+        Self::system(action, io::Error::other(why.into()))
+    }
 }

@@ -10,16 +10,19 @@ mod counters;
 mod dpdk;
 mod error;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-mod interface;
+#[cfg_attr(not(all(feature = "af-xdp", feature = "dpdk")), allow(dead_code, unused_imports))]
+mod kernel;
 mod memory;
+mod policy;
 mod port;
 
 #[cfg(feature = "af-xdp")]
 pub use af_xdp::AfXdp;
 pub use capture::{Capture, CaptureWriter};
-pub use counters::{Counters, DropReason, Stats};
+pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
 pub use dpdk::Dpdk;
 pub use error::PortError;
 pub use memory::{Frames, Replay};
+pub use policy::{OnExit, Polling, Steer, SteerError};
 pub use port::{Device, Needs, Port};

@@ -172,4 +172,8 @@ impl Port for Player {
         counters.add_delivered(tally);
         observe(&mut self.observer, self.buffer.burst(), &self.frames.times[self.next.0 - self.lent..])
     }
+
+    fn has_fragments(&self) -> bool {
+        self.buffer.takes_fragments()
+    }
 }

@@ -1,33 +1,84 @@
-use std::time::Duration;
+use std::os::fd::BorrowedFd;
 
-use uxdp_core::{Burst, Tally};
+use uxdp_core::{Burst, Packet, Tally};
 
-use crate::{Counters, PortError};
+use crate::{Counters, DropReason, Polling, PortError};
 
 /// One queue of frames, served by one worker: it lends a burst, then acts on the verdicts.
 ///
-/// A port of your own can keep its frames in a [`BurstBuffer`](uxdp_core::BurstBuffer).
+/// Only the first two methods are required. A port of your own can keep its frames in a
+/// [`BurstBuffer`](uxdp_core::BurstBuffer).
 pub trait Port: Send {
     /// The next frames, which may be none yet. `None` means that there will be no more.
     fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError>;
 
     /// Carries out the action of each frame that [`Self::receive`] last lent, and counts it as
     /// sent, passed or lost. `tally` says how many have each action.
+    ///
+    /// If the port has an [`origin`](Self::origin), the worker has already carried out the
+    /// redirects, and those frames are marked to be dropped or sent back.
     fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError>;
 
-    /// What programs see as `ingress_ifindex` and `rx_queue_index`.
-    fn origin(&self) -> (u32, u32) {
-        (1, 0)
+    /// The interface and queue: what programs see as `ingress_ifindex` and `rx_queue_index`, and
+    /// how redirects find the port. Without one they see 1 and 0, as on a capture.
+    fn origin(&self) -> Option<(u32, u32)> {
+        None
     }
 
-    /// Sleeps until frames may have come, or for `timeout` at most.
-    fn wait(&mut self, timeout: Duration) {
-        std::thread::sleep(timeout.min(Duration::from_micros(500)));
+    /// Whether it may lend multi-buffer frames.
+    fn has_fragments(&self) -> bool {
+        false
     }
 
-    /// Called now and then, and last of all: to flush, and to count what the device lost.
+    /// The NUMA node of its hardware.
+    fn numa_node(&self) -> Option<u32> {
+        None
+    }
+
+    /// Queues a copy of a frame that was redirected here, and counts it as sent or lost.
+    fn send(&mut self, _packet: &Packet<'_>, counters: &Counters) {
+        counters.add_drops(DropReason::NoTarget, 1);
+    }
+
+    /// Transmits what [`Self::send`] has queued.
+    fn flush(&mut self, _counters: &Counters) -> Result<(), PortError> {
+        Ok(())
+    }
+
+    /// Gives the host a frame of this interface that another worker passed, and counts it as passed or lost.
+    fn pass(&mut self, _packet: &Packet<'_>, counters: &Counters) {
+        counters.add_drops(DropReason::NoHost, 1);
+    }
+
+    /// What becomes readable when frames come. Without one, an idle worker takes short naps.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Called about ten times a second, and last of all: to count what the device lost.
     fn tend(&mut self, _counters: &Counters) -> Result<(), PortError> {
         Ok(())
+    }
+
+    /// Called when the workers are told to stop, to turn new frames away. Returns how many may
+    /// still be waiting, which the worker then serves.
+    fn close_intake(&mut self) -> usize {
+        0
+    }
+
+    /// Whether the frames that it lends are DPDK's, which [`Self::adopt`] can take.
+    #[doc(hidden)]
+    fn lends_mbufs(&self) -> bool {
+        false
+    }
+
+    /// Like [`Self::send`], but may take the buffer from its lender instead of copying it.
+    ///
+    /// # Safety
+    /// The lender must say that it [lends mbufs](Self::lends_mbufs), and nothing but its `complete` may use the packet again.
+    #[doc(hidden)]
+    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
+        self.send(packet, counters);
     }
 }
 
@@ -39,12 +90,14 @@ pub struct Needs {
     pub workers: usize,
     /// Whether the program takes multi-buffer frames.
     pub fragments: bool,
+    /// How the workers wait for frames.
+    pub polling: Polling,
 }
 
 impl Needs {
     #[doc(hidden)]
-    pub fn new(workers: usize, fragments: bool) -> Self {
-        Self { workers, fragments }
+    pub fn new(workers: usize, fragments: bool, polling: Polling) -> Self {
+        Self { workers, fragments, polling }
     }
 }
 
@@ -52,6 +105,16 @@ impl Needs {
 pub trait Device {
     /// Opens every port. They are shared out among the workers.
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError>;
+
+    /// How many workers it can keep busy, which decides their number unless CPUs are named.
+    fn queues(&self) -> usize {
+        1
+    }
+
+    /// The NUMA nodes of its hardware, as far as they are known before it is opened.
+    fn numa_nodes(&self) -> Vec<u32> {
+        Vec::new()
+    }
 }
 
 impl<P: Port + 'static> Device for P {

@@ -21,3 +21,10 @@ pub fn prefetch<T>(_address: *const T) {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast())
     };
 }
+
+/// The NUMA node that a CPU is on.
+pub fn numa_node(cpu: u32) -> u32 {
+    let entries =
+        std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).into_iter().flatten().flatten();
+    { entries }.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()).unwrap_or(0)
+}

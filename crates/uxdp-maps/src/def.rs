@@ -227,10 +227,13 @@ impl MapDef {
             DevMap | DevMapHash | CpuMap => {
                 require(key == 4 && matches!(value, 4 | 8), "needs 4-byte keys and values of 4 or 8 bytes")
             }
-            LpmTrie => require(
-                (5..=260).contains(&key) && value > 0 && has(flags::NO_PREALLOC),
-                "needs keys of 5 to 260 bytes, a value and BPF_F_NO_PREALLOC",
-            ),
+            LpmTrie => {
+                require((5..=260).contains(&key) && value > 0, "needs keys of 5 to 260 bytes and a value")
+                    .and(require(
+                        has(flags::NO_PREALLOC),
+                        "needs BPF_F_NO_PREALLOC in its map_flags, as in the kernel",
+                    ))
+            }
             Queue | Stack | BloomFilter => require(key == 0 && value > 0, "needs a value and no key"),
             RingBuf => require(
                 key == 0 && value == 0 && entries.is_power_of_two() && entries >= 4096,

@@ -127,6 +127,10 @@ pub struct Header {
     pub seeds: Seeds,
     /// The geometry.
     pub layout: Layout,
+    /// What a pinned map's owner keeps in it, beyond what the definition says.
+    pub(crate) purpose: u32,
+    /// The CRC-32 of the bytes from `def` to here.
+    pub(crate) checksum: u32,
     /// The greatest [`Fill`] that a table has reached.
     pub fill: AtomicU32,
     pub(crate) state: State,
@@ -150,6 +154,10 @@ pub(crate) struct State {
     /// The prefix that a trie's writer is changing, so that the next can finish the job.
     pub pending: [AtomicU8; 260],
     pub consumed: AtomicU64,
+    /// Changes that other processes have begun and not ended.
+    pub remote_writes: AtomicU32,
+    /// Zero unless the map is pinned. See `pinned.rs`.
+    pub seal: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Header>() as u64 <= DATA);

@@ -13,9 +13,11 @@ pub mod layout;
 mod lock;
 mod lru;
 mod map;
+mod pinned;
 mod pool;
 mod queue;
 mod raw;
+mod recovery;
 mod region;
 mod ring;
 mod slots;
@@ -26,15 +28,16 @@ mod value;
 #[cfg(test)]
 mod tests;
 
-pub use cpus::{possible_cpus, prefetch};
+pub use cpus::{numa_node, possible_cpus, prefetch};
 pub use def::{DefError, MapDef, MapKind, Storage, flags};
 pub use epoch::{Domain, Reader};
 pub use lock::spin_lock;
 pub use map::{CreateError, Map};
+pub use pinned::Pinned;
 pub use raw::RawMap;
 pub use ring::{Record, Ring};
 pub use rustix::io::Errno;
-pub use slots::Target;
+pub use slots::{Destination, Target};
 
 /// The outcome of a map operation, with the kernel's error number.
 pub type Result<T> = std::result::Result<T, Errno>;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::hash::Seeds;
-use crate::layout::{DATA, Header, Layout, MAGIC, SLOT_SIZE, VERSION};
+use crate::layout::{Header, Layout, MAGIC, SLOT_SIZE, VERSION};
 use crate::lock::Caller;
 use crate::raw::slot_target;
 use crate::region::Region;
@@ -26,9 +26,21 @@ pub enum CreateError {
     /// The kernel would refuse the definition.
     #[error(transparent)]
     Def(#[from] DefError),
-    /// The memory is not a map of this layout version.
-    #[error("not a uxdp map of layout version {VERSION}")]
+    /// The memory does not start as a map does.
+    #[error("it is not a uxdp map")]
     Foreign,
+    /// Another release made it.
+    #[error("it has format version {0}, and this uxdp knows versions up to {VERSION}")]
+    Version(u32),
+    /// Its per-CPU values are another machine's.
+    #[error("it was made on a machine with {0} possible CPUs, and this one has {count}", count = crate::possible_cpus())]
+    Cpus(u32),
+    /// Its bytes were changed by something other than uxdp.
+    #[error("it is damaged: {0}")]
+    Damaged(&'static str),
+    /// Its file is locked.
+    #[error("another process still has it open")]
+    Busy,
     /// The system refused.
     #[error("cannot reserve its memory: {0}")]
     Memory(#[from] io::Error),
@@ -47,7 +59,29 @@ struct Shared {
     consumer: Mutex<()>,
 }
 
-enum Workers {
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if matches!(self.domain, Workers::Local(_)) {
+            crate::pinned::seal(&self.region);
+        }
+    }
+}
+
+pub(crate) fn next_id() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+/// Marks a change by another process than the owner, so that its death in the middle is known.
+struct RemoteWrite<'a>(&'a AtomicU32);
+
+impl Drop for RemoteWrite<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(crate) enum Workers {
     Local(&'static Domain),
     Remote(Domain),
 }
@@ -55,7 +89,15 @@ enum Workers {
 impl Map {
     /// A new map. `template` is the shape of the inner maps, for a map of maps.
     pub fn create(def: MapDef, template: Option<MapDef>) -> std::result::Result<Self, CreateError> {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        Self::create_in(def, template, 0, |size| Region::create("uxdp-map", size))
+    }
+
+    pub(crate) fn create_in(
+        def: MapDef,
+        template: Option<MapDef>,
+        purpose: u32,
+        reserve: impl FnOnce(u64) -> io::Result<Region>,
+    ) -> std::result::Result<Self, CreateError> {
         def.validate()?;
         match template {
             Some(inner)
@@ -72,22 +114,24 @@ impl Map {
         if layout.size > MAX_SIZE {
             Err(DefError(format!("{} bytes are more than the 1 TiB that a map may take", layout.size)))?;
         }
-        let region = Region::create("uxdp-map", layout.size)?;
-        let seeds = Seeds::random()?;
+        let (region, seeds) = (reserve(layout.size)?, Seeds::random()?);
+        let header = region.base().cast::<Header>();
         // SAFETY: the region is new, zeroed and larger than a header, whose state starts as zeros.
         unsafe {
-            let state = std::mem::zeroed();
-            let id = NEXT_ID.fetch_add(1, Relaxed);
-            region.base().cast().write(Header {
+            let (id, fill, state) = (next_id(), 0.into(), std::mem::zeroed());
+            header.write(Header {
                 magic: MAGIC,
                 version: VERSION,
                 id,
                 def,
                 seeds,
                 layout,
-                fill: 0.into(),
+                purpose,
+                checksum: 0,
+                fill,
                 state,
             });
+            (*header.as_ptr()).checksum = crate::pinned::header_checksum(&region);
         }
         Ok(Self::with(region, Workers::Local(Domain::local()?), template))
     }
@@ -97,23 +141,11 @@ impl Map {
     /// # Safety
     /// Whoever else can write the memory must keep to this crate's protocols.
     pub unsafe fn open(map: OwnedFd, domain: OwnedFd) -> std::result::Result<Self, CreateError> {
-        let region = Region::open(map)?;
-        let header = region.base().cast::<Header>().as_ptr();
-        // SAFETY: the size is checked first, and the kind before it is read as an enum.
-        let sound = region.len() as u64 >= DATA
-            && unsafe {
-                (*header).magic == MAGIC
-                    && (*header).version == VERSION
-                    && MapKind::from_number((&raw const (*header).def.kind).cast::<u32>().read()).is_some()
-                    && (*header).def.validate().is_ok()
-                    && (*header).layout == Layout::of(&(*header).def)
-                    && (*header).layout.size == region.len() as u64
-            };
-        sound.then_some(()).ok_or(CreateError::Foreign)?;
+        let region = crate::pinned::join(map)?;
         Ok(Self::with(region, Workers::Remote(Domain::open(domain)?), None))
     }
 
-    fn with(region: Region, domain: Workers, template: Option<MapDef>) -> Self {
+    pub(crate) fn with(region: Region, domain: Workers, template: Option<MapDef>) -> Self {
         Self(Arc::new(Shared {
             region,
             domain,
@@ -147,6 +179,21 @@ impl Map {
     /// The map's memory, for [`Self::open`].
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.0.region.fd()
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.0.region
+    }
+
+    /// Whether this is the only handle.
+    pub fn is_sole(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    fn announce_write(&self) -> Option<RemoteWrite<'_>> {
+        let count = Some(&self.raw().state().remote_writes).filter(|_| !self.is_owner())?;
+        count.fetch_add(1, SeqCst);
+        Some(RemoteWrite(count))
     }
 
     pub(crate) fn domain(&self) -> &Domain {
@@ -265,8 +312,9 @@ impl Map {
         {
             return Err(Errno::INVAL);
         }
+        let _write = self.announce_write();
         match kind.storage() {
-            _ if kind.holds_destinations() => self.set_destination(key, value, update_flags),
+            _ if kind.holds_destinations() => self.set_destination(key, value, None, update_flags),
             _ if kind.has_slots() => Err(Errno::BADF),
             Storage::Queue | Storage::Bloom => self.raw().push_as(value, update_flags, Caller::ControlPlane),
             Storage::Ring => Err(ENOTSUPP),
@@ -288,6 +336,7 @@ impl Map {
     /// `BPF_MAP_DELETE_ELEM`.
     pub fn delete(&self, key: &[u8]) -> Result<()> {
         self.check_write(key)?;
+        let _write = self.announce_write();
         match self.def().kind {
             kind if kind.has_slots() => self.clear_slot(key),
             MapKind::BloomFilter => Err(Errno::OPNOTSUPP),
@@ -300,7 +349,7 @@ impl Map {
     pub fn take(&self, key: &[u8], value: &mut [u8], lookup_flags: u64) -> Result<()> {
         self.check_write(key)?;
         self.check_read(key, value.len(), lookup_flags)?;
-        let table = Table(self.raw());
+        let (table, _write) = (Table(self.raw()), self.announce_write());
         match self.def().kind.storage() {
             Storage::Queue => queue::take(self.raw(), value, true, Caller::ControlPlane),
             Storage::Table if !self.def().kind.has_slots() => loop {
@@ -388,7 +437,7 @@ impl Map {
     }
 
     /// The indices of an array that lie in touched memory on any CPU, in order.
-    fn touched_indices(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn touched_indices(&self) -> impl Iterator<Item = u32> {
         let layout = self.raw().layout();
         let mut spans: Vec<(u64, u64)> = (0..u64::from(layout.cpus))
             .map(|cpu| layout.planes + cpu * layout.plane_size)

@@ -61,6 +61,14 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
         });
     }
 
+    /// Makes exactly the indices that are not `in_use` free. Nobody else may be using the pool.
+    pub fn rebuild(&self, in_use: impl Fn(u32) -> bool) {
+        self.state.stacks.iter().chain([&self.state.turn]).for_each(|word| word.store(0, SeqCst));
+        (1..=self.state.high_water.load(Relaxed))
+            .filter(|index| !in_use(*index))
+            .for_each(|index| self.retire(index));
+    }
+
     fn stack(&self, turn: u64) -> &AtomicU64 {
         &self.state.stacks[(turn % 3) as usize]
     }

@@ -33,6 +33,11 @@ fn read(map: RawMap<'_>, position: u64, into: &mut [u8]) {
     unsafe { copy_words(element(map, position), into.as_mut_ptr(), into.len()) };
 }
 
+pub(crate) fn is_sound(map: RawMap<'_>) -> bool {
+    let (oldest, len) = ends(map);
+    oldest.max(len) <= map.def().max_entries.into()
+}
+
 pub(crate) fn len(map: RawMap<'_>) -> u32 {
     ends(map).1 as u32
 }

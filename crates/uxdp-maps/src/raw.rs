@@ -9,7 +9,7 @@ use crate::lock::Caller;
 use crate::table::Table;
 use crate::trie::Trie;
 use crate::value::Value;
-use crate::{Domain, Errno, MapDef, MapKind, Result, Ring, Storage, array, bloom, queue};
+use crate::{Destination, Domain, Errno, MapDef, MapKind, Result, Ring, Storage, array, bloom, queue};
 
 /// A borrowed map, with the operations of the `bpf_map_*` helpers.
 ///
@@ -93,6 +93,40 @@ impl<'a> RawMap<'a> {
             _ if kind.holds_destinations() => value.on(0),
             target => target as *mut u8,
         }
+    }
+
+    fn destination_in(self, slot: Value<'a>) -> Option<&'a Destination> {
+        let address = self.def().kind.holds_destinations().then(|| slot_target(slot).load(Acquire))?;
+        // SAFETY: the slots of these maps point to destinations, which outlast the burst.
+        unsafe { (address as *const Destination).as_ref() }
+    }
+
+    /// Where the entry at `key` sends frames.
+    ///
+    /// # Safety
+    /// This process must own the map, and use the result only within the [`Reader`](crate::Reader)'s burst.
+    #[inline]
+    pub unsafe fn destination(self, key: u32) -> Option<&'a Destination> {
+        self.destination_in(self.find(&key.to_ne_bytes())?)
+    }
+
+    /// Every destination.
+    ///
+    /// # Safety
+    /// As for [`Self::destination`].
+    pub unsafe fn destinations(self) -> impl Iterator<Item = &'a Destination> {
+        let (table, mut position) = (Table(self), 0);
+        let slots = std::iter::from_fn(move || {
+            let (at, slot) = match self.def().kind.storage() {
+                Storage::Table => {
+                    table.next_live(position, Some).map(|(at, index)| (at, table.value(index)))?
+                }
+                _ => (position, array::value(self, position as u32)?),
+            };
+            position = at + 1;
+            Some(slot)
+        });
+        slots.filter_map(move |slot| self.destination_in(slot))
     }
 
     /// `bpf_map_update_elem`.

@@ -16,8 +16,14 @@ use crate::{Errno, Map, MapKind, Result, Storage, array, flags};
 /// What a slot refers to, kept alive for as long as a program could reach it.
 pub type Target = Arc<dyn Any + Send + Sync>;
 
-/// The target word of a destination that has no program.
-const OCCUPIED: usize = 1;
+/// Where an entry sends frames. A slot points to it, so both fields change at once.
+pub struct Destination {
+    /// The interface's index, the CPU's queue size or the socket.
+    pub number: u32,
+    /// What runs on the frames there.
+    pub program: Option<Target>,
+}
+
 const MAX_CPU_QUEUE: u32 = 16384;
 
 impl Map {
@@ -99,9 +105,20 @@ impl Map {
     }
 
     /// Stores a device, CPU or socket. A device or queue size of zero empties an array's slot.
-    pub(crate) fn set_destination(&self, key: &[u8], value: &[u8], update_flags: u64) -> Result<()> {
+    /// `program` comes with the id that the value then holds.
+    pub fn set_destination(
+        &self,
+        key: &[u8],
+        value: &[u8],
+        program: Option<(u32, Target)>,
+        update_flags: u64,
+    ) -> Result<()> {
         let kind = self.def().kind;
-        let (number, program) =
+        self.check_write(key)?;
+        if !kind.holds_destinations() || value.len() != self.value_len() {
+            return Err(Errno::INVAL);
+        }
+        let (number, descriptor) =
             (array::index(value), value.get(4..).filter(|rest| !rest.is_empty()).map_or(0, array::index));
         let out_of_range = kind != MapKind::DevMapHash && array::index(key) >= self.def().max_entries;
         match kind {
@@ -111,14 +128,24 @@ impl Map {
             MapKind::CpuMap if number > MAX_CPU_QUEUE => Err(Errno::OVERFLOW),
             MapKind::CpuMap if array::index(key) >= crate::possible_cpus() => Err(Errno::NODEV),
             // The second field is a descriptor, which means nothing here.
-            _ if program as i32 > 0 => Err(Errno::BADF),
+            _ if descriptor as i32 > 0 && program.is_none() => Err(Errno::BADF),
             MapKind::DevMapHash if number == 0 => Err(Errno::INVAL),
             MapKind::DevMap | MapKind::CpuMap if number == 0 => self.clear_slot(key),
             _ => {
-                let mut stored = [0; 8];
-                stored[..4].copy_from_slice(&value[..4]);
-                // SAFETY: programs only test a destination's target for zero.
-                unsafe { self.set_slot(key, &stored[..value.len()], OCCUPIED, Arc::new(()), update_flags) }
+                let (id, program) = program.unzip();
+                let stored = [number, id.unwrap_or(0)].map(u32::to_ne_bytes);
+                let destination = Arc::new(Destination { number, program });
+                let address = Arc::as_ptr(&destination) as usize;
+                // SAFETY: programs only test this address for zero, and `RawMap::destination` expects this type.
+                unsafe {
+                    self.set_slot(
+                        key,
+                        &stored.as_flattened()[..value.len()],
+                        address,
+                        destination,
+                        update_flags,
+                    )
+                }
             }
         }
     }

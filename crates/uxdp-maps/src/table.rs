@@ -20,7 +20,7 @@ pub(crate) struct Table<'a>(pub RawMap<'a>);
 /// Where a key's search starts, and what it looks for.
 #[derive(Clone, Copy)]
 pub(crate) struct Probe {
-    home: u32,
+    pub home: u32,
     tag: u32,
 }
 
@@ -92,7 +92,7 @@ impl<'a> Table<'a> {
     }
 
     #[inline]
-    fn pool(self) -> Pool<'a, impl Fn(u32) -> &'a AtomicU32> {
+    pub fn pool(self) -> Pool<'a, impl Fn(u32) -> &'a AtomicU32> {
         Pool {
             state: &self.0.state().entries,
             capacity: self.0.layout().capacity,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::{Domain, Errno, Map, MapDef, MapKind, Ring, flags};
+use crate::{CreateError, Domain, Errno, Map, MapDef, MapKind, Pinned, Ring, flags};
 
 fn map(kind: MapKind, key: u32, value: u32, entries: u32) -> Map {
     let flags = if kind == MapKind::LpmTrie { flags::NO_PREALLOC } else { 0 };
@@ -288,4 +288,44 @@ fn a_killed_writer_leaves_whole_entries_and_blocks_nobody() {
         });
         assert!((0..48).all(|number| program_lookup(&map, &crash_key(number)) == Some(vec![0; 64])));
     }
+}
+
+fn reopen(file: &tempfile::NamedTempFile) -> Result<Map, CreateError> {
+    Pinned::inspect(file.reopen().unwrap())?.adopt()
+}
+
+/// After a crash no checksum covers a file, so whatever it holds must be refused or be safe to use.
+#[test]
+fn an_unsealed_file_with_random_damage_is_refused_or_usable() {
+    let (mut rng, mut refused) = (Rng::with_seed(1), 0);
+    for kind in [MapKind::LruHash, MapKind::LpmTrie] {
+        let [file, copy] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let def = MapDef::new(kind, 8, 8, 64).with_flags(if kind == MapKind::LpmTrie {
+            flags::NO_PREALLOC
+        } else {
+            0
+        });
+        let map = Map::create_pinned(file.reopen().unwrap(), def, 0).unwrap();
+        (0..48).for_each(|number| map.update(&crash_key(number), &[number; 8], 0).unwrap());
+        let whole = std::fs::read(&file).unwrap();
+        let used: Vec<_> = (0..whole.len()).filter(|at| whole[*at] != 0).collect();
+        for damages in (0..200).map(|round| round % 4) {
+            let mut bytes = whole.clone();
+            (0..damages).for_each(|_| bytes[rng.choice(&used).unwrap() + rng.usize(..8)] = rng.u8(..));
+            std::fs::write(&copy, &bytes).unwrap();
+            let Ok(opened) = reopen(&copy) else {
+                assert!(damages > 0 && std::fs::read(&copy).unwrap() == bytes);
+                refused += 1;
+                continue;
+            };
+            assert!(damages > 0 || contents(&opened) == contents(&map));
+            for number in 0..=255 {
+                program_lookup(&opened, &crash_key(number));
+                let _or_frozen_or_full =
+                    (opened.update(&crash_key(number), &[0; 8], 0), opened.delete(&crash_key(number / 2)));
+            }
+            assert_eq!(opened.count(), Some(contents(&opened).len() as u32));
+        }
+    }
+    assert!(refused > 50);
 }

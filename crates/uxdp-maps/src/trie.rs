@@ -210,6 +210,32 @@ impl<'a> Trie<'a> {
         Ok(())
     }
 
+    /// Whether a key of the table is a prefix with no bits beyond its length.
+    pub fn is_masked(self, key: &[u8]) -> bool {
+        let prefix = Prefix::of(key);
+        prefix.len <= self.max_len() && prefix.masked(prefix.len, &mut [0; MAX_KEY]) == key
+    }
+
+    /// Finishes what a dead writer began.
+    pub fn settle(self, domain: &Domain) -> Result<()> {
+        self.begin(&[0; MAX_KEY][..self.0.def().key_size as usize], Caller::Program { cpu: 0 }, domain)
+            .map(drop)
+    }
+
+    /// Builds the cells anew from the table's `keys`. Nobody else may be using the map.
+    pub fn rebuild<'k>(self, keys: impl Iterator<Item = &'k [u8]> + Clone, domain: &Domain) -> Result<()> {
+        let state = self.0.state();
+        self.root().iter().filter(|cell| cell.load(Relaxed) != 0).for_each(|cell| cell.store(0, Relaxed));
+        state.nodes.high_water.store(0, Relaxed);
+        self.nodes().rebuild(|_| true);
+        // "No match" has length zero.
+        self.cells(self.0.layout().entries + crate::layout::ENTRY_KEY, 1)[0].store(0, Relaxed);
+        for len in keys.clone().map(|key| Prefix::of(key).len) {
+            state.lengths[len as usize / 64].fetch_or(1 << (len % 64), Release);
+        }
+        { keys }.try_for_each(|key| self.repaint(key, domain))
+    }
+
     /// Makes the cells under `key`'s prefix agree with the table.
     fn repaint(self, key: &[u8], domain: &Domain) -> Result<()> {
         let prefix = Prefix::of(key);

@@ -105,6 +105,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Forgets who held the value's lock and timer.
+    pub fn clear_special_fields(self) {
+        self.cancel_timer();
+        self.field(self.map.def().lock_offset).inspect(|lock| lock.store(0, Release));
+    }
+
     fn field(self, offset: u32) -> Option<&'a AtomicU32> {
         // SAFETY: a valid definition has its special fields aligned, inside the value.
         (offset != MapDef::ABSENT)

@@ -1,5 +1,6 @@
-//! A veth pair between two new network namespaces.
+//! New network namespaces, and veth pairs between them.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
@@ -9,50 +10,90 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::{enter_new_network, shell};
 
-const QUIET: &str = "[ ! -d /proc/sys/net/ipv6 ] || echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6";
+/// Keeps links silent until they are given an address.
+const QUIET: &str = "ip link set dev lo up; cd /proc/sys/net/ipv6/conf/default 2>/dev/null || exit 0
+    echo 1 > addr_gen_mode; echo 0 > accept_dad";
 
-/// The calling thread's namespace has the end `near`. The other has `far`, with a packet socket on it.
+/// A network namespace.
+pub struct Namespace(File);
+
+impl Namespace {
+    fn current() -> Self {
+        Self(File::open("/proc/thread-self/ns/net").expect("a network namespace"))
+    }
+
+    fn enter(&self) {
+        move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))
+            .expect("a way into the namespace");
+    }
+
+    /// Moves the calling thread into a new one, which has only its loopback.
+    pub fn enter_new() -> Self {
+        enter_new_network();
+        shell(QUIET);
+        Self::current()
+    }
+
+    /// A new one, which the calling thread's reaches through a veth pair. Both ends get `options`, and are up.
+    pub fn behind(near: &str, far: &str, options: &str) -> Self {
+        let (here, there) = (Self::current(), Self::enter_new());
+        here.enter();
+        shell(&format!(
+            "ip link add name {near} {options} type veth peer name {far} {options} netns {}",
+            there.path()
+        ));
+        shell(&format!("ip link set dev {near} up"));
+        there.shell(&format!("ip link set dev {far} up"));
+        // A link carries nothing until the kernel has noticed its carrier, which asking for it hastens.
+        let wait = |name| {
+            format!(
+                "for try in $(seq 500); do ip link show dev {name} | grep -q 'state UP' && break; sleep 0.01; done"
+            )
+        };
+        there.shell(&wait(far));
+        shell(&wait(near));
+        there
+    }
+
+    /// What `ip` takes after `netns`.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    /// Runs `task` in it. Sockets and processes that it makes stay there.
+    pub fn run<T>(&self, task: impl FnOnce() -> T) -> T {
+        let here = Self::current();
+        self.enter();
+        let result = task();
+        here.enter();
+        result
+    }
+
+    /// Runs a [`shell`] script in it.
+    pub fn shell(&self, script: &str) -> String {
+        self.run(|| shell(script))
+    }
+}
+
+/// A veth pair from the calling thread's namespace to a new one, where the end `far` has a packet socket.
 pub struct Wire {
-    far_namespace: std::fs::File,
+    /// The other namespace.
+    pub far: Namespace,
     socket: OwnedFd,
 }
 
-fn own_namespace() -> std::fs::File {
-    std::fs::File::open("/proc/thread-self/ns/net").expect("a network namespace")
-}
-
-fn enter(namespace: &std::fs::File) {
-    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
-        .expect("a way into the namespace");
-}
-
 impl Wire {
-    /// Moves the calling thread into the near namespace. Each end has this many queues.
+    /// Moves the calling thread into a new namespace, with the end `near`. Each end has this many queues.
     pub fn new(queues: u32) -> Self {
-        enter_new_network();
-        shell(QUIET);
-        let near_namespace = own_namespace();
-        enter_new_network();
-        let near = format!("/proc/{}/fd/{}", std::process::id(), near_namespace.as_raw_fd());
-        let options = format!("mtu 2000 numrxqueues {queues} numtxqueues {queues}");
-        shell(&format!(
-            "{QUIET}; ip link add name far {options} type veth peer name near {options} netns {near}; ip link set dev far up"
-        ));
-        let wire = Self { far_namespace: own_namespace(), socket: packet_socket().expect("a packet socket") };
-        enter(&near_namespace);
-        shell("ip link set dev near up");
-        // A link carries nothing until the kernel has noticed its carrier, which asking for it hastens.
-        wire.on_far_side(|| shell("for try in $(seq 500); do ip link show dev far | grep -q 'state UP' && break; sleep 0.01; done"));
-        wire
+        Namespace::enter_new();
+        Self::add("near", queues, 2000)
     }
 
-    /// Runs `task` in the far namespace.
-    pub fn on_far_side<T>(&self, task: impl FnOnce() -> T) -> T {
-        let here = own_namespace();
-        enter(&self.far_namespace);
-        let result = task();
-        enter(&here);
-        result
+    /// A further pair, whose end here is `name`.
+    pub fn add(name: &str, queues: u32, mtu: u32) -> Self {
+        let far =
+            Namespace::behind(name, "far", &format!("mtu {mtu} numrxqueues {queues} numtxqueues {queues}"));
+        Self { socket: far.run(packet_socket).expect("a packet socket"), far }
     }
 
     /// Sends a frame from the far end.
@@ -62,7 +103,7 @@ impl Wire {
 
     /// The next frame of EtherType 0x88b5 that reaches the far end.
     pub fn receive(&self) -> Vec<u8> {
-        let mut buffer = [0; 4096];
+        let mut buffer = [0; 16384];
         let (len, _) =
             rustix::net::recv(&self.socket, &mut buffer, RecvFlags::empty()).expect("a frame within 20 s");
         buffer[..len].to_vec()

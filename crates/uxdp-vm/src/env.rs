@@ -22,16 +22,22 @@ pub const RANDOM_STEP: u64 = 0x2d35_8dcc_aa6c_78a5;
 /// What it mixes into the state for the second factor.
 pub const RANDOM_XOR: u64 = 0x8bb8_4b93_962e_acc9;
 
-/// What the programs of one object share, besides their maps.
+/// What the programs of one object, and of those that replace it, share besides their maps.
+#[derive(Default)]
 pub struct Services {
     pub(crate) timers: Timers,
     pub(crate) network: OnceLock<Network>,
 }
 
 impl Services {
-    /// For programs that use these maps.
-    pub fn new(maps: Vec<Map>) -> Self {
-        Self { timers: Timers::new(maps), network: OnceLock::new() }
+    /// Lets programs have timers in these maps, until the maps are [withdrawn](Self::withdraw).
+    pub fn admit(&self, maps: impl Iterator<Item = Map>) {
+        self.timers.admit(maps.collect());
+    }
+
+    /// Undoes [`Self::admit`]. After the last, timers let go of the programs and maps that they hold.
+    pub fn withdraw(&self, maps: impl Iterator<Item = Map>) {
+        self.timers.withdraw(&maps.collect::<Vec<_>>());
     }
 
     /// Starts what `program` will need: the mirror of the calling thread's network namespace.
@@ -42,11 +48,6 @@ impl Services {
             let _unless_raced = self.network.set(Network::follow()?);
         }
         Ok(())
-    }
-
-    /// Cancels every timer, which lets go of the programs and maps that they hold.
-    pub fn shut_down(&self) {
-        self.timers.clear();
     }
 }
 
@@ -93,13 +94,9 @@ impl Env {
         }
         let mut seed = [0; 8];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
-        let entries =
-            std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).into_iter().flatten().flatten();
-        let mut nodes =
-            entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
         Ok(Self {
             cpu,
-            numa_node: nodes.next().unwrap_or(0),
+            numa_node: uxdp_maps::numa_node(cpu),
             ingress_ifindex: 1,
             rx_queue: 0,
             egress_ifindex: 0,

@@ -1,7 +1,7 @@
 //! `struct bpf_timer`. A value's timer field holds a number in this table, which the maps clear
 //! when they delete or overwrite the value. Callbacks run between bursts, like a soft interrupt.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -34,6 +34,8 @@ impl Timer {
 
 #[derive(Default)]
 struct Table {
+    /// The maps that may have timers, once for each object that has them.
+    maps: Vec<Map>,
     timers: HashMap<u32, Timer>,
     queue: BTreeSet<(u64, u32)>,
     last_number: u32,
@@ -42,6 +44,15 @@ struct Table {
 }
 
 impl Table {
+    fn all_maps(&self) -> impl Iterator<Item = Map> {
+        self.maps.iter().cloned().chain(self.maps.iter().flat_map(Map::inner_maps))
+    }
+
+    fn retain(&mut self, keep: impl Fn(u32, &Timer) -> bool) {
+        self.timers.retain(|number, timer| keep(*number, timer));
+        self.queue.retain(|(_, number)| self.timers.contains_key(number));
+    }
+
     fn find(&mut self, field: &AtomicU32) -> Result<(u32, &mut Timer)> {
         let number = field.load(Acquire);
         Ok((
@@ -64,16 +75,17 @@ impl Table {
 }
 
 pub(crate) struct Timers {
-    maps: Vec<Map>,
     table: Mutex<Table>,
     next_due: AtomicU64,
 }
 
-impl Timers {
-    pub fn new(maps: Vec<Map>) -> Self {
-        Self { maps, table: Mutex::default(), next_due: AtomicU64::new(NEVER) }
+impl Default for Timers {
+    fn default() -> Self {
+        Self { table: Mutex::default(), next_due: AtomicU64::new(NEVER) }
     }
+}
 
+impl Timers {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -82,9 +94,19 @@ impl Timers {
         self.next_due.store(table.queue.first().map_or(NEVER, |(deadline, _)| *deadline), Relaxed);
     }
 
-    pub fn clear(&self) {
-        *self.table() = Table::default();
-        self.next_due.store(NEVER, Relaxed);
+    pub fn admit(&self, maps: Vec<Map>) {
+        self.table().maps.extend(maps);
+    }
+
+    pub fn withdraw(&self, maps: &[Map]) {
+        let mut table = self.table();
+        for map in maps {
+            let place = table.maps.iter().position(|known| known.id() == map.id());
+            place.map(|place| table.maps.swap_remove(place));
+        }
+        let known: HashSet<_> = table.all_maps().map(|map| map.id()).collect();
+        table.retain(|_, timer| known.contains(&timer.map.id()));
+        self.publish(&table);
     }
 
     #[inline]
@@ -95,21 +117,18 @@ impl Timers {
     pub fn init(&self, field: &AtomicU32, map: RawMap<'_>, clock: u64) -> Result<()> {
         let clocks = [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME];
         let clock = clocks.into_iter().find(|known| *known as u64 == clock).ok_or(Errno::INVAL)?;
-        let mut all = self.maps.iter().cloned().chain(self.maps.iter().flat_map(Map::inner_maps));
-        let map = all.find(|known| known.raw() == map).ok_or(Errno::PERM)?;
+        let mut table = self.table();
+        let map = table.all_maps().find(|known| known.raw() == map).ok_or(Errno::PERM)?;
         let field_address = field.as_ptr() as usize;
         if field_address.wrapping_sub(map.raw().address()) as u64 >= map.raw().layout().size {
             return Err(Errno::INVAL);
         }
-        let mut table = self.table();
         if table.find(field).is_ok() {
             return Err(Errno::BUSY);
         }
         if table.timers.len() >= table.sweep_at {
-            let Table { timers, queue, sweep_at, .. } = &mut *table;
-            timers.retain(|number, timer| timer.is_owned(*number));
-            queue.retain(|(_, number)| timers.contains_key(number));
-            *sweep_at = 2 * timers.len() + 64;
+            table.retain(|number, timer| timer.is_owned(number));
+            table.sweep_at = 2 * table.timers.len() + 64;
         }
         let number = (table.last_number..=u32::MAX)
             .skip(1)

@@ -69,8 +69,7 @@ pub fn in_uxdp(program: &Verified, native: Option<&Options>, frames: &[Vec<u8>],
     if uses_inner_map(program) {
         maps[generate::OUTER].set_inner(&[0; 4], &maps[generate::HASH], 0).unwrap();
     }
-    let (mut env, mut buffer) =
-        (Env::new(cpu, Arc::new(Services::new(Vec::new()))).unwrap(), BurstBuffer::new());
+    let (mut env, mut buffer) = (Env::new(cpu, Arc::<Services>::default()).unwrap(), BurstBuffer::new());
     frames.iter().for_each(|frame| buffer.push(frame).unwrap());
     // SAFETY: the program is verified, the frames are the buffer's, and the symbols have these types.
     Domain::local().unwrap().reader().unwrap().protect(|| unsafe {

@@ -1,16 +1,13 @@
 //! AF_XDP and DPDK, on a veth pair between two namespaces that each test makes.
 
-use std::io::{BufRead, BufReader, Read};
-use std::process::Child;
+use std::io::Read;
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use uxdp_testkit::wire::Wire;
 use uxdp_testkit::{enter_new_network, needs_root, packets, shell};
 
-use crate::{Outcome, Workspace};
-
-const MODES: [&str; 2] = ["--iface near", "--dpdk --iface near"];
+use crate::Workspace;
+use crate::running::{MODES, Running};
 
 pub const SENDS_EVENTS: &str = "
     struct size { __u32 bytes; } *type_of_event;
@@ -21,44 +18,6 @@ pub const SENDS_EVENTS: &str = "
         return XDP_TX;
     }";
 
-/// A child that does not outlive a failed test.
-struct Running(Option<Child>);
-
-impl Running {
-    /// Starts the command, and waits for a line of its log.
-    fn until(workspace: &Workspace, args: &str, ready: &[&str]) -> Self {
-        let mut running = Self(Some(workspace.command(args).spawn().unwrap()));
-        let (mut log, mut lines) = (
-            String::new(),
-            BufReader::with_capacity(1, running.0.as_mut().unwrap().stderr.as_mut().unwrap()),
-        );
-        while !ready.iter().any(|text| log.contains(text)) {
-            assert!(lines.read_line(&mut log).unwrap() > 0, "it ended: {log}");
-        }
-        running
-    }
-
-    fn data_plane(workspace: &Workspace, object: &str, mode: &str) -> Self {
-        Self::until(
-            workspace,
-            &format!("run {object} {mode} --json --duration 60s"),
-            &["AF_XDP in", "DPDK port 0"],
-        )
-    }
-
-    fn interrupt(mut self) -> Value {
-        let child = self.0.take().unwrap();
-        kill_process(Pid::from_child(&child), Signal::INT).unwrap();
-        Outcome::of(child).json()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
-    }
-}
-
 #[test]
 fn ping_is_answered() {
     needs_root!();
@@ -66,9 +25,8 @@ fn ping_is_answered() {
     for mode in MODES {
         let wire = Wire::new(2);
         let uxdp = Running::data_plane(&workspace, "ping.o --set address=192.0.2.1", mode);
-        let report = wire.on_far_side(|| {
-            shell("ip address add 192.0.2.2/24 dev far; ping -c 5 -i 0.02 -s 1400 -w 20 192.0.2.1")
-        });
+        let report =
+            wire.far.shell("ip address add 192.0.2.2/24 dev far; ping -c 5 -i 0.02 -s 1400 -w 20 192.0.2.1");
         assert!(report.contains(" 5 received") && !report.contains("DUP"), "{report}");
         // Five pings and an ARP request.
         assert!(uxdp.interrupt()["sent"].as_u64() >= Some(6));
@@ -96,7 +54,7 @@ fn echo(
     uxdp.interrupt()
 }
 
-fn numbered(count: usize) -> Vec<Vec<u8>> {
+pub fn numbered(count: usize) -> Vec<Vec<u8>> {
     let mut rng = fastrand::Rng::with_seed(1);
     (0..count)
         .map(|index| {
@@ -148,8 +106,8 @@ fn heads_and_tails_move_and_other_verdicts_are_counted() {
             _ => None,
         });
         assert_eq!(
-            (&stats["actions"]["drop"], &stats["sent"], &stats["drops"]),
-            (&json!(51), &json!(102), &json!({"pass_unsupported": 51, "redirect_unsupported": 51}))
+            (&stats["actions"]["drop"], &stats["sent"], &stats["passed"], &stats["drops"]),
+            (&json!(51), &json!(102), &json!(51), &json!({"no_target": 51}))
         );
     }
 }
@@ -179,7 +137,7 @@ fn a_second_process_reads_events() {
     wire.receive();
     uxdp.interrupt();
     let mut lines = String::new();
-    reader.0.as_mut().unwrap().stdout.as_mut().unwrap().read_to_string(&mut lines).unwrap();
+    reader.child().stdout.as_mut().unwrap().read_to_string(&mut lines).unwrap();
     assert_eq!(
         serde_json::from_str::<Value>(&lines).unwrap()["event"],
         json!({"bytes": 100, "_rest": "0200"})

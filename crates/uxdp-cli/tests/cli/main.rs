@@ -2,13 +2,28 @@
 
 mod captures;
 mod errors;
+mod host;
+mod instances;
 mod live;
+mod redirects;
+mod restarts;
+mod running;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
+
+/// `UXDP_BINARY` names another build to test.
+fn binary() -> String {
+    std::env::var("UXDP_BINARY").unwrap_or(env!("CARGO_BIN_EXE_uxdp").into())
+}
+
+/// How much of something to do: a little, or with `UXDP_FULL` set, a lot.
+fn scaled(quick: usize, full: usize) -> usize {
+    if std::env::var_os("UXDP_FULL").is_some() { full } else { quick }
+}
 
 /// A folder in which to run the command.
 struct Workspace(tempfile::TempDir);
@@ -31,6 +46,12 @@ impl Outcome {
     fn json(&self) -> Value {
         assert_eq!(self.status, 0, "{}", self.stderr);
         serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not one JSON object: {}", self.stdout))
+    }
+
+    #[track_caller]
+    fn text(self) -> String {
+        assert_eq!(self.status, 0, "{}", self.stderr);
+        self.stdout
     }
 
     #[track_caller]
@@ -71,7 +92,7 @@ impl Workspace {
     }
 
     fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_uxdp"));
+        let mut command = Command::new(binary());
         command
             .args(args.split_whitespace())
             .current_dir(&self.0)

@@ -87,14 +87,8 @@ impl KernelMap {
 
     /// The inner map with this id, whose shape is `template`'s.
     pub fn by_id(id: u32, template: MapDef) -> io::Result<Self> {
-        // SAFETY: the attribute is an id.
-        let fd = unsafe { sys::bpf_open(sys::MAP_GET_FD_BY_ID, &mut [id, 0, 0]) }?;
-        let mut info = [0u32; 5];
-        let mut attr =
-            [(size_of_val(&info) as u64) << 32 | fd.as_raw_fd() as u64, address(&raw mut info[..])];
-        // SAFETY: the attribute is a descriptor, and the size and address of a buffer.
-        unsafe { sys::bpf(sys::OBJ_GET_INFO_BY_FD, &mut attr) }?;
-        let [kind, _, key_size, value_size, max_entries] = info;
+        let (fd, info) = sys::open_by_id::<20>(sys::MAP_GET_FD_BY_ID, id)?;
+        let [kind, _, key_size, value_size, max_entries]: [u32; 5] = bytemuck::cast(info);
         let matches =
             (kind, key_size, value_size) == (template.kind as u32, template.key_size, template.value_size);
         matches

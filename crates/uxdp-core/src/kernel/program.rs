@@ -15,6 +15,7 @@ use crate::{
     Verified,
 };
 
+const PROG_TYPE_CLASSIFIER: u32 = 3;
 const PROG_TYPE_XDP: u32 = 6;
 const ATTACH_XDP: u32 = 37;
 const LOG_STEPS: u32 = 1;
@@ -100,17 +101,17 @@ impl KernelProgram {
         let license = CString::new(program.license.as_str()).unwrap_or_default();
 
         let mut attr = sys::ProgLoad {
-            kind: PROG_TYPE_XDP,
+            kind: if program.flavour.hook == Hook::Classifier { PROG_TYPE_CLASSIFIER } else { PROG_TYPE_XDP },
             insn_count: insns.len() as u32,
             insns: address(&*insns),
             license: license.as_ptr() as u64,
             flags: if program.flavour.fragments { HAS_FRAGS } else { 0 },
             name: sys::object_name(&program.name),
-
             attach_type: match program.flavour.hook {
                 Hook::Interface => ATTACH_XDP,
                 Hook::DevMap => 33,
                 Hook::CpuMap => 35,
+                Hook::Classifier => 0,
             },
             fd_array: address(&*fds),
             ..Default::default()
@@ -140,6 +141,14 @@ impl KernelProgram {
         let mut log = vec![0u8; LOG_SIZE];
         (attr.log_level, attr.log, attr.log_size) = (LOG_STEPS, address(&raw mut *log), LOG_SIZE as u32);
         load(&mut attr).map(|fd| Self { fd, stack_depth: None }).map_err(|_| rejection(program, &log, error))
+    }
+
+    /// The loaded program with this id, and its name.
+    pub fn by_id(id: u32) -> io::Result<(Self, String)> {
+        const NAME: usize = 64;
+        let (fd, info) = sys::open_by_id::<{ NAME + 16 }>(sys::PROG_GET_FD_BY_ID, id)?;
+        let name = String::from_utf8_lossy(&info[NAME..]).trim_end_matches('\0').into();
+        Ok((Self { fd, stack_depth: None }, name))
     }
 
     /// Runs the program once on `frame`. Returns its return value, with the frame afterwards in `out`.

@@ -1,7 +1,7 @@
 //! The `bpf(2)` commands in use, with their parts of `union bpf_attr`.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 pub const MAP_CREATE: u32 = 0;
 pub const MAP_LOOKUP_ELEM: u32 = 1;
@@ -10,6 +10,7 @@ pub const MAP_DELETE_ELEM: u32 = 3;
 pub const MAP_GET_NEXT_KEY: u32 = 4;
 pub const PROG_LOAD: u32 = 5;
 pub const PROG_TEST_RUN: u32 = 10;
+pub const PROG_GET_FD_BY_ID: u32 = 13;
 pub const MAP_GET_FD_BY_ID: u32 = 14;
 pub const OBJ_GET_INFO_BY_FD: u32 = 15;
 pub const BTF_LOAD: u32 = 18;
@@ -111,6 +112,16 @@ pub unsafe fn bpf<T>(command: u32, attr: &mut T) -> io::Result<i32> {
 pub unsafe fn bpf_open<T>(command: u32, attr: &mut T) -> io::Result<OwnedFd> {
     // SAFETY: the caller's promise.
     unsafe { bpf(command, attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// A map or program, and the first bytes of what the kernel says about it.
+pub fn open_by_id<const INFO: usize>(command: u32, id: u32) -> io::Result<(OwnedFd, [u8; INFO])> {
+    assert!(matches!(command, PROG_GET_FD_BY_ID | MAP_GET_FD_BY_ID));
+    // SAFETY: the attribute is an id.
+    let (fd, mut info) = (unsafe { bpf_open(command, &mut [id, 0, 0]) }?, [0; INFO]);
+    let mut attr = [(INFO as u64) << 32 | fd.as_raw_fd() as u64, address(&raw mut info[..])];
+    // SAFETY: the attribute is a descriptor, and the size and address of a buffer that asks for no more.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| (fd, info))
 }
 
 /// The address of a slice, or null for an empty one.

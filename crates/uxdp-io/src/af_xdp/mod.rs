@@ -1,18 +1,14 @@
 //! AF_XDP: a socket on each queue of an interface, and a kernel program that steers frames to them.
 
+mod queue;
 mod ring;
 mod socket;
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use uxdp_core::asm::{Assembler, memory};
-use uxdp_core::kernel::{KernelMap, KernelProgram};
-use uxdp_core::{Action, LoadError, MapSpec, Plain, Relocated};
-use uxdp_maps::{MapDef, MapKind};
-
-use crate::interface::Interface;
-use crate::{Device, Needs, Port, PortError};
+use crate::kernel::{Interface, Policy, Takeover};
+use crate::{Device, Needs, OnExit, Port, PortError, Steer};
+use queue::Queue;
 use socket::Socket;
 
 /// Every queue of a network interface, through AF_XDP. It uses zero-copy where the driver has it,
@@ -20,68 +16,57 @@ use socket::Socket;
 #[derive(Clone, Debug)]
 pub struct AfXdp {
     interface: String,
+    policy: Policy,
 }
 
 impl AfXdp {
     /// The interface with this name, in the network namespace of the thread that starts the workers.
     pub fn new(interface: impl Into<String>) -> Self {
-        Self { interface: interface.into() }
+        Self { interface: interface.into(), policy: Policy::default() }
+    }
+
+    /// Takes only this traffic. The rest never leaves the kernel.
+    pub fn steer(mut self, steer: Steer) -> Self {
+        self.policy.steer = Some(steer);
+        self
+    }
+
+    /// Says what becomes of the traffic if the process dies.
+    pub fn on_exit(mut self, on_exit: OnExit) -> Self {
+        self.policy.on_exit = on_exit;
+        self
     }
 }
 
 impl Device for AfXdp {
-    fn open(self: Box<Self>, _: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
-        let interface = Interface::find(&self.interface)?;
-        let (name, queues) = (Plain(&interface.name), interface.queues);
-        let mut sockets =
-            (0..queues).map(|queue| Socket::bind(&interface, queue)).collect::<Result<Vec<_>, _>>()?;
-        let (link, generic) = steer(&interface, &sockets)?;
+    fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
+        let mut takeover = Takeover::begin(Interface::find(&self.interface)?, &self.policy)?;
+        let (queues, node) = (takeover.interface.queues, takeover.interface.numa_node());
+        let bind = |queue| Socket::bind(&takeover.interface, queue, node, needs.polling);
+        let sockets = (0..queues).map(bind).collect::<Result<Vec<_>, _>>()?;
+        let hook = if takeover.steer(&sockets)? { ", behind generic XDP" } else { "" };
         let mode = if sockets.iter().all(Socket::is_zero_copy) {
             "zero-copy mode"
         } else {
             "copy mode (the driver has no zero-copy)"
         };
-        let hook = if generic { ", behind generic XDP" } else { "" };
-        log::info!("{name}: AF_XDP in {mode} on {queues} queue{}{hook}", if queues == 1 { "" } else { "s" });
-        let link = Arc::new(link);
-        sockets.iter_mut().for_each(|socket| socket.link = Some(link.clone()));
-        Ok(sockets.into_iter().map(|socket| Box::new(socket) as Box<dyn Port>).collect())
+        takeover.warn_of_jumbo_frames(needs.fragments);
+        log::info!(
+            "{}: AF_XDP in {mode} on {queues} queue{}{hook}",
+            takeover.interface,
+            if queues == 1 { "" } else { "s" }
+        );
+        let takeover = Arc::new(takeover);
+        let port =
+            |(queue, socket)| Box::new(Queue::new(takeover.clone(), socket, queue, needs.fragments)) as _;
+        Ok((0..).zip(sockets).map(port).collect())
     }
-}
 
-/// Attaches a program that sends each queue's frames to its socket. Returns the link, which
-/// detaches it when closed, and whether the driver has no XDP of its own.
-fn steer(interface: &Interface, sockets: &[Socket]) -> Result<(OwnedFd, bool), PortError> {
-    const REDIRECT_MAP: i32 = 51;
-    const QUEUE_INDEX: i16 = 16;
-    let action = format!("attach to {}", Plain(&interface.name));
-    let refused = |error| match error {
-        LoadError::Privileges => PortError::Privileges(action.clone()),
-        other => PortError::system(&action, std::io::Error::other(other)),
-    };
-    let spec = MapSpec::new("uxdp_sockets", MapDef::new(MapKind::XskMap, 4, 4, interface.queues));
-    let map = KernelMap::create(&spec, None).map_err(refused)?;
-    for (queue, socket) in (0u32..).zip(sockets) {
-        map.store_fd(&queue.to_ne_bytes(), socket).map_err(|error| PortError::system(&action, error))?;
+    fn queues(&self) -> usize {
+        Interface::find(&self.interface).map_or(1, |interface| interface.queues as usize)
     }
-    let mut code = Assembler::default();
-    code.load(2, memory(1, QUEUE_INDEX, 4)).map(1, 0).set(3, Action::Pass as i32).helper(REDIRECT_MAP).exit();
-    let program = Relocated {
-        name: "uxdp_steer".into(),
-        insns: code.finish(),
-        maps: vec![spec],
-        ..Relocated::default()
-    };
-    let program = KernelProgram::load(&program, &[map], None).map_err(refused)?;
-    let attach = |generic| program.attach(interface.index, generic).map(|link| (link, generic));
-    attach(false).or_else(|_| attach(true)).map_err(|error| match error.raw_os_error() {
-        Some(libc::EBUSY | libc::EEXIST) => {
-            let remedy = format!(
-                "it has an XDP program already; stop its owner, or run `ip link set dev {} xdp off`",
-                Plain(&interface.name)
-            );
-            PortError::system(&action, std::io::Error::other(remedy))
-        }
-        _ => PortError::system(&action, error),
-    })
+
+    fn numa_nodes(&self) -> Vec<u32> {
+        Interface::find(&self.interface).iter().filter_map(Interface::numa_node).collect()
+    }
 }

@@ -41,10 +41,14 @@ impl<T: Copy> Ring<T> {
         producer.load(Acquire).wrapping_sub(consumer.load(Acquire))
     }
 
+    /// How many more items fit.
+    pub fn room(&self) -> usize {
+        (self.size - self.len()) as usize
+    }
+
     /// Adds as many of `items` as fit, and returns how many that was.
     pub fn push(&mut self, items: &[T]) -> usize {
-        let (start, count) =
-            (self.positions().0.load(Relaxed), items.len().min((self.size - self.len()) as usize));
+        let (start, count) = (self.positions().0.load(Relaxed), items.len().min(self.room()));
         for (offset, item) in (0..).zip(&items[..count]) {
             // SAFETY: the consumer has left this slot, and does not see it until the store below.
             unsafe { self.slot(start.wrapping_add(offset)).write(*item) };

@@ -1,35 +1,31 @@
-//! One AF_XDP socket, with buffers of its own.
-//!
-//! Each buffer is in exactly one place: the fill ring, the receive ring, the lent burst, the
-//! transmit ring or the completion ring. The fill ring can hold them all.
+//! One AF_XDP socket: its buffers and its four rings.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::xdp::*;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
-use uxdp_core::{Action, BURST, Burst, Frame, MAX_LINEAR, MIN_FRAME, Plain, Tally};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::ring::Ring;
-use crate::interface::Interface;
-use crate::{Counters, DropReason, Port, PortError};
+use crate::kernel::Interface;
+use crate::{Polling, PortError};
 
 /// A buffer. The kernel puts a frame 256 bytes into it.
-const CHUNK: u64 = 4096;
-/// The buffers of an interface, shared out among its queues down to [`MIN_BUFFERS`] each.
+pub const CHUNK: u64 = 4096;
+/// The receive buffers of an interface, shared out among its queues down to [`MIN_BUFFERS`] each.
 const BUFFERS: u32 = 16384;
 const MIN_BUFFERS: u32 = 4096;
+/// Further buffers, for copies of the frames that are redirected to a queue.
+pub const SEND_BUFFERS: u32 = 1024;
 /// A queue that was just closed stays busy for a moment.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A ring, with its mapping.
-struct Mapped<T> {
-    ring: Ring<T>,
+pub struct Mapped<T> {
+    pub ring: Ring<T>,
     memory: MmapRaw,
     flags: u64,
 }
@@ -46,7 +42,7 @@ impl<T: Copy> Mapped<T> {
         Ok(Self { ring, memory, flags: offsets.flags.ok_or(std::io::ErrorKind::Unsupported)? })
     }
 
-    fn needs_wakeup(&self) -> bool {
+    pub fn needs_wakeup(&self) -> bool {
         // SAFETY: the kernel gave the offset of this word.
         unsafe { AtomicU32::from_ptr(self.memory.as_mut_ptr().add(self.flags as usize).cast()) }.load(Relaxed)
             & 1
@@ -55,23 +51,18 @@ impl<T: Copy> Mapped<T> {
 }
 
 pub struct Socket {
-    /// Keeps the steering program attached. First, so that it detaches before the socket closes.
-    pub link: Option<Arc<OwnedFd>>,
     fd: OwnedFd,
-    fill: Mapped<u64>,
-    receive: Mapped<XdpDesc>,
-    transmit: Mapped<XdpDesc>,
-    completion: Mapped<u64>,
-    buffers: MmapRaw,
-    frames: Box<[Frame; BURST]>,
-    lent: usize,
-    /// Scratch lists of what to send and what to put back.
-    outgoing: Vec<XdpDesc>,
-    free: Vec<u64>,
-    origin: (u32, u32),
-    name: String,
-    /// The kernel's counts of drops, as far as they are accounted for.
-    losses: [u64; 4],
+    pub fill: Mapped<u64>,
+    pub receive: Mapped<XdpDesc>,
+    pub transmit: Mapped<XdpDesc>,
+    pub completion: Mapped<u64>,
+    pub buffers: MmapRaw,
+    /// How many of the buffers are for receiving. The fill ring can hold them all.
+    pub receive_buffers: u32,
+    /// Whether a frame may have several descriptors.
+    pub has_fragments: bool,
+    /// Whether the driver leaves it to this socket's calls to poll the device.
+    pub drives_device: bool,
 }
 
 impl AsFd for Socket {
@@ -80,39 +71,60 @@ impl AsFd for Socket {
     }
 }
 
+/// Has the memory come from this node, while the node has any.
+fn prefer_node(memory: &MmapRaw, node: u32) {
+    const PREFERRED: libc::c_long = 1;
+    let mask: [u64; 16] = std::array::from_fn(|word| u64::from(word == node as usize / 64) << (node % 64));
+    // SAFETY: the range is mapped, the mask has the bits that are stated, and no contents change.
+    unsafe {
+        libc::syscall(libc::SYS_mbind, memory.as_ptr(), memory.len(), PREFERRED, &mask, 1024usize, 0usize)
+    };
+}
+
 impl Socket {
-    pub fn bind(interface: &Interface, queue: u32) -> Result<Self, PortError> {
+    pub fn bind(
+        interface: &Interface,
+        queue: u32,
+        node: Option<u32>,
+        polling: Polling,
+    ) -> Result<Self, PortError> {
         let deadline = Instant::now() + BIND_PATIENCE;
-        let action = || format!("open an AF_XDP socket on queue {queue} of {}", Plain(&interface.name));
-        let socket = Self::new(interface, queue).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOBUFS) => PortError::system(
-                action(),
-                std::io::Error::other("its buffers exceed the locked-memory limit; raise `ulimit -l`"),
-            ),
+        let action = || format!("open an AF_XDP socket on queue {queue} of {interface}");
+        let mut socket = Self::new(interface, node).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOBUFS) => {
+                PortError::because(action(), "its buffers exceed the locked-memory limit; raise `ulimit -l`")
+            }
             _ => PortError::system(action(), error),
         })?;
-        // With no mode given, the kernel tries zero-copy and falls back to copying.
-        let address = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP, interface.index, queue);
         loop {
-            match rustix::net::bind(&socket.fd, &address) {
-                Ok(()) => return Ok(socket),
+            // With no mode given, the kernel tries zero-copy and falls back to copying.
+            let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+            flags.set(SocketAddrXdpFlags::XDP_USE_SG, socket.has_fragments);
+            match rustix::net::bind(&socket.fd, &SocketAddrXdp::new(flags, interface.index, queue)) {
+                Ok(()) => break,
+                Err(Errno::INVAL) if socket.has_fragments => {
+                    log::warn!(
+                        "{interface}: jumbo frames will be lost, because AF_XDP has them only since Linux 6.6"
+                    );
+                    socket.has_fragments = false;
+                }
                 Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
                 Err(Errno::BUSY) => {
-                    return Err(PortError::system(
-                        action(),
-                        std::io::Error::other("another socket has the queue; stop its owner"),
-                    ));
+                    return Err(PortError::because(action(), "another socket has the queue; stop its owner"));
                 }
                 Err(errno) => return Err(PortError::system(action(), errno)),
             }
         }
+        socket.drives_device = polling == Polling::Busy && socket.prefer_busy_polling();
+        Ok(socket)
     }
 
-    fn new(interface: &Interface, queue: u32) -> std::io::Result<Self> {
+    fn new(interface: &Interface, node: Option<u32>) -> std::io::Result<Self> {
         let fd = rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
         let count = (BUFFERS / interface.queues.next_power_of_two()).max(MIN_BUFFERS);
-        let buffers = MmapRaw::from(MmapMut::map_anon(count as usize * CHUNK as usize)?);
+        let buffers = MmapRaw::from(MmapMut::map_anon((count + SEND_BUFFERS) as usize * CHUNK as usize)?);
         let _if_available = buffers.advise(memmap2::Advice::HugePage);
+        node.inspect(|node| prefer_node(&buffers, *node));
         let (addr, len) = (buffers.as_ptr() as u64, buffers.len() as u64);
         sockopt::set_xdp_umem_reg(
             &fd,
@@ -133,138 +145,42 @@ impl Socket {
         let mut fill = Mapped::new(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, count)?;
         fill.ring.push(&(0..count.into()).map(|index: u64| index * CHUNK).collect::<Vec<_>>());
         Ok(Self {
-            link: None,
             fill,
             receive: Mapped::new(&fd, XDP_PGOFF_RX_RING, offsets.rx, count)?,
             transmit: Mapped::new(&fd, XDP_PGOFF_TX_RING, offsets.tx, count / 2)?,
             completion: Mapped::new(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, count)?,
             fd,
             buffers,
-            frames: Box::new([Frame::EMPTY; BURST]),
-            lent: 0,
-            outgoing: Vec::with_capacity(BURST),
-            free: Vec::with_capacity(count as usize),
-            origin: (interface.index, queue),
-            name: Plain(&interface.name).to_string(),
-            losses: [0; 4],
+            receive_buffers: count,
+            has_fragments: interface.is_jumbo(),
+            drives_device: false,
+        })
+    }
+
+    fn prefer_busy_polling(&self) -> bool {
+        const SO_PREFER_BUSY_POLL: i32 = 69;
+        const SO_BUSY_POLL_BUDGET: i32 = 70;
+        let options = [
+            (SO_PREFER_BUSY_POLL, 1),
+            (libc::SO_BUSY_POLL, 20),
+            (SO_BUSY_POLL_BUDGET, uxdp_core::BURST as i32),
+        ];
+        options.iter().all(|(option, value)| {
+            // SAFETY: each of these options is an integer.
+            unsafe {
+                libc::setsockopt(
+                    self.fd.as_raw_fd(),
+                    libc::SOL_SOCKET,
+                    *option,
+                    std::ptr::from_ref(value).cast(),
+                    4,
+                ) == 0
+            }
         })
     }
 
     pub fn is_zero_copy(&self) -> bool {
         sockopt::xdp_options(&self.fd)
             .is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
-    }
-
-    fn gone(&self) -> PortError {
-        PortError::system(
-            format!("go on with {}", self.name),
-            std::io::Error::other("the interface was removed"),
-        )
-    }
-
-    /// Has the kernel send what is in the transmit ring. In copy mode a call sends only a few.
-    fn kick(&mut self, counters: &Counters) -> Result<(), PortError> {
-        while self.transmit.ring.len() > 0 && self.transmit.needs_wakeup() {
-            let waiting = self.transmit.ring.len();
-            match rustix::net::send(&self.fd, &[], SendFlags::DONTWAIT) {
-                Err(Errno::BUSY) if self.transmit.ring.len() < waiting => counters.add_refused(1),
-                Err(Errno::NXIO) => return Err(self.gone()),
-                _ if self.transmit.ring.len() == waiting => break,
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives the kernel back every buffer that is done with.
-    fn refill(&mut self) {
-        self.completion.ring.pop(usize::MAX, |address| self.free.push(address & !(CHUNK - 1)));
-        if !self.free.is_empty() {
-            self.fill.ring.push(&self.free);
-            self.free.clear();
-        }
-    }
-}
-
-impl Port for Socket {
-    fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError> {
-        self.lent = 0;
-        self.receive.ring.pop(BURST, |XdpDesc { addr, len, .. }| {
-            let (start, len) = (addr & !(CHUNK - 1), len as usize);
-            if len < MIN_FRAME {
-                counters.add_drops(DropReason::TooShort, 1);
-                return self.free.push(start);
-            }
-            let frame = &mut self.frames[self.lent];
-            frame.describe(
-                self.buffers.as_mut_ptr().wrapping_add(addr as usize),
-                len,
-                MAX_LINEAR.min((start + CHUNK - addr) as usize).max(len),
-            );
-            frame.prefetch();
-            frame.token = start;
-            self.lent += 1;
-        });
-        if self.lent == 0 {
-            self.kick(counters)?;
-            self.refill();
-            if self.fill.needs_wakeup() {
-                let _only_a_nudge = rustix::net::recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
-            }
-        }
-        // SAFETY: the kernel has handed over these buffers, with the headroom that it always leaves.
-        Ok(Some(unsafe { Burst::from_frames(&mut self.frames[..self.lent]) }))
-    }
-
-    fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError> {
-        self.outgoing.clear();
-        for frame in &self.frames[..std::mem::take(&mut self.lent)] {
-            let addr = frame.data as u64 - self.buffers.as_ptr() as u64;
-            match Action::from_code(frame.code) {
-                Action::Tx => self.outgoing.push(XdpDesc {
-                    addr,
-                    len: frame.linear_len() as u32,
-                    options: XdpDescOptions::empty(),
-                }),
-                _ => self.free.push(frame.token),
-            }
-        }
-        let sent = self.transmit.ring.push(&self.outgoing);
-        self.free.extend(self.outgoing[sent..].iter().map(|refused| refused.addr & !(CHUNK - 1)));
-        counters.add_sent(sent as u64);
-        counters.add_drops(DropReason::TxRingFull, (self.outgoing.len() - sent) as u64);
-        counters.add_unsupported(tally);
-        self.kick(counters)?;
-        self.refill();
-        Ok(())
-    }
-
-    fn origin(&self) -> (u32, u32) {
-        self.origin
-    }
-
-    fn wait(&mut self, timeout: Duration) {
-        let _or_timed_out =
-            poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], timeout.try_into().ok().as_ref());
-    }
-
-    fn tend(&mut self, counters: &Counters) -> Result<(), PortError> {
-        use DropReason::*;
-        if let Ok(stats) = sockopt::xdp_statistics(&self.fd) {
-            // The kernel counts a frame that finds no buffer as dropped too.
-            let starved = stats.rx_fill_ring_empty_descs.unwrap_or(0).min(stats.rx_dropped);
-            let totals = [
-                stats.rx_ring_full.unwrap_or(0),
-                starved,
-                stats.rx_dropped - starved,
-                stats.tx_invalid_descs,
-            ];
-            for ((reason, total), known) in
-                [RxRingFull, NoBuffer, Device, TxFailed].into_iter().zip(totals).zip(&mut self.losses)
-            {
-                counters.add_drops(reason, total.wrapping_sub(std::mem::replace(known, total)));
-            }
-        }
-        if sockopt::socket_error(&self.fd) == Ok(Err(Errno::NETDOWN)) { Err(self.gone()) } else { Ok(()) }
     }
 }

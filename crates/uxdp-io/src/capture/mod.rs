@@ -107,6 +107,10 @@ impl Port for Stream {
         counters.add_delivered(tally);
         observe(&mut self.capture.observer, self.buffer.burst(), &self.times)
     }
+
+    fn has_fragments(&self) -> bool {
+        self.buffer.takes_fragments()
+    }
 }
 
 /// Writes Ethernet frames as a pcap file.

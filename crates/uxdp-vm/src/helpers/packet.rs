@@ -6,8 +6,8 @@ use uxdp_maps::{Errno, MapKind, Result};
 use super::call::{Call, Outcome};
 
 const MAX_METADATA: usize = 255;
-const BROADCAST: u64 = 1 << 3;
-const EXCLUDE_INGRESS: u64 = 1 << 4;
+const BROADCAST: u64 = Redirect::BROADCAST as u64;
+const EXCLUDE_INGRESS: u64 = Redirect::EXCLUDE_INGRESS as u64;
 
 fn fragments(frame: &mut Frame) -> &mut [Fragment] {
     // SAFETY: a frame's list is its own.

@@ -5,7 +5,6 @@
 //! dump rather than applied.
 
 mod lookup;
-mod netlink;
 mod view;
 
 pub(crate) use view::View;
@@ -14,7 +13,29 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use netlink::{Change, Socket};
+use uxdp_core::netlink::Socket;
+
+const RTNLGRP_NEXTHOP: u32 = 32;
+const GROUPS: [u32; 11] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV4_NETCONF,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV6_RULE,
+    libc::RTNLGRP_IPV6_NETCONF,
+    RTNLGRP_NEXTHOP,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Change {
+    Nothing,
+    Neighbours,
+    Anything,
+}
 
 struct Published {
     view: Mutex<Arc<View>>,
@@ -29,7 +50,7 @@ pub(crate) type Cached = Option<(u64, Arc<View>)>;
 impl Network {
     /// Mirrors the calling thread's namespace until dropped.
     pub fn follow() -> io::Result<Self> {
-        let (events, requests) = (Socket::subscribed()?, Socket::new()?);
+        let (events, requests) = (Socket::subscribed(&GROUPS)?, Socket::new()?);
         let published = Arc::new(Published {
             view: Mutex::new(Arc::new(View::read(&requests)?)),
             generation: AtomicU64::new(0),
@@ -56,7 +77,10 @@ fn keep_up(events: &Socket, requests: &Socket, published: &Weak<Published>) {
     // Old views are freed here, not by the worker that happens to let go of them last.
     let (mut retired, mut pending) = (Vec::<Arc<View>>::new(), Change::Nothing);
     loop {
-        pending = pending.max(events.wait());
+        events.wait(|kind, _| {
+            let is_neighbour = matches!(kind, libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH);
+            pending = pending.max(if is_neighbour { Change::Neighbours } else { Change::Anything });
+        });
         let Some(published) = published.upgrade() else { return };
         let current = || published.view.lock().unwrap_or_else(PoisonError::into_inner);
         retired.retain(|view| Arc::strong_count(view) > 1);

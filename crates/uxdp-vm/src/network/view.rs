@@ -8,7 +8,7 @@ use std::sync::Arc;
 use libc::*;
 use uxdp_maps::{Map, MapDef, MapKind, flags};
 
-use super::netlink::{Attributes, Socket, number, records};
+use uxdp_core::netlink::{Attributes, Socket, number, records};
 
 pub const MAIN_TABLE: u32 = 254;
 const LOCAL_TABLE: u32 = 255;

@@ -1,0 +1,92 @@
+//! `uxdp list`, `stats`, `stop` and `replace`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use uxdp::Plain;
+use uxdp::control::Client;
+
+use crate::args::{List, Replace, Target};
+use crate::report::{self, items, text};
+
+impl Target {
+    pub fn connect(&self) -> uxdp::Result<Client> {
+        Client::connect(self.name.as_deref())
+    }
+}
+
+pub fn list(args: &List) -> Result<ExitCode> {
+    let status = |client: &Client| client.status().inspect_err(|error| log::warn!("{error}")).ok();
+    let instances: Vec<Value> = Client::all()?.iter().filter_map(status).collect();
+    let row = |status: &Value| {
+        let cpus: Vec<_> = items(&status["workers"]).map(|worker| text(&worker["cpu"])).collect();
+        let [name, program, ports, packets] =
+            ["name", "program", "ports", "packets"].map(|key| text(&status[key]));
+        let uptime = humantime::format_duration(std::time::Duration::from_secs(
+            status["seconds"].as_f64().unwrap_or(0.0) as u64,
+        ));
+        [
+            name,
+            report::count(&status["pid"]).to_string(),
+            program,
+            ports,
+            cpus.join(","),
+            uptime.to_string(),
+            packets,
+        ]
+    };
+    match args.json {
+        true => writeln!(io::stdout(), "{}", json!({ "instances": instances }))?,
+        false if instances.is_empty() => log::info!("no instance is running"),
+        false => report::table(
+            ["NAME", "PID", "PROGRAM", "PORTS", "CPUS", "UP", "PACKETS"],
+            instances.iter().map(row),
+            &mut io::stdout(),
+        )?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn stats(args: &Target) -> Result<ExitCode> {
+    let (status, out) = (args.connect()?.status()?, &mut io::stdout().lock());
+    if args.json {
+        writeln!(out, "{status}")?;
+    } else {
+        let [name, program, object, ports] =
+            ["name", "program", "object", "ports"].map(|key| text(&status[key]));
+        writeln!(out, "instance  {name}: `{program}` from {object}, on {ports}")?;
+        report::summary(&status, false, out)?;
+        writeln!(out)?;
+        report::workers(&status, out)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn stop(args: &Target) -> Result<ExitCode> {
+    let client = args.connect()?;
+    let name = client.name().to_owned();
+    client.stop()?;
+    if args.json {
+        writeln!(io::stdout(), "{}", json!({ "name": name }))?
+    } else {
+        log::info!("stopped {}", Plain(name))
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn replace(args: &Replace, whole_log: bool) -> Result<ExitCode> {
+    let (client, source) = (Client::connect(args.name.as_deref())?, &args.source);
+    let replace = || {
+        let (object, state) = (source.open()?, source.state()?);
+        let files: Vec<_> = [object.file_bytes()].into_iter().chain(state.files()).collect();
+        anyhow::Ok(client.replace(&source.object, source.settings(&args.reset), &files, whole_log)?)
+    };
+    let status = replace().with_context(|| format!("the program of {} was not replaced", client.name()))?;
+    match source.json {
+        true => writeln!(io::stdout(), "{status}")?,
+        false => log::info!("{} now runs `{}`", text(&status["name"]), text(&status["program"])),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,214 @@
+//! A command's side of the socket.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde_json::Value;
+use uxdp_core::{Plain, name_list};
+
+use super::wire::{self, Message};
+use super::{MapCommand, Request, Settings};
+use crate::{Error, Loaded, Object, Result};
+
+/// How long an instance may take over a question that needs no work.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long it may take to compile, to load a state, or to stop.
+const LONG_PATIENCE: Duration = Duration::from_secs(600);
+
+/// Connects without waiting, for a stopped process's backlog may be full.
+pub(super) fn dial(path: &Path) -> io::Result<UnixStream> {
+    let socket = rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).map(|()| stream)
+}
+
+/// A connection to a running instance.
+pub struct Client {
+    name: String,
+    stream: UnixStream,
+}
+
+/// The other users' folders, for root.
+fn foreign_folders() -> impl Iterator<Item = PathBuf> {
+    let looks = rustix::process::geteuid().is_root() && std::env::var_os(super::FOLDER_VARIABLE).is_none();
+    let entries = looks.then(|| std::fs::read_dir("/tmp")).into_iter().flatten().flatten().flatten();
+    let is_folder = |entry: &std::fs::DirEntry| {
+        let user =
+            entry.file_name().to_str().and_then(|name| name.strip_prefix("uxdp-")?.parse::<u32>().ok());
+        user.is_some() && entry.file_type().is_ok_and(|kind| kind.is_dir())
+    };
+    entries.filter(is_folder).map(|entry| entry.path())
+}
+
+impl Client {
+    /// Every instance. The sockets that this user's dead ones left are removed.
+    pub fn all() -> Result<Vec<Self>> {
+        let failed = Error::system("list the instances");
+        let own = super::folder().map_err(&failed)?;
+        let _no_new_sockets = std::fs::File::open(&own)
+            .and_then(|folder| folder.lock_shared().map(|()| folder))
+            .map_err(&failed)?;
+        let entries = [own.clone()]
+            .into_iter()
+            .chain(foreign_folders())
+            .flat_map(std::fs::read_dir)
+            .flatten()
+            .flatten();
+        let reach = |entry: std::fs::DirEntry| match dial(&entry.path()) {
+            Err(error)
+                if error.kind() == io::ErrorKind::ConnectionRefused && entry.path().starts_with(&own) =>
+            {
+                std::fs::remove_file(entry.path()).ok().and(None)
+            }
+            stream => Some(Self { name: entry.file_name().into_string().ok()?, stream: stream.ok()? }),
+        };
+        let mut found: Vec<_> = entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()))
+            .filter_map(reach)
+            .collect();
+        found.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(found)
+    }
+
+    /// The instance `name`, or the only one. If several users have that name, this user's comes first.
+    pub fn connect(name: Option<&str>) -> Result<Self> {
+        let running = Self::all()?;
+        let (names, count) = (name_list(running.iter().map(Self::name)), running.len());
+        match (running.into_iter().find(|client| name.is_none_or(|name| name == client.name)), name) {
+            (Some(_), None) if count > 1 => {
+                Err(Error::Invalid(format!("several instances are running; choose one with --name: {names}")))
+            }
+            (Some(client), _) => Ok(client),
+            (None, Some(name)) => Err(Error::NotFound(format!(
+                "no instance `{}` is running; those that are: {names}",
+                Plain(name)
+            ))),
+            (None, None) => {
+                Err(Error::NotFound("no instance is running for this user; `uxdp run` starts one".into()))
+            }
+        }
+    }
+
+    #[allow(missing_docs)]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn failed(&self) -> impl Fn(io::Error) -> Error {
+        use io::ErrorKind::*;
+        |error| {
+            let error = match error.kind() {
+                WouldBlock | TimedOut => io::Error::other("it does not answer; is its process stopped?"),
+                UnexpectedEof | ConnectionReset | BrokenPipe => io::Error::other("it has ended"),
+                _ => error,
+            };
+            Error::system(format_args!("reach instance `{}`", Plain(&self.name)))(error)
+        }
+    }
+
+    fn ask(&self, request: &Request, parts: &[&[u8]], patience: Duration) -> Result<Message<Value>> {
+        let exchange = || {
+            self.stream.set_read_timeout(Some(patience))?;
+            self.stream.set_write_timeout(Some(PATIENCE))?;
+            wire::send(&self.stream, request, parts, &[])?;
+            wire::receive::<Value>(&self.stream)
+        };
+        let answer = exchange().map_err(self.failed())?;
+        answer.head["error"]
+            .as_str()
+            .map(|error| Error::Invalid(format!("{:#}", Plain(error))))
+            .map_or(Ok(answer), Err)
+    }
+
+    /// Its name, process, program, counts and maps.
+    pub fn status(&self) -> Result<Value> {
+        Ok(self.ask(&Request::Status, &[], PATIENCE)?.head)
+    }
+
+    /// Stops it, and waits for its process to end.
+    pub fn stop(self) -> Result<()> {
+        self.ask(&Request::Stop, &[], PATIENCE)?;
+        let hung_up = self
+            .stream
+            .set_read_timeout(Some(LONG_PATIENCE))
+            .and_then(|()| (&self.stream).read_to_end(&mut Vec::new()));
+        hung_up.map(drop).map_err(self.failed())
+    }
+
+    /// Has it run another object, and returns its new status. `files` are the object, then any states.
+    pub fn replace(
+        &self,
+        path: &Path,
+        settings: Settings,
+        files: &[&[u8]],
+        whole_log: bool,
+    ) -> Result<Value> {
+        let request = Request::Replace { path: path.display().to_string(), settings, whole_log };
+        Ok(self.ask(&request, files, LONG_PATIENCE)?.head)
+    }
+
+    /// The lines of [`EventLines`](super::EventLines), until the instance ends.
+    pub fn events(self, map: &str, type_name: Option<&str>) -> Result<impl BufRead + use<>> {
+        self.ask(&Request::Events { map: map.into(), type_name: type_name.map(Into::into) }, &[], PATIENCE)?;
+        self.stream.set_read_timeout(None).map_err(self.failed())?;
+        Ok(BufReader::new(self.stream))
+    }
+
+    /// Runs a command in this process, on the instance's own memory. The instance runs it instead
+    /// if a map holds its addresses, or if it is another user's, whose memory this one cannot trust.
+    pub fn run(&self, command: MapCommand, state: &[u8], out: &mut dyn Write) -> Result<()> {
+        let peer = rustix::net::sockopt::socket_peercred(&self.stream)
+            .map_err(|errno| self.failed()(errno.into()))?;
+        if peer.uid == rustix::process::geteuid()
+            && let Some(loaded) = self.share(&command, state)?
+        {
+            return command.run(&loaded, state, out);
+        }
+        let answer = self.ask(&Request::Map(command), &[state], LONG_PATIENCE)?;
+        answer
+            .parts
+            .iter()
+            .try_for_each(|part| out.write_all(part))
+            .map_err(Error::system("write the output"))
+    }
+
+    /// The maps that a command needs, unless one of them has slots.
+    fn share(&self, command: &MapCommand, state: &[u8]) -> Result<Option<Loaded>> {
+        let object = Object::from_bytes(&self.ask(&Request::Object, &[], PATIENCE)?.parts.concat())?;
+        let names = command.maps(state);
+        let is_needed =
+            |spec: &uxdp_core::MapSpec| names.as_ref().is_none_or(|names| names.contains(&spec.name));
+        if object.file.maps.iter().any(|spec| is_needed(spec) && spec.def().kind.has_slots()) {
+            return Ok(None);
+        }
+        let open = |spec: &uxdp_core::MapSpec| {
+            let answer = match is_needed(spec)
+                .then(|| self.ask(&Request::Share { map: spec.name.clone() }, &[], PATIENCE))
+            {
+                None => return Ok(Err("it was not asked for".to_owned())),
+                Some(Err(Error::Invalid(why))) => return Ok(Err(why)),
+                Some(answer) => answer?,
+            };
+            let [map, domain] = answer
+                .descriptors
+                .try_into()
+                .map_err(|_| Error::invalid("this process is out of descriptors"))?;
+            // SAFETY: the memory is that of a uxdp of this same user.
+            Ok(Ok(unsafe { uxdp_maps::Map::open(map, domain) }
+                .map_err(|why| Error::invalid(format!("map `{}`: {why}", spec.name)))?))
+        };
+        let maps = object.file.maps.iter().map(open).collect::<Result<_>>()?;
+        Ok(Some(Loaded::assemble(object, maps, Arc::default(), None, Vec::new())))
+    }
+}

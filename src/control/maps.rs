@@ -1,0 +1,175 @@
+//! The commands of `uxdp map`, in bpftool's words or typed by BTF.
+
+use std::collections::HashMap;
+use std::io::Write;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use uxdp_core::btf::TypeId;
+use uxdp_maps::Storage;
+
+use crate::maps::{Map, UpdateFlags};
+use crate::state::{encode_words, hex};
+use crate::{Error, Loaded, Result};
+
+/// `words` are those after the map's name.
+#[derive(Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum MapCommand {
+    Dump { map: Option<String>, json: bool },
+    Lookup { map: String, words: Vec<String>, json: bool },
+    Update { map: String, words: Vec<String> },
+    Delete { map: String, words: Vec<String> },
+    Load,
+}
+
+/// The words that follow each keyword.
+struct Clauses<'a>(HashMap<&'a str, &'a [String]>);
+
+impl<'a> Clauses<'a> {
+    fn parse(words: &'a [String], keywords: &[&str], example: &str) -> Result<Self> {
+        let mut clauses = HashMap::new();
+        for clause in words.chunk_by(|_, next| !keywords.contains(&next.as_str())) {
+            if !keywords.contains(&clause[0].as_str())
+                || clauses.insert(clause[0].as_str(), &clause[1..]).is_some()
+            {
+                return Err(Error::invalid(format!(
+                    "`{}` is out of place; write, for example, `{example}`",
+                    clause[0]
+                )));
+            }
+        }
+        Ok(Self(clauses))
+    }
+
+    fn bytes(&self, map: &Map, keyword: &str, ty: TypeId, size: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; size];
+        match self.0.get(keyword) {
+            None if keyword == "key" && (size == 0 || map.spec().data.is_some()) => Ok(()),
+            None | Some([]) => Err(format!("missing; give it after `{keyword}`")),
+            Some(words) => encode_words(words, map.loaded.btf_type(ty), &mut bytes)
+                .map_err(|why| format!("wrong: {why}")),
+        }
+        .map_err(|why| Error::invalid(format!("map `{}`: the {keyword} is {why}", map.name())))?;
+        Ok(bytes)
+    }
+
+    fn key(&self, map: &Map) -> Result<Vec<u8>> {
+        self.bytes(map, "key", map.shape().key_type, map.key_size())
+    }
+}
+
+fn absent(map: &Map) -> Error {
+    map.failed()(uxdp_maps::Errno::NOENT)
+}
+
+fn update(map: &Map, words: &[String]) -> Result<()> {
+    let (flags, words) = match words.split_last().map(|(last, rest)| (last.as_str(), rest)) {
+        Some(("any", rest)) => (UpdateFlags::ANY, rest),
+        Some(("exist", rest)) => (UpdateFlags::EXIST, rest),
+        Some(("noexist", rest)) => (UpdateFlags::NO_EXIST, rest),
+        _ => (UpdateFlags::ANY, words),
+    };
+    if !map.kind().has_slots() {
+        let clauses = Clauses::parse(words, &["key", "value"], "key hex 01 00 00 00 value 7")?;
+        let (key, mut value) =
+            (clauses.key(map)?, clauses.bytes(map, "value", map.shape().value_type, map.value_size())?);
+        if map.kind().is_per_cpu() {
+            value.resize(value.len().next_multiple_of(8), 0);
+            value = value.repeat(map.raw.value_len() / value.len());
+        }
+        let has_lock = map.raw.def().lock_offset != uxdp_maps::MapDef::ABSENT;
+        return map.update(&key, &value, if has_lock { flags.locked() } else { flags });
+    }
+    let clauses = Clauses::parse(
+        words,
+        &["key", "value", "device", "program", "map"],
+        "key 0 device eth1 program egress",
+    )?;
+    let key = clauses.key(map)?;
+    match (flags, map.raw.target(&key)) {
+        (UpdateFlags::EXIST, None) => return Err(absent(map)),
+        (UpdateFlags::NO_EXIST, Some(_)) => return Err(map.failed()(uxdp_maps::Errno::EXIST)),
+        _ => {}
+    }
+    let mut entry = json!({ "key": hex(&key) });
+    for (keyword, words) in
+        clauses.0.iter().filter(|(keyword, words)| **keyword != "key" && !words.is_empty())
+    {
+        entry[keyword] = match (*keyword, words.join(" ")) {
+            ("value", number) if let Ok(number) = number.parse::<u32>() => number.into(),
+            ("value", _) => {
+                hex(&clauses.bytes(map, "value", map.shape().value_type, map.value_size())?).into()
+            }
+            ("map", name) => json!({ "name": name }),
+            (_, name) => name.into(),
+        };
+    }
+    map.loaded.load_state(json!({ map.name(): [entry] }).to_string())
+}
+
+/// An entry for people: a line, then those of any inner map.
+fn show(map: &Map, key: &[u8], value: &[u8], indent: usize, out: &mut dyn Write) -> std::io::Result<()> {
+    let Value::Object(fields) = map.entry_json(key, value, true) else { return Ok(()) };
+    let plain = |json: &Value| json.as_str().map_or_else(|| json.to_string(), str::to_owned);
+    let parts: Vec<_> = fields.iter().map(|(name, json)| format!("{name}: {}", plain(json))).collect();
+    writeln!(out, "{:indent$}{}", "", crate::Plain(parts.join("  ")))?;
+    map.inner(key).filter(|inner| inner.is_inner).map_or(Ok(()), |inner| show_all(&inner, indent + 2, out))
+}
+
+fn show_all(map: &Map, indent: usize, out: &mut dyn Write) -> std::io::Result<()> {
+    map.sorted_entries().iter().try_for_each(|(key, value)| show(map, key, value, indent, out))
+}
+
+impl MapCommand {
+    /// The names of the maps that it needs, unless that is all of them.
+    pub(super) fn maps(&self, state: &[u8]) -> Option<Vec<String>> {
+        match self {
+            Self::Dump { map, .. } => Some(vec![map.clone()?]),
+            Self::Lookup { map, .. } | Self::Update { map, .. } | Self::Delete { map, .. } => {
+                Some(vec![map.clone()])
+            }
+            Self::Load => crate::state::names(state),
+        }
+    }
+
+    pub(super) fn run(&self, loaded: &Loaded, state: &[u8], out: &mut dyn Write) -> Result<()> {
+        let key = |map: &Map, words| Clauses::parse(words, &["key"], "key hex 01 00 00 00")?.key(map);
+        match self {
+            Self::Dump { map: None, json: true } => return loaded.dump_state(out),
+            Self::Dump { map: None, json: false } => loaded.stateful_maps().try_for_each(|map| {
+                writeln!(out, "{}:", crate::Plain(map.name())).and_then(|()| show_all(&map, 2, out))
+            }),
+            Self::Dump { map: Some(name), json } => match loaded.map(name)? {
+                map if map.kind().storage() == Storage::Ring => {
+                    return Err(Error::invalid(format!(
+                        "map `{name}` has events, not entries; read them with `uxdp map events {name}`"
+                    )));
+                }
+                map if *json => crate::state::dump([map].into_iter(), out),
+                map => show_all(&map, 0, out),
+            },
+            Self::Lookup { map, words, json } => {
+                let map = loaded.map(map)?;
+                let key = key(&map, words)?;
+                let value = map.get(&key)?.ok_or_else(|| absent(&map))?;
+                let mut entry = map.entry_json(&key, &value, false);
+                entry["formatted"] = map.entry_json(&key, &value, true);
+                if *json { writeln!(out, "{entry}") } else { show(&map, &key, &value, 0, out) }
+            }
+            Self::Update { map, words } => return update(&loaded.map(map)?, words),
+            Self::Delete { map, words } => {
+                let map = loaded.map(map)?;
+                if map.kind().storage() == Storage::Array && !map.kind().has_slots() {
+                    return Err(Error::invalid(format!(
+                        "map `{}` is an array, whose elements cannot be deleted; update one to zeros",
+                        map.name()
+                    )));
+                }
+                return map.remove(&key(&map, words)?)?.then_some(()).ok_or_else(|| absent(&map));
+            }
+            Self::Load => return loaded.load_state(state),
+        }
+        .map_err(Error::system("write the output"))
+    }
+}

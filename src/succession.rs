@@ -1,0 +1,148 @@
+//! What an instance takes over: from the one that it replaces, or from pinned files.
+
+use uxdp_core::Shape;
+use uxdp_maps::{MapDef, Pinned};
+
+use crate::loaded::initialise;
+use crate::maps::Slot;
+use crate::pins::{self, Pins, Staged};
+use crate::{Error, Loaded, Object, Result};
+
+/// Where a map's contents come from.
+pub(crate) enum Source {
+    Nothing,
+    /// The predecessor's map, which both then use.
+    Shared(uxdp_maps::Map),
+    /// The predecessor's entries, for a map that cannot be shared because it names programs or maps.
+    Slots(Vec<Slot>),
+    File(Pinned),
+}
+
+/// A definition in words, for errors.
+pub(crate) fn describe(def: &MapDef) -> String {
+    let MapDef { kind, key_size, value_size, max_entries, flags, .. } = def;
+    let special = if def.has_special_fields() { ", a lock or timer" } else { "" };
+    format!(
+        "{kind} with {key_size}-byte keys, {value_size}-byte values, {max_entries} entries{special} and flags {flags:#x}"
+    )
+}
+
+impl Source {
+    pub fn find(
+        object: &Object,
+        index: usize,
+        predecessor: Option<&Loaded>,
+        pins: Option<&Pins>,
+    ) -> Result<Self> {
+        let spec = &object.file.maps[index];
+        if spec.frozen || object.reset.contains(&spec.name) {
+            return Ok(Self::Nothing);
+        }
+        let Some(old) = predecessor.and_then(|old| old.map(&spec.name).ok()) else {
+            let file = pins
+                .filter(|_| pins::keeps(spec))
+                .map(|pins| pins.inspect_named(object, index))
+                .transpose()?;
+            return Ok(file.flatten().map_or(Self::Nothing, Self::File));
+        };
+        let defs = |shape: Shape, inner: Option<Shape>| {
+            [Some(shape), inner].map(|shape| shape.map(|shape| shape.def))
+        };
+        let (before, after) = (defs(old.spec().shape, old.spec().inner), defs(spec.shape, spec.inner));
+        if spec.data.is_some() {
+            let is_same =
+                before == after && old.loaded.0.object.variables(old.spec) == object.variables(index);
+            return Ok(if is_same { Self::Shared(old.raw) } else { Self::Nothing });
+        }
+        if before != after {
+            let [before, after] = [before, after]
+                .map(|defs| defs.iter().flatten().map(describe).collect::<Vec<_>>().join(", of "));
+            return Err(Error::invalid(format!(
+                "map `{0}` does not match: it is a {before}, and would be a {after}; to start it empty, use `--reset {0}`",
+                spec.name
+            )));
+        }
+        Ok(if old.kind().has_slots() { Self::Slots(old.slots()) } else { Self::Shared(old.raw) })
+    }
+
+    /// The map, or why it cannot be used, and the slots to fill once there are programs.
+    pub fn open(
+        self,
+        object: &Object,
+        index: usize,
+        pins: Option<&Pins>,
+        staged: &mut Vec<Staged>,
+    ) -> Result<(Result<uxdp_maps::Map, String>, Vec<Slot>)> {
+        let spec = &object.file.maps[index];
+        let (pins, slots) = match (self, pins.filter(|_| pins::keeps(spec))) {
+            (Self::Shared(map), _) => return Ok((Ok(map), Vec::new())),
+            (Self::File(file), Some(pins)) => {
+                return pins.adopt_named(file, spec).map(|(map, slots)| (Ok(map), slots));
+            }
+            (Self::Slots(slots), pins) => (pins, slots),
+            (_, pins) => (pins, Vec::new()),
+        };
+        let map = match pins {
+            Some(pins) => initialise(pins.create_named(object, index, staged)?, spec),
+            None => object.create_map(spec),
+        };
+        Ok((map, slots))
+    }
+}
+
+impl Loaded {
+    /// Loads an object to take this one's place.
+    pub(crate) fn successor(&self, object: &Object) -> Result<Loaded> {
+        let (old, mut new) = (&self.0.object, object.clone());
+        for spec in old
+            .file
+            .maps
+            .iter()
+            .filter(|spec| old.resized.contains(&spec.name) && !object.resized.contains(&spec.name))
+        {
+            let _unless_gone = new.set_max_entries(&spec.name, spec.def().max_entries);
+        }
+        for name in old.assigned.difference(&object.assigned) {
+            let (Ok(before), Ok(after)) = (old.global(name), new.global(name)) else { continue };
+            if before.size == after.size && new.file.maps[after.map].frozen {
+                new.assign(after, &old.initial(&before));
+            }
+        }
+        Loaded::new(new, Some(self))
+    }
+
+    /// Gives variables whose section has changed their values in `old`, which must be at rest.
+    pub(crate) fn take_variables(&self, old: &Loaded) {
+        let object = &self.0.object;
+        for (index, spec) in
+            self.specs().iter().enumerate().filter(|(_, spec)| spec.data.is_some() && !spec.frozen)
+        {
+            let (Ok(before), Ok(after)) = (old.map(&spec.name), self.map(&spec.name)) else { continue };
+            if before.raw.id() == after.raw.id() || object.reset.contains(&spec.name) {
+                continue;
+            }
+            let (bytes, known) =
+                (before.get(&[0; 4]).ok().flatten().unwrap_or_default(), old.0.object.variables(before.spec));
+            for (name, offset, size) in object.variables(index) {
+                let namesake = known.iter().find(|known| (known.0, known.2) == (name, size));
+                // A lock or timer belongs to the map that it lies in.
+                if let Some(value) = namesake
+                    .and_then(|known| bytes.get(known.1..known.1 + size))
+                    .filter(|_| !spec.def().has_special_fields())
+                {
+                    let _unless_frozen = after.raw.write_part(offset, value);
+                }
+            }
+        }
+        self.write_assigned();
+    }
+
+    /// Writes the variables that were set before the load over what was taken over.
+    pub(crate) fn write_assigned(&self) {
+        let object = &self.0.object;
+        for global in object.file.globals.iter().filter(|global| object.assigned.contains(&global.name)) {
+            let map = self.map(&self.specs()[global.map].name);
+            let _unless_constant = map.map(|map| map.raw.write_part(global.offset, &object.initial(global)));
+        }
+    }
+}

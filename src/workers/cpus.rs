@@ -1,0 +1,39 @@
+//! Which CPUs threads run on.
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{Error, Result};
+
+pub(crate) fn allowed_cpus() -> Vec<u32> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
+}
+
+pub(crate) fn default_cpu() -> u32 {
+    allowed_cpus().first().copied().unwrap_or(0)
+}
+
+/// Pins the calling thread.
+pub(crate) fn pin(cpu: u32) -> Result<()> {
+    let mut set = CpuSet::new();
+    if (cpu as usize) < CpuSet::MAX_CPU {
+        set.set(cpu as usize);
+    }
+    sched_setaffinity(None, &set).map_err(|_| {
+        Error::invalid(format!("cannot run on CPU {cpu}; this process has {:?}", allowed_cpus()))
+    })
+}
+
+/// Runs `task` on a thread that is pinned to `cpu`.
+pub(crate) fn on_cpu<T: Send>(cpu: u32, task: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| scope.spawn(|| pin(cpu).and_then(|()| task())).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// `count` of this process's CPUs, or as many as it has, with those on `nodes` first.
+pub(super) fn choose(count: usize, nodes: &[u32]) -> Vec<u32> {
+    let mut cpus = allowed_cpus();
+    cpus.sort_by_cached_key(|cpu| !nodes.contains(&uxdp_maps::numa_node(*cpu)));
+    cpus.truncate(count.max(1));
+    cpus
+}

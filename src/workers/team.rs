@@ -1,0 +1,190 @@
+//! What the workers share with each other, and with those who control them.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::mailbox::Mailbox;
+use crate::loaded::lock;
+use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Port, Program, Result, Runner, Stats};
+
+/// Orders that workers look for between bursts.
+const STOP: u8 = 1;
+const PAUSE: u8 = 2;
+/// How long a replaced object is kept for the frames that are queued for its programs.
+const HANDOVER: Duration = Duration::from_millis(20);
+
+/// One worker's place.
+pub(super) struct Seat {
+    pub cpu: u32,
+    /// The worker holds this, except when it is told to pause.
+    runner: Mutex<Runner>,
+    pub counters: Counters,
+    pub mailbox: Mailbox,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub running: usize,
+    pub began: Option<Instant>,
+    pub ended: Option<Instant>,
+    pub error: Option<Error>,
+}
+
+pub(crate) struct Team {
+    pub(super) seats: Vec<Seat>,
+    /// Each port's interface and worker, sorted.
+    pub(super) interfaces: Vec<(u32, usize)>,
+    pub(super) polling: Polling,
+    /// Workers that still receive, and parcels between workers. The last of them ends the run.
+    pub(super) unfinished: AtomicUsize,
+    pub(super) progress: Mutex<Progress>,
+    pub(super) changed: Condvar,
+    orders: AtomicU8,
+    /// Held for as long as a pause lasts.
+    pause: Mutex<()>,
+    program: Mutex<Program>,
+    replacing: Mutex<()>,
+    has_fragments: bool,
+}
+
+impl Team {
+    pub fn new(
+        program: Program,
+        runners: Vec<Runner>,
+        shares: &[Vec<Box<dyn Port>>],
+        polling: Polling,
+    ) -> Result<Self> {
+        let seat = |runner: Runner| {
+            let mailbox = Mailbox::new().map_err(Error::system("make a worker's queue"))?;
+            Ok(Seat { cpu: runner.cpu(), runner: runner.into(), counters: Counters::default(), mailbox })
+        };
+        let ports = || {
+            shares.iter().enumerate().flat_map(|(worker, ports)| ports.iter().map(move |port| (worker, port)))
+        };
+        let mut interfaces: Vec<_> =
+            ports().filter_map(|(worker, port)| Some((port.origin()?.0, worker))).collect();
+        interfaces.sort_unstable();
+        Ok(Self {
+            seats: runners.into_iter().map(seat).collect::<Result<_>>()?,
+            interfaces,
+            polling,
+            unfinished: 0.into(),
+            progress: Mutex::default(),
+            changed: Condvar::new(),
+            orders: 0.into(),
+            pause: Mutex::default(),
+            program: program.into(),
+            replacing: Mutex::default(),
+            has_fragments: ports().any(|(_, port)| port.has_fragments()),
+        })
+    }
+
+    pub fn program(&self) -> Program {
+        lock(&self.program).clone()
+    }
+
+    fn elapsed(&self) -> Duration {
+        let progress = lock(&self.progress);
+        let until = progress.ended.filter(|_| progress.running == 0).unwrap_or_else(Instant::now);
+        progress.began.map_or(Duration::ZERO, |began| until - began)
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats::sum(self.seats.iter().map(|seat| &seat.counters), self.elapsed())
+    }
+
+    pub fn stats_by_cpu(&self) -> Vec<(u32, Stats)> {
+        let elapsed = self.elapsed();
+        self.seats.iter().map(|seat| (seat.cpu, Stats::sum([&seat.counters].into_iter(), elapsed))).collect()
+    }
+
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let waited =
+            self.changed.wait_timeout_while(lock(&self.progress), timeout, |progress| progress.running > 0);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.seats.iter().for_each(|seat| seat.mailbox.wake());
+    }
+
+    pub fn stop(&self) {
+        self.orders.fetch_or(STOP, SeqCst);
+        self.wake_all();
+    }
+
+    /// After the workers have ended: counts what a failed one left in its queue, and gives up its error.
+    pub(super) fn conclude(&self) -> Result<()> {
+        for Seat { mailbox, counters, .. } in &self.seats {
+            std::iter::from_fn(|| mailbox.take())
+                .for_each(|parcel| counters.add_drops(DropReason::QueueFull, parcel.len() as u64));
+        }
+        lock(&self.progress).error.take().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub(super) fn has_orders(&self) -> bool {
+        self.orders.load(SeqCst) != 0
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.orders.load(SeqCst) & STOP != 0
+    }
+
+    /// A worker's runner, once any pause is over.
+    pub(super) fn runner(&self, worker: usize) -> MutexGuard<'_, Runner> {
+        let _after_pause = lock(&self.pause);
+        lock(&self.seats[worker].runner)
+    }
+
+    /// Runs `task` while every worker is between two bursts. It must be quick, for frames queue up meanwhile.
+    pub fn paused<T>(&self, task: impl FnOnce(&mut [MutexGuard<'_, Runner>]) -> T) -> T {
+        let _pause = lock(&self.pause);
+        self.orders.fetch_or(PAUSE, SeqCst);
+        self.wake_all();
+        let mut runners: Vec<_> = self.seats.iter().map(|seat| lock(&seat.runner)).collect();
+        self.orders.fetch_and(!PAUSE, SeqCst);
+        task(&mut runners)
+    }
+
+    /// Runs `task` on the present instance, which is not replaced meanwhile.
+    pub fn without_replacement<T>(&self, task: impl FnOnce(&Loaded) -> T) -> T {
+        let _steady = lock(&self.replacing);
+        task(&self.program().loaded)
+    }
+
+    pub fn replace(
+        &self,
+        object: &Object,
+        name: &str,
+        prepare: impl FnOnce(&Loaded) -> Result<()>,
+    ) -> Result<Loaded> {
+        let _one_at_a_time = lock(&self.replacing);
+        let old = self.program().loaded;
+        let loaded = old.successor(object)?;
+        let program = loaded.program(name)?;
+        if self.has_fragments && !program.takes_fragments() {
+            return Err(Error::invalid(format!(
+                "the ports carry multi-buffer frames, so `{name}` must be in an `xdp.frags` section"
+            )));
+        }
+        prepare(&loaded)?;
+        let mut runners =
+            self.seats.iter().map(|seat| program.runner_on(seat.cpu)).collect::<Result<Vec<_>>>()?;
+        loaded.commit_pins()?;
+        self.paused(|seated| {
+            loaded.take_variables(&old);
+            seated
+                .iter_mut()
+                .zip(&mut runners)
+                .for_each(|(seated, runner)| std::mem::swap(&mut **seated, runner));
+            *lock(&self.program) = program;
+        });
+        let (began, has_mail) = (Instant::now(), || self.seats.iter().any(|seat| !seat.mailbox.is_empty()));
+        while has_mail() && began.elapsed() < HANDOVER {
+            std::thread::sleep(HANDOVER / 20);
+        }
+        Ok(loaded)
+    }
+}

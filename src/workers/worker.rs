@@ -1,0 +1,282 @@
+//! One worker's loop.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::router::{Others, Router, Routing};
+use super::team::Team;
+use crate::loaded::lock;
+use crate::{Action, Activity, Counters, Error, Polling, Port, PortError, Runner};
+
+/// How long an adaptive worker polls empty ports before it sleeps.
+const SPIN: Duration = Duration::from_millis(1);
+/// The longest sleep, which is also how late a timer can fire.
+const SLEEP: Duration = Duration::from_millis(10);
+/// The shortest and longest sleep with a port that cannot wake its worker.
+const NAPS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
+const TEND_EVERY: Duration = Duration::from_millis(100);
+/// Busy rounds between looks at the clock.
+const CLOCK_EVERY: u32 = 256;
+/// Parcels in a round, so that a worker with queues of its own keeps up with both.
+const PARCELS: usize = 8;
+/// After a stop: how long ports must be quiet, and how long any may take.
+const SETTLE: Duration = Duration::from_millis(5);
+const DRAIN: Duration = Duration::from_secs(2);
+
+/// What the worker needs to know of a port in each round.
+struct Intake {
+    origin: Option<(u32, u32)>,
+    lends_mbufs: bool,
+    /// How many more frames to take from it.
+    budget: usize,
+}
+
+pub(crate) struct Worker {
+    team: Arc<Team>,
+    index: usize,
+    ports: Vec<Box<dyn Port>>,
+    intakes: Vec<Intake>,
+    router: Router,
+    /// Whether it counts among the team's unfinished.
+    is_receiving: bool,
+    /// Rounds with frames since `counted`, up to which the time has been booked.
+    busy_rounds: u32,
+    counted: Instant,
+    last_busy: Instant,
+    last_tended: Instant,
+    host_frames: u64,
+}
+
+impl Worker {
+    pub fn new(team: Arc<Team>, index: usize, ports: Vec<Box<dyn Port>>) -> Self {
+        team.unfinished.fetch_add(1, SeqCst);
+        lock(&team.progress).running += 1;
+        let intake = |port: &dyn Port| Intake {
+            origin: port.origin(),
+            lends_mbufs: port.lends_mbufs(),
+            budget: usize::MAX,
+        };
+        let now = Instant::now();
+        Self {
+            router: Router::new(&team, index, &ports),
+            intakes: ports.iter().map(|port| intake(&**port)).collect(),
+            team,
+            index,
+            ports,
+            is_receiving: true,
+            busy_rounds: 0,
+            counted: now,
+            last_busy: now,
+            last_tended: now,
+            host_frames: 0,
+        }
+    }
+
+    /// The body of a worker's thread. An error stops the whole team.
+    pub fn work(mut self, cpu: u32) {
+        let work = AssertUnwindSafe(|| {
+            super::pin(cpu)?;
+            lock(&self.team.progress).began.get_or_insert_with(Instant::now);
+            Ok(self.serve()?)
+        });
+        if let Err(error) = catch_unwind(work).unwrap_or_else(|_| Err(Error::invalid("a worker panicked"))) {
+            lock(&self.team.progress).error.get_or_insert(error);
+            self.team.stop();
+        }
+    }
+
+    /// Runs until every worker's ports have ended, or the team is stopped and has drained.
+    pub fn serve(&mut self) -> Result<(), PortError> {
+        let team = self.team.clone();
+        self.counted = Instant::now();
+        while !team.is_stopping() && !self.is_done() {
+            let mut runner = team.runner(self.index);
+            while !team.has_orders() {
+                if self.round(&mut runner)? {
+                    self.busy_rounds += 1;
+                    if self.busy_rounds == CLOCK_EVERY {
+                        self.keep_time(&mut runner)?;
+                    }
+                } else if self.is_done() {
+                    break;
+                } else {
+                    self.idle(&mut runner)?;
+                }
+            }
+        }
+        let mut runner = team.runner(self.index);
+        if team.is_stopping() {
+            self.drain(&mut runner)?;
+        }
+        self.keep_time(&mut runner)?;
+        self.tend(&mut runner)
+    }
+
+    /// Gives each port and the mailbox a turn, and tells if there was any frame.
+    #[inline]
+    fn round(&mut self, runner: &mut Runner) -> Result<bool, PortError> {
+        let Self { team, index: worker, ports, intakes, router, .. } = self;
+        let (seat, mut busy) = (&team.seats[*worker], false);
+        for (index, intake) in intakes.iter_mut().enumerate().filter(|(_, intake)| intake.budget > 0) {
+            let (before, rest) = ports.split_at_mut(index);
+            let Some((port, after)) = rest.split_first_mut() else { break };
+            let Some(burst) = port.receive(&seat.counters)? else {
+                intake.budget = 0;
+                continue;
+            };
+            if burst.is_empty() {
+                continue;
+            }
+            (busy, intake.budget) = (true, intake.budget.saturating_sub(burst.len()));
+            let (ifindex, queue) = intake.origin.unwrap_or((1, 0));
+            runner.set_origin(ifindex, queue);
+            let tally = runner.run_burst_then(burst, |machine, burst, tally| {
+                seat.counters.add_verdicts(tally);
+                if tally.count(Action::Redirect) == 0 || intake.origin.is_none() {
+                    return Ok(tally);
+                }
+                let (ports, lends_mbufs) = (Others(before, after), intake.lends_mbufs);
+                Routing { router, team, worker: *worker, machine, ports, lender: Some(ifindex), lends_mbufs }
+                    .route(burst)
+            })?;
+            port.complete(tally, &seat.counters)?;
+        }
+        Ok(if seat.mailbox.is_empty() { busy } else { self.open_mail(runner).map(|()| true)? })
+    }
+
+    #[inline(never)]
+    fn open_mail(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+        let Self { team, index: worker, ports, router, .. } = self;
+        let mailbox = &team.seats[*worker].mailbox;
+        for parcel in std::iter::from_fn(|| mailbox.take()).take(PARCELS) {
+            let delivered = runner.with_machine(|machine| {
+                let ports = Others(ports, &mut []);
+                Routing { router, team, worker: *worker, machine, ports, lender: None, lends_mbufs: false }
+                    .deliver(&parcel)
+            });
+            mailbox.recycle(parcel);
+            finish_one(team);
+            delivered?;
+        }
+        Ok(())
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.team.seats[self.index].counters
+    }
+
+    fn stop_receiving(&mut self) {
+        if std::mem::take(&mut self.is_receiving) {
+            finish_one(&self.team);
+        }
+    }
+
+    /// Whether no frame can come any more, from a port or from another worker.
+    fn is_done(&mut self) -> bool {
+        if self.intakes.iter().all(|intake| intake.budget == 0) {
+            self.stop_receiving();
+        }
+        !self.is_receiving && self.team.unfinished.load(SeqCst) == 0
+    }
+
+    /// Books the time since it was last booked. The clock is read only in rounds without frames,
+    /// and now and then under load.
+    fn book(&mut self, activity: Activity) {
+        let now = Instant::now();
+        let time = now - std::mem::replace(&mut self.counted, now);
+        self.counters().add_time(activity, time);
+        if activity == Activity::Busy {
+            self.last_busy = now;
+        }
+    }
+
+    fn keep_time(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+        let host_frames = self.counters().host_frames();
+        let was_busy = (std::mem::take(&mut self.busy_rounds) > 0)
+            | (std::mem::replace(&mut self.host_frames, host_frames) != host_frames);
+        self.book(if was_busy { Activity::Busy } else { Activity::Polling });
+        if self.counted - self.last_tended < TEND_EVERY { Ok(()) } else { self.tend(runner) }
+    }
+
+    fn tend(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+        self.last_tended = self.counted;
+        runner.take_fault().inspect(|fault| log::warn!("aborted a packet: {fault}"));
+        self.ports.iter_mut().try_for_each(|port| port.tend(&self.team.seats[self.index].counters))
+    }
+
+    fn idle(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+        runner.run_timers();
+        self.keep_time(runner)?;
+        let quiet = self.counted - self.last_busy;
+        match self.team.polling {
+            Polling::Busy => {}
+            Polling::Adaptive if quiet < SPIN => {}
+            _ => self.sleep((quiet / 16).clamp(NAPS.0, NAPS.1)),
+        }
+        Ok(())
+    }
+
+    /// Sleeps until there may be work, or for `nap` if some port has no way to tell.
+    fn sleep(&mut self, nap: Duration) {
+        let team = &*self.team;
+        team.seats[self.index].mailbox.doze(|bell| {
+            let open = || {
+                self.ports
+                    .iter()
+                    .zip(&self.intakes)
+                    .filter(|(_, intake)| intake.budget > 0)
+                    .map(|(port, _)| port.descriptor())
+            };
+            let timeout = if open().all(|descriptor| descriptor.is_some()) { SLEEP } else { nap };
+            let descriptors = [bell].into_iter().chain(open().flatten());
+            let mut waited: Vec<_> =
+                descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            let stays_awake = team.has_orders() || team.unfinished.load(SeqCst) == 0;
+            !stays_awake
+                && poll(&mut waited, timeout.try_into().ok().as_ref()).is_ok()
+                && !waited[0].revents().is_empty()
+        });
+        self.book(Activity::Asleep);
+    }
+
+    /// Turns new frames away, and serves those that have already come.
+    fn drain(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+        for (port, intake) in self.ports.iter_mut().zip(&mut self.intakes) {
+            intake.budget = intake.budget.min(port.close_intake());
+        }
+        self.keep_time(runner)?;
+        let began = Instant::now();
+        self.last_busy = began;
+        while !self.is_done() && self.counted.saturating_duration_since(began) < DRAIN {
+            if self.round(runner)? {
+                self.busy_rounds += 1;
+            } else if self.counted.saturating_duration_since(self.last_busy) < SETTLE {
+                std::thread::sleep(NAPS.0);
+            } else {
+                self.intakes.iter_mut().for_each(|intake| intake.budget = 0);
+                std::thread::sleep(NAPS.0);
+            }
+            self.keep_time(runner)?;
+        }
+        Ok(())
+    }
+}
+
+fn finish_one(team: &Team) {
+    if team.unfinished.fetch_sub(1, SeqCst) == 1 {
+        team.wake_all();
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop_receiving();
+        let mut progress = lock(&self.team.progress);
+        (progress.running, progress.ended) = (progress.running - 1, Some(Instant::now()));
+        self.team.changed.notify_all();
+    }
+}
