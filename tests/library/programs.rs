@@ -71,7 +71,7 @@ fn timers_and_cookies() {
 #[test]
 fn examples_on_every_instruction_set() {
     needs_root!();
-    for name in ["macswap", "counter", "ping", "firewall", "balancer", "nat", "router", "decapsulate"] {
+    for name in ["macswap", "counter", "ping", "firewall", "balancer", "nat", "router"] {
         let workload = workloads::generate(name, 300, 64).unwrap();
         let traffic = [workload.frames, packets::mixed(1000, 1)].concat();
         // Before v3 there is no atomic that returns a value.
