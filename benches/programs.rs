@@ -34,7 +34,7 @@ const HELPERS: &[(&str, &str, u32)] = &[
     ("spin_lock", "bpf_spin_lock(&lock); bpf_spin_unlock(&lock);", 1),
     ("push_and_pop", "bpf_map_push_elem(&queue, &result, 0); bpf_map_pop_elem(&queue, &result);", 1),
     ("bloom_peek", "result = bpf_map_peek_elem(&bloom, &key);", 1),
-    ("strncmp", "result = bpf_strncmp(data, 8, \"abcdefgh\");", 1),
+    ("strncmp", "result = bpf_strncmp((char *)&key, 8, \"abcdefgh\");", 1),
     ("snprintf", "char text[16]; result = bpf_snprintf(text, 16, \"%u\", &result, 8);", 1),
     (
         "dynptr_read",

@@ -29,7 +29,10 @@ impl Executable {
                 Interpreter::new(program, maps, INSTRUCTION_BUDGET).map_err(Error::from_load)?,
             )));
         }
-        let verified = uxdp_core::kernel::verify(program).map_err(Error::from_load)?;
+        Self::native(object, uxdp_core::kernel::verify(program).map_err(Error::from_load)?, maps)
+    }
+
+    pub fn native(object: &Object, verified: uxdp_core::Verified, maps: Vec<Map>) -> Result<Self> {
         let code = link(&compile(object, &verified, false, None)?, maps)?;
         // SAFETY: the code is the compiler's.
         let (run, look_ahead) =

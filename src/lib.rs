@@ -25,6 +25,8 @@ pub mod compare;
 pub mod control;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod hosting;
 mod loaded;
 mod look_ahead;
 pub mod maps;

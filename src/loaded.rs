@@ -162,12 +162,10 @@ impl Loaded {
         let maps =
             source.maps.iter().map(|spec| Ok(self.map(&spec.name)?.raw)).collect::<Result<Vec<_>>>()?;
         object.controls.inspect(|controls| controls.adjust_program(&mut source));
-        // Compiled code takes a map's layout from its definition, so the two must be one.
-        let is_same = |(spec, map): (&MapSpec, &uxdp_maps::Map)| {
-            spec.def() == map.def() && spec.inner.map(|inner| inner.def).as_ref() == map.template()
-        };
         let names: std::collections::HashSet<_> = object.file.maps.iter().map(|spec| &spec.name).collect();
-        if names.len() != object.file.maps.len() || !source.maps.iter().zip(&maps).all(is_same) {
+        if names.len() != object.file.maps.len()
+            || !source.maps.iter().zip(&maps).all(|(spec, map)| spec.describes(map))
+        {
             return Err(Error::Damaged("not a valid BPF object: two of its maps have one name".into()));
         }
         let executable = Executable::new(object, source.clone(), maps.clone())?;

@@ -68,9 +68,12 @@ impl Object {
 
     /// Parses an ELF file's bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let file = ObjectFile::parse(bytes).map_err(Error::from_load)?;
+        Ok(Self::new(ObjectFile::parse(bytes).map_err(Error::from_load)?, bytes))
+    }
+
+    pub(crate) fn new(file: ObjectFile, bytes: &[u8]) -> Self {
         let engine = if cfg!(feature = "jit") { Engine::Jit } else { Engine::Checked };
-        Ok(Self {
+        Self {
             file,
             engine,
             optimisation: Optimisation::default(),
@@ -82,7 +85,7 @@ impl Object {
             resized: BTreeSet::new(),
             reset: BTreeSet::new(),
             pin_folder: None,
-        })
+        }
     }
 
     #[doc(hidden)]

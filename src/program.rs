@@ -1,6 +1,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use uxdp_maps::Target;
+
 use crate::engine::Executable;
 use crate::loaded::Prepared;
 use crate::{Attachment, Device, Loaded, Result, Runner};
@@ -72,16 +74,27 @@ impl Program {
         self.prepared.executable.emit(&self.loaded.0.object, what)
     }
 
+    /// What a program array holds for it: an address for tail calls, and that address's owner.
+    pub(crate) fn callee(&self) -> Result<(usize, Target)> {
+        let Prepared { executable, maps, callee, .. } = &*self.prepared;
+        if let Some(known) = callee.get() {
+            return Ok(known.clone());
+        }
+        let new = executable.callee(&self.loaded.0.object, maps.clone())?;
+        Ok(callee.get_or_init(|| new).clone())
+    }
+
     /// A runner for the calling thread. If the thread is pinned to a CPU, the runner counts as
     /// that one. Otherwise it takes the lowest that the fewest of this object's runners have.
     pub fn runner(&self) -> Result<Runner> {
         let allowed = crate::workers::allowed_cpus();
-        Runner::new(self.clone(), if let [only] = allowed[..] { Some(only) } else { None })
+        let cpu = if let [only] = allowed[..] { Some(only) } else { None };
+        Runner::new(self.clone(), cpu, self.loaded.0.services.clone())
     }
 
     /// A runner that counts as `cpu`, for `bpf_get_smp_processor_id` and per-CPU maps.
     pub fn runner_on(&self, cpu: u32) -> Result<Runner> {
-        Runner::new(self.clone(), Some(cpu))
+        Runner::new(self.clone(), Some(cpu), self.loaded.0.services.clone())
     }
 
     /// Prepares to run on a device, in workers of its own.

@@ -1,8 +1,10 @@
 //! Runs a program on one thread.
 
+use std::sync::Arc;
+
 use uxdp_core::Frame;
 use uxdp_maps::{Domain, Reader};
-use uxdp_vm::Env;
+use uxdp_vm::{Env, Services};
 
 use crate::engine::Executable;
 use crate::loaded::{Prepared, lock};
@@ -57,12 +59,12 @@ impl Machine<'_> {
 }
 
 impl Runner {
-    pub(crate) fn new(program: Program, cpu: Option<u32>) -> Result<Self> {
+    pub(crate) fn new(program: Program, cpu: Option<u32>, services: Arc<Services>) -> Result<Self> {
         let instance = program.loaded.0.clone();
         let mut runners = lock(&instance.runners);
         let cpu =
             cpu.unwrap_or_else(|| (0..runners.len()).min_by_key(|cpu| runners[*cpu]).unwrap_or(0) as u32);
-        let env = Box::new(Env::new(cpu, instance.services.clone()).map_err(Error::system("make a runner"))?);
+        let env = Box::new(Env::new(cpu, services).map_err(Error::system("make a runner"))?);
         let reader = Domain::local().and_then(Domain::reader).map_err(Error::system("make a runner"))?;
         runners[cpu as usize] += 1;
         Ok(Self { program, env, reader, planner: Planner::default(), buffer: None, fault: None })

@@ -1,6 +1,7 @@
 //! A command's side of the socket.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -100,6 +101,12 @@ impl Client {
         }
     }
 
+    /// This user's instance `name`, if it is running.
+    pub fn own(name: &str) -> Result<Option<Self>> {
+        let folder = super::folder().map_err(Error::system("list the instances"))?;
+        Ok(dial(&folder.join(name)).ok().map(|stream| Self { name: name.into(), stream }))
+    }
+
     #[allow(missing_docs)]
     pub fn name(&self) -> &str {
         &self.name
@@ -158,6 +165,23 @@ impl Client {
         Ok(self.ask(&request, files, LONG_PATIENCE)?.head)
     }
 
+    /// Keeps an instance that serves control planes from ending, for as long as this is connected.
+    pub fn join(&self, options: Value) -> Result<()> {
+        self.ask(&Request::Join(options), &[], PATIENCE).map(drop)
+    }
+
+    /// Has it serve the calls that come to a seccomp listener. Returns its log, which ends after [`Self::leave`].
+    pub fn supervise(&self, listener: OwnedFd) -> Result<impl Iterator<Item = Value>> {
+        let sent = wire::send(&self.stream, &Request::Supervise, &[], &[listener.as_fd()]);
+        sent.and_then(|()| self.stream.set_read_timeout(None)).map_err(self.failed())?;
+        Ok(std::iter::from_fn(|| wire::receive(&self.stream).ok().map(|message| message.head)))
+    }
+
+    /// Says that the command has ended.
+    pub fn leave(&self) {
+        let _unless_gone = self.stream.shutdown(std::net::Shutdown::Write);
+    }
+
     /// The lines of [`EventLines`](super::EventLines), until the instance ends.
     pub fn events(self, map: &str, type_name: Option<&str>) -> Result<impl BufRead + use<>> {
         self.ask(&Request::Events { map: map.into(), type_name: type_name.map(Into::into) }, &[], PATIENCE)?;
@@ -183,9 +207,13 @@ impl Client {
             .map_err(Error::system("write the output"))
     }
 
-    /// The maps that a command needs, unless one of them has slots.
+    /// The maps that a command needs, unless one of them has slots or they are no object's.
     fn share(&self, command: &MapCommand, state: &[u8]) -> Result<Option<Loaded>> {
-        let object = Object::from_bytes(&self.ask(&Request::Object, &[], PATIENCE)?.parts.concat())?;
+        let file = self.ask(&Request::Object, &[], PATIENCE)?.parts.concat();
+        if file.is_empty() {
+            return Ok(None);
+        }
+        let object = Object::from_bytes(&file)?;
         let names = command.maps(state);
         let is_needed =
             |spec: &uxdp_core::MapSpec| names.as_ref().is_none_or(|names| names.contains(&spec.name));

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use uxdp_core::btf::TypeId;
 use uxdp_maps::Storage;
 
-use crate::maps::{Map, UpdateFlags};
+use crate::maps::{Catalogue, Map, UpdateFlags};
 use crate::state::{encode_words, hex};
-use crate::{Error, Loaded, Result};
+use crate::{Error, Result};
 
 /// `words` are those after the map's name.
 #[derive(Serialize, Deserialize)]
@@ -133,14 +133,15 @@ impl MapCommand {
         }
     }
 
-    pub(super) fn run(&self, loaded: &Loaded, state: &[u8], out: &mut dyn Write) -> Result<()> {
+    /// Runs it, with the `state` that a load takes.
+    pub fn run(&self, maps: &dyn Catalogue, state: &[u8], out: &mut dyn Write) -> Result<()> {
         let key = |map: &Map, words| Clauses::parse(words, &["key"], "key hex 01 00 00 00")?.key(map);
         match self {
-            Self::Dump { map: None, json: true } => return loaded.dump_state(out),
-            Self::Dump { map: None, json: false } => loaded.stateful_maps().try_for_each(|map| {
-                writeln!(out, "{}:", crate::Plain(map.name())).and_then(|()| show_all(&map, 2, out))
+            Self::Dump { map: None, json: true } => crate::state::dump(maps.stateful().into_iter(), out),
+            Self::Dump { map: None, json: false } => maps.stateful().iter().try_for_each(|map| {
+                writeln!(out, "{}:", crate::Plain(map.name())).and_then(|()| show_all(map, 2, out))
             }),
-            Self::Dump { map: Some(name), json } => match loaded.map(name)? {
+            Self::Dump { map: Some(name), json } => match maps.find(name)? {
                 map if map.kind().storage() == Storage::Ring => {
                     return Err(Error::invalid(format!(
                         "map `{name}` has events, not entries; read them with `uxdp map events {name}`"
@@ -150,16 +151,16 @@ impl MapCommand {
                 map => show_all(&map, 0, out),
             },
             Self::Lookup { map, words, json } => {
-                let map = loaded.map(map)?;
+                let map = maps.find(map)?;
                 let key = key(&map, words)?;
                 let value = map.get(&key)?.ok_or_else(|| absent(&map))?;
                 let mut entry = map.entry_json(&key, &value, false);
                 entry["formatted"] = map.entry_json(&key, &value, true);
                 if *json { writeln!(out, "{entry}") } else { show(&map, &key, &value, 0, out) }
             }
-            Self::Update { map, words } => return update(&loaded.map(map)?, words),
+            Self::Update { map, words } => return update(&maps.find(map)?, words),
             Self::Delete { map, words } => {
-                let map = loaded.map(map)?;
+                let map = maps.find(map)?;
                 if map.kind().storage() == Storage::Array && !map.kind().has_slots() {
                     return Err(Error::invalid(format!(
                         "map `{}` is an array, whose elements cannot be deleted; update one to zeros",
@@ -168,7 +169,7 @@ impl MapCommand {
                 }
                 return map.remove(&key(&map, words)?)?.then_some(()).ok_or_else(|| absent(&map));
             }
-            Self::Load => return loaded.load_state(state),
+            Self::Load => return crate::state::load(maps, state),
         }
         .map_err(Error::system("write the output"))
     }

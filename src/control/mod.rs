@@ -4,14 +4,17 @@ mod client;
 mod events;
 mod maps;
 mod report;
+mod running;
 mod server;
 mod wire;
 
 pub use client::Client;
 pub use events::EventLines;
 pub use maps::MapCommand;
-pub use report::Reporter;
-pub use server::{Listener, Server};
+pub use report::{Reporter, map_report, workers_report};
+pub use running::Running;
+pub use server::{Conversation, Listener, Server, Service};
+pub use wire::Message;
 
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -69,8 +72,10 @@ impl Settings {
     }
 }
 
+/// What a client asks.
 #[derive(Serialize, Deserialize)]
-enum Request {
+#[allow(missing_docs)]
+pub enum Request {
     Status,
     Stop,
     /// Comes with the object, then each state.
@@ -79,7 +84,7 @@ enum Request {
         settings: Settings,
         whole_log: bool,
     },
-    /// Asks for the object's file. The client counts as a writer from then on.
+    /// Asks for the object's file, if the instance has one. The client counts as a writer from then on.
     Object,
     /// Asks for the descriptors of a map of that object.
     Share {
@@ -91,9 +96,14 @@ enum Request {
         map: String,
         type_name: Option<String>,
     },
+    /// Asks an instance that serves control planes to stay, with the options of `uxdp exec`.
+    Join(serde_json::Value),
+    /// Comes with a command's seccomp listener. Lines of log follow, until the client hangs up.
+    Supervise,
 }
 
-const FOLDER_VARIABLE: &str = "UXDP_RUNTIME_DIR";
+/// Names another folder for the sockets.
+pub const FOLDER_VARIABLE: &str = "UXDP_RUNTIME_DIR";
 
 /// The folder of this user's sockets, which nobody else but root can enter.
 fn folder() -> io::Result<PathBuf> {

@@ -4,7 +4,6 @@ use std::sync::{Arc, Weak};
 
 use serde_json::{Value, json};
 
-use crate::maps::Map;
 use crate::workers::Team;
 use crate::{Action, Activity, DropReason, Stats, Workers};
 
@@ -27,29 +26,37 @@ fn counts(stats: &Stats) -> Value {
     })
 }
 
-fn map(map: Map) -> Value {
+/// A map's shape and use.
+pub fn map_report(name: &str, map: &uxdp_maps::Map) -> Value {
+    let def = map.def();
     json!({
-        "name": map.name(),
-        "type": map.kind().name(),
-        "key_size": map.key_size(),
-        "value_size": map.value_size(),
-        "max_entries": map.max_entries(),
+        "name": name,
+        "type": def.kind.name(),
+        "key_size": def.key_size,
+        "value_size": def.value_size,
+        "max_entries": def.max_entries,
         "entries": map.count(),
-        "memory": map.memory(),
-        "lost": map.raw.raw().ring().map(|ring| ring.lost()),
+        "memory": map.resident(),
+        "lost": map.raw().ring().map(|ring| ring.lost()),
     })
 }
 
-pub(super) fn report(team: &Team) -> Value {
+/// The counts in all, and those of each CPU's worker.
+pub fn workers_report(total: &Stats, each: Vec<(u32, Stats)>) -> Value {
     let worker = |(cpu, stats): (u32, Stats)| {
         let mut own = counts(&stats);
         own["cpu"] = cpu.into();
         own
     };
-    let (mut report, program) = (counts(&team.stats()), team.program());
+    let mut report = counts(total);
+    report["workers"] = each.into_iter().map(worker).collect();
+    report
+}
+
+pub(super) fn report(team: &Team) -> Value {
+    let (mut report, program) = (workers_report(&team.stats(), team.stats_by_cpu()), team.program());
     report["program"] = program.name().into();
-    report["workers"] = team.stats_by_cpu().into_iter().map(worker).collect();
-    report["maps"] = program.loaded.maps().map(map).collect();
+    report["maps"] = program.loaded.maps().map(|map| map_report(map.name(), &map.raw)).collect();
     report
 }
 

@@ -19,7 +19,9 @@ const VERSION: u32 = 1;
 const MAX_PARTS: u32 = 1024;
 const MAX_PART: u64 = 4 << 30;
 
-pub(super) struct Message<T> {
+/// A request or an answer.
+#[allow(missing_docs)]
+pub struct Message<T> {
     pub head: T,
     pub parts: Vec<Vec<u8>>,
     pub descriptors: Vec<OwnedFd>,

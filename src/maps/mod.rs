@@ -53,6 +53,25 @@ pub struct Map {
     pub(crate) is_inner: bool,
 }
 
+/// Maps by name, which need not be one object's.
+#[doc(hidden)]
+pub trait Catalogue {
+    /// The error lists the names that there are.
+    fn find(&self, name: &str) -> Result<Map>;
+    /// Those that a state holds.
+    fn stateful(&self) -> Vec<Map>;
+}
+
+impl Catalogue for Loaded {
+    fn find(&self, name: &str) -> Result<Map> {
+        self.map(name)
+    }
+
+    fn stateful(&self) -> Vec<Map> {
+        self.stateful_maps().collect()
+    }
+}
+
 /// `ENOENT` as `None`.
 fn optional<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<Option<T>> {
     result.map(Some).or_else(|errno| if errno == Errno::NOENT { Ok(None) } else { Err(errno) })

@@ -79,7 +79,7 @@ impl Map {
     #[doc(alias = "BPF_MAP_TYPE_PROG_ARRAY")]
     pub fn set_program(&self, index: u32, program: &Program) -> Result<()> {
         self.require(self.kind() == MapKind::ProgArray, "a program array")?;
-        let (object, prepared, id) = (&self.loaded.0.object, &program.prepared, self.id_of(program)?);
+        let (prepared, id) = (&program.prepared, self.id_of(program)?);
         let callers = self
             .loaded
             .prepared()
@@ -88,18 +88,10 @@ impl Map {
         if callers.into_iter().any(|caller| caller.source.flavour != prepared.source.flavour) {
             return Err(self.refuse(program, "its section is not of the same kind as its callers'"));
         }
-        let (address, target) = match prepared.callee.get() {
-            Some(callee) => callee,
-            None => prepared
-                .executable
-                .callee(object, prepared.maps.clone())
-                .map(|callee| prepared.callee.get_or_init(|| callee))?,
-        };
+        let (address, target) = program.callee()?;
         // SAFETY: all of an object's programs have one engine, which made this address for its tail calls.
-        unsafe {
-            self.raw.set_slot(&index.to_ne_bytes(), &id.to_ne_bytes(), *address, target.clone(), flags::ANY)
-        }
-        .map_err(self.failed())?;
+        unsafe { self.raw.set_slot(&index.to_ne_bytes(), &id.to_ne_bytes(), address, target, flags::ANY) }
+            .map_err(self.failed())?;
         self.record(&index.to_ne_bytes())
     }
 

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use uxdp_maps::{MapKind, possible_cpus};
 
 use super::encode::encode_json;
-use crate::maps::{Map, UpdateFlags};
+use crate::maps::{Catalogue, Map, UpdateFlags};
 use crate::{Error, Loaded, Result};
 
 #[derive(Deserialize)]
@@ -91,24 +91,28 @@ fn interface_index(name: &str) -> Result<u32, String> {
 impl Loaded {
     /// Adds the entries of a JSON state to the maps. After an error, those before it are in place.
     pub fn load_state(&self, json: impl AsRef<[u8]>) -> Result<()> {
-        let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
-        let text = text(json.as_ref()).map_err(malformed)?;
-        let mut parser = serde_json::Deserializer::from_str(&text);
-        let maps = parser
-            .deserialize_map(Maps)
-            .and_then(|maps| parser.end().map(|()| maps))
-            .map_err(|error| malformed(error.to_string()))?;
-        let maps = maps
-            .into_iter()
-            .map(|(name, entries)| Ok((self.map(&name)?, entries)))
-            .collect::<Result<Vec<_>>>()?;
-        for (map, entries) in maps {
-            load_entries(&map, &entries)
-                .map_err(|why| Error::invalid(format!("map `{}`, {why}", map.name())))?;
-        }
+        load(self, json.as_ref())?;
         self.tidy();
         Ok(())
     }
+}
+
+pub(crate) fn load(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
+    let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
+    let text = text(json).map_err(malformed)?;
+    let mut parser = serde_json::Deserializer::from_str(&text);
+    let maps = parser
+        .deserialize_map(Maps)
+        .and_then(|maps| parser.end().map(|()| maps))
+        .map_err(|error| malformed(error.to_string()))?;
+    let maps = maps
+        .into_iter()
+        .map(|(name, entries)| Ok((catalogue.find(&name)?, entries)))
+        .collect::<Result<Vec<_>>>()?;
+    for (map, entries) in maps {
+        load_entries(&map, &entries).map_err(|why| Error::invalid(format!("map `{}`, {why}", map.name())))?;
+    }
+    Ok(())
 }
 
 fn load_entries(map: &Map, entries: &[Entry<'_>]) -> Result<(), String> {

@@ -7,7 +7,7 @@ mod load;
 
 pub(crate) use dump::dump;
 pub(crate) use encode::{encode_text, encode_words};
-pub(crate) use load::names;
+pub(crate) use load::{load, names};
 
 use uxdp_core::btf::{Type, TypeId};
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use uxdp_io::PortList;
+
 use super::{Team, Worker, Workers, cpus};
 use crate::{Device, DropReason, Error, Needs, Polling, Port, Program, Result};
 
@@ -43,14 +45,7 @@ impl Attachment {
             let nodes: Vec<_> = self.devices.iter().flat_map(|device| device.numa_nodes()).collect();
             return Ok(cpus::choose(queues, &nodes));
         }
-        for (index, cpu) in self.cpus.iter().enumerate() {
-            if self.cpus[..index].contains(cpu) {
-                return Err(Error::invalid(format!(
-                    "CPU {cpu} is given twice; its workers would share their per-CPU values"
-                )));
-            }
-            cpus::on_cpu(*cpu, || Ok(()))?;
-        }
+        cpus::check(&self.cpus)?;
         Ok(self.cpus.clone())
     }
 
@@ -61,12 +56,7 @@ impl Attachment {
         let needs = Needs::new(cpus.len(), self.program.takes_fragments(), self.polling);
         let ports =
             self.devices.into_iter().map(|device| device.open(needs)).collect::<Result<Vec<_>, _>>()?;
-        let mut shares: Vec<Vec<Box<dyn Port>>> = cpus.iter().map(|_| Vec::new()).collect();
-        ports
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .for_each(|(index, port)| shares[index % cpus.len()].push(port));
+        let shares = share(ports.into_iter().flatten(), cpus.len());
         for (cpu, ports) in cpus.iter().zip(&shares) {
             let own = uxdp_maps::numa_node(*cpu);
             if let Some(node) = ports.iter().filter_map(|port| port.numa_node()).find(|node| *node != own) {
@@ -82,7 +72,7 @@ impl Attachment {
         let crew: Vec<_> =
             (0..).zip(shares).map(|(index, ports)| Worker::new(team.clone(), index, ports)).collect();
         let mut workers = Workers { team: team.clone(), threads: Vec::new() };
-        for (worker, cpu) in crew.into_iter().zip(cpus) {
+        for (mut worker, cpu) in crew.into_iter().zip(cpus) {
             workers.spawn(format!("uxdp-worker-{cpu}"), move || worker.work(cpu))?;
         }
         workers.spawn("uxdp-tidy".into(), move || {
@@ -103,6 +93,13 @@ impl Attachment {
         })?;
         Ok(workers)
     }
+}
+
+/// Deals ports out to this many workers.
+pub(super) fn share(ports: impl IntoIterator<Item = Box<dyn Port>>, workers: usize) -> Vec<PortList> {
+    let mut shares: Vec<_> = (0..workers).map(|_| PortList::new()).collect();
+    ports.into_iter().enumerate().for_each(|(index, port)| shares[index % workers].push(port));
+    shares
 }
 
 impl Workers {

@@ -37,3 +37,16 @@ pub(super) fn choose(count: usize, nodes: &[u32]) -> Vec<u32> {
     cpus.truncate(count.max(1));
     cpus
 }
+
+/// Refuses a list of CPUs that cannot each have a worker.
+pub fn check(cpus: &[u32]) -> Result<()> {
+    for (index, cpu) in cpus.iter().enumerate() {
+        if cpus[..index].contains(cpu) {
+            return Err(Error::invalid(format!(
+                "CPU {cpu} is given twice; its workers would share their per-CPU values"
+            )));
+        }
+        on_cpu(*cpu, || Ok(()))?;
+    }
+    Ok(())
+}

@@ -3,12 +3,15 @@
 mod attachment;
 mod cpus;
 mod mailbox;
+mod plane;
 mod router;
 mod team;
 mod worker;
 
 pub use attachment::Attachment;
+pub use cpus::check as check_cpus;
 pub(crate) use cpus::{allowed_cpus, default_cpu, on_cpu, pin};
+pub use plane::{Ledger, Plane};
 pub(crate) use team::Team;
 pub(crate) use worker::Worker;
 

@@ -1,12 +1,14 @@
 //! What the workers share with each other, and with those who control them.
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use uxdp_io::PortList;
 
 use super::mailbox::Mailbox;
 use crate::loaded::lock;
-use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Port, Program, Result, Runner, Stats};
+use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Program, Result, Runner, Stats};
 
 /// Orders that workers look for between bursts.
 const STOP: u8 = 1;
@@ -17,10 +19,17 @@ const HANDOVER: Duration = Duration::from_millis(20);
 /// One worker's place.
 pub(super) struct Seat {
     pub cpu: u32,
-    /// The worker holds this, except when it is told to pause.
-    runner: Mutex<Runner>,
-    pub counters: Counters,
+    /// One for each of the team's programs. The worker holds them, except when it is told to pause.
+    runners: Mutex<Vec<Runner>>,
+    pub counters: Arc<Counters>,
     pub mailbox: Mailbox,
+}
+
+impl Seat {
+    pub fn new(runners: Vec<Runner>, counters: Arc<Counters>) -> Result<Self> {
+        let mailbox = Mailbox::new().map_err(Error::system("make a worker's queue"))?;
+        Ok(Self { cpu: runners[0].cpu(), runners: runners.into(), counters, mailbox })
+    }
 }
 
 #[derive(Default)]
@@ -36,6 +45,8 @@ pub(crate) struct Team {
     /// Each port's interface and worker, sorted.
     pub(super) interfaces: Vec<(u32, usize)>,
     pub(super) polling: Polling,
+    /// In a [`Plane`](super::Plane), the interface of each runner. Its ports outlast the team.
+    pub(super) plane: Option<Vec<u32>>,
     /// Workers that still receive, and parcels between workers. The last of them ends the run.
     pub(super) unfinished: AtomicUsize,
     pub(super) progress: Mutex<Progress>,
@@ -49,24 +60,27 @@ pub(crate) struct Team {
 }
 
 impl Team {
+    /// Workers that all run one program.
     pub fn new(
         program: Program,
         runners: Vec<Runner>,
-        shares: &[Vec<Box<dyn Port>>],
+        shares: &[PortList],
         polling: Polling,
     ) -> Result<Self> {
-        let seat = |runner: Runner| {
-            let mailbox = Mailbox::new().map_err(Error::system("make a worker's queue"))?;
-            Ok(Seat { cpu: runner.cpu(), runner: runner.into(), counters: Counters::default(), mailbox })
-        };
+        let seats = runners.into_iter().map(|runner| Seat::new(vec![runner], Arc::default()));
+        Ok(Self::seated(program, seats.collect::<Result<_>>()?, shares, polling))
+    }
+
+    pub(super) fn seated(program: Program, seats: Vec<Seat>, shares: &[PortList], polling: Polling) -> Self {
         let ports = || {
             shares.iter().enumerate().flat_map(|(worker, ports)| ports.iter().map(move |port| (worker, port)))
         };
         let mut interfaces: Vec<_> =
             ports().filter_map(|(worker, port)| Some((port.origin()?.0, worker))).collect();
         interfaces.sort_unstable();
-        Ok(Self {
-            seats: runners.into_iter().map(seat).collect::<Result<_>>()?,
+        Self {
+            seats,
+            plane: None,
             interfaces,
             polling,
             unfinished: 0.into(),
@@ -77,7 +91,7 @@ impl Team {
             program: program.into(),
             replacing: Mutex::default(),
             has_fragments: ports().any(|(_, port)| port.has_fragments()),
-        })
+        }
     }
 
     pub fn program(&self) -> Program {
@@ -91,12 +105,12 @@ impl Team {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats::sum(self.seats.iter().map(|seat| &seat.counters), self.elapsed())
+        Stats::sum(self.seats.iter().map(|seat| &*seat.counters), self.elapsed())
     }
 
     pub fn stats_by_cpu(&self) -> Vec<(u32, Stats)> {
         let elapsed = self.elapsed();
-        self.seats.iter().map(|seat| (seat.cpu, Stats::sum([&seat.counters].into_iter(), elapsed))).collect()
+        self.seats.iter().map(|seat| (seat.cpu, Stats::sum([&*seat.counters].into_iter(), elapsed))).collect()
     }
 
     pub fn wait(&self, timeout: Duration) -> bool {
@@ -132,18 +146,18 @@ impl Team {
         self.orders.load(SeqCst) & STOP != 0
     }
 
-    /// A worker's runner, once any pause is over.
-    pub(super) fn runner(&self, worker: usize) -> MutexGuard<'_, Runner> {
+    /// A worker's runners, once any pause is over.
+    pub(super) fn runners(&self, worker: usize) -> MutexGuard<'_, Vec<Runner>> {
         let _after_pause = lock(&self.pause);
-        lock(&self.seats[worker].runner)
+        lock(&self.seats[worker].runners)
     }
 
     /// Runs `task` while every worker is between two bursts. It must be quick, for frames queue up meanwhile.
-    pub fn paused<T>(&self, task: impl FnOnce(&mut [MutexGuard<'_, Runner>]) -> T) -> T {
+    pub fn paused<T>(&self, task: impl FnOnce(&mut [MutexGuard<'_, Vec<Runner>>]) -> T) -> T {
         let _pause = lock(&self.pause);
         self.orders.fetch_or(PAUSE, SeqCst);
         self.wake_all();
-        let mut runners: Vec<_> = self.seats.iter().map(|seat| lock(&seat.runner)).collect();
+        let mut runners: Vec<_> = self.seats.iter().map(|seat| lock(&seat.runners)).collect();
         self.orders.fetch_and(!PAUSE, SeqCst);
         task(&mut runners)
     }
@@ -178,7 +192,7 @@ impl Team {
             seated
                 .iter_mut()
                 .zip(&mut runners)
-                .for_each(|(seated, runner)| std::mem::swap(&mut **seated, runner));
+                .for_each(|(seated, runner)| std::mem::swap(&mut seated[0], runner));
             *lock(&self.program) = program;
         });
         let (began, has_mail) = (Instant::now(), || self.seats.iter().any(|seat| !seat.mailbox.is_empty()));

@@ -31,6 +31,8 @@ const DRAIN: Duration = Duration::from_secs(2);
 struct Intake {
     origin: Option<(u32, u32)>,
     lends_mbufs: bool,
+    /// Which of the worker's runners has its program.
+    runner: usize,
     /// How many more frames to take from it.
     budget: usize,
 }
@@ -58,6 +60,10 @@ impl Worker {
         let intake = |port: &dyn Port| Intake {
             origin: port.origin(),
             lends_mbufs: port.lends_mbufs(),
+            runner: port
+                .origin()
+                .and_then(|origin| team.plane.as_ref()?.binary_search(&origin.0).ok())
+                .unwrap_or(0),
             budget: usize::MAX,
         };
         let now = Instant::now();
@@ -77,7 +83,7 @@ impl Worker {
     }
 
     /// The body of a worker's thread. An error stops the whole team.
-    pub fn work(mut self, cpu: u32) {
+    pub fn work(&mut self, cpu: u32) {
         let work = AssertUnwindSafe(|| {
             super::pin(cpu)?;
             lock(&self.team.progress).began.get_or_insert_with(Instant::now);
@@ -89,36 +95,40 @@ impl Worker {
         }
     }
 
+    pub(super) fn into_ports(mut self) -> Vec<Box<dyn Port>> {
+        std::mem::take(&mut self.ports)
+    }
+
     /// Runs until every worker's ports have ended, or the team is stopped and has drained.
     pub fn serve(&mut self) -> Result<(), PortError> {
         let team = self.team.clone();
         self.counted = Instant::now();
         while !team.is_stopping() && !self.is_done() {
-            let mut runner = team.runner(self.index);
+            let mut runners = team.runners(self.index);
             while !team.has_orders() {
-                if self.round(&mut runner)? {
+                if self.round(&mut runners)? {
                     self.busy_rounds += 1;
                     if self.busy_rounds == CLOCK_EVERY {
-                        self.keep_time(&mut runner)?;
+                        self.keep_time(&mut runners)?;
                     }
                 } else if self.is_done() {
                     break;
                 } else {
-                    self.idle(&mut runner)?;
+                    self.idle(&mut runners)?;
                 }
             }
         }
-        let mut runner = team.runner(self.index);
+        let mut runners = team.runners(self.index);
         if team.is_stopping() {
-            self.drain(&mut runner)?;
+            self.drain(&mut runners)?;
         }
-        self.keep_time(&mut runner)?;
-        self.tend(&mut runner)
+        self.keep_time(&mut runners)?;
+        self.tend(&mut runners)
     }
 
     /// Gives each port and the mailbox a turn, and tells if there was any frame.
     #[inline]
-    fn round(&mut self, runner: &mut Runner) -> Result<bool, PortError> {
+    fn round(&mut self, runners: &mut [Runner]) -> Result<bool, PortError> {
         let Self { team, index: worker, ports, intakes, router, .. } = self;
         let (seat, mut busy) = (&team.seats[*worker], false);
         for (index, intake) in intakes.iter_mut().enumerate().filter(|(_, intake)| intake.budget > 0) {
@@ -133,6 +143,7 @@ impl Worker {
             }
             (busy, intake.budget) = (true, intake.budget.saturating_sub(burst.len()));
             let (ifindex, queue) = intake.origin.unwrap_or((1, 0));
+            let runner = &mut runners[intake.runner];
             runner.set_origin(ifindex, queue);
             let tally = runner.run_burst_then(burst, |machine, burst, tally| {
                 seat.counters.add_verdicts(tally);
@@ -145,15 +156,15 @@ impl Worker {
             })?;
             port.complete(tally, &seat.counters)?;
         }
-        Ok(if seat.mailbox.is_empty() { busy } else { self.open_mail(runner).map(|()| true)? })
+        Ok(if seat.mailbox.is_empty() { busy } else { self.open_mail(runners).map(|()| true)? })
     }
 
     #[inline(never)]
-    fn open_mail(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+    fn open_mail(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
         let Self { team, index: worker, ports, router, .. } = self;
         let mailbox = &team.seats[*worker].mailbox;
         for parcel in std::iter::from_fn(|| mailbox.take()).take(PARCELS) {
-            let delivered = runner.with_machine(|machine| {
+            let delivered = runners[0].with_machine(|machine| {
                 let ports = Others(ports, &mut []);
                 Routing { router, team, worker: *worker, machine, ports, lender: None, lends_mbufs: false }
                     .deliver(&parcel)
@@ -194,23 +205,23 @@ impl Worker {
         }
     }
 
-    fn keep_time(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+    fn keep_time(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
         let host_frames = self.counters().host_frames();
         let was_busy = (std::mem::take(&mut self.busy_rounds) > 0)
             | (std::mem::replace(&mut self.host_frames, host_frames) != host_frames);
         self.book(if was_busy { Activity::Busy } else { Activity::Polling });
-        if self.counted - self.last_tended < TEND_EVERY { Ok(()) } else { self.tend(runner) }
+        if self.counted - self.last_tended < TEND_EVERY { Ok(()) } else { self.tend(runners) }
     }
 
-    fn tend(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+    fn tend(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
         self.last_tended = self.counted;
-        runner.take_fault().inspect(|fault| log::warn!("aborted a packet: {fault}"));
+        runners[0].take_fault().inspect(|fault| log::warn!("aborted a packet: {fault}"));
         self.ports.iter_mut().try_for_each(|port| port.tend(&self.team.seats[self.index].counters))
     }
 
-    fn idle(&mut self, runner: &mut Runner) -> Result<(), PortError> {
-        runner.run_timers();
-        self.keep_time(runner)?;
+    fn idle(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
+        runners[0].run_timers();
+        self.keep_time(runners)?;
         let quiet = self.counted - self.last_busy;
         match self.team.polling {
             Polling::Busy => {}
@@ -243,16 +254,17 @@ impl Worker {
         self.book(Activity::Asleep);
     }
 
-    /// Turns new frames away, and serves those that have already come.
-    fn drain(&mut self, runner: &mut Runner) -> Result<(), PortError> {
+    /// Turns new frames away, and serves those that have already come. A plane leaves them for its next team.
+    fn drain(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
         for (port, intake) in self.ports.iter_mut().zip(&mut self.intakes) {
-            intake.budget = intake.budget.min(port.close_intake());
+            intake.budget =
+                if self.team.plane.is_some() { 0 } else { intake.budget.min(port.close_intake()) };
         }
-        self.keep_time(runner)?;
+        self.keep_time(runners)?;
         let began = Instant::now();
         self.last_busy = began;
         while !self.is_done() && self.counted.saturating_duration_since(began) < DRAIN {
-            if self.round(runner)? {
+            if self.round(runners)? {
                 self.busy_rounds += 1;
             } else if self.counted.saturating_duration_since(self.last_busy) < SETTLE {
                 std::thread::sleep(NAPS.0);
@@ -260,7 +272,7 @@ impl Worker {
                 self.intakes.iter_mut().for_each(|intake| intake.budget = 0);
                 std::thread::sleep(NAPS.0);
             }
-            self.keep_time(runner)?;
+            self.keep_time(runners)?;
         }
         Ok(())
     }

@@ -38,6 +38,13 @@ pub enum Command {
     /// Work with a running instance's maps
     #[command(subcommand)]
     Map(MapCommand),
+    /// Run an unmodified control plane, whose XDP programs then run in uxdp
+    #[cfg(feature = "af-xdp")]
+    Exec(crate::exec::Exec),
+    /// Be the instance that `exec` starts
+    #[cfg(feature = "af-xdp")]
+    #[command(hide = true)]
+    Serve(crate::exec::Serve),
 }
 
 const WORDS: &str = "A key or value is `hex 01 00`, bytes as in `1 0`, or one word that is read by its BTF type: \
@@ -158,6 +165,16 @@ pub enum Polling {
     Adaptive,
     /// Sleep whenever there is no frame
     Sleep,
+}
+
+impl From<Polling> for uxdp::Polling {
+    fn from(polling: Polling) -> Self {
+        match polling {
+            Polling::Busy => Self::Busy,
+            Polling::Adaptive => Self::Adaptive,
+            Polling::Sleep => Self::Sleep,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -292,7 +309,7 @@ fn assignment<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Resul
     Ok((name.trim().into(), value.trim().parse().map_err(|error: T::Err| error.to_string())?))
 }
 
-fn cpu_list(text: &str) -> Result<Cpus, String> {
+pub fn cpu_list(text: &str) -> Result<Cpus, String> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         Some(first.trim().parse::<u16>().ok()?.into()..=u32::from(last.trim().parse::<u16>().ok()?))

@@ -57,6 +57,9 @@ pub fn stats(args: &Target) -> Result<ExitCode> {
         let [name, program, object, ports] =
             ["name", "program", "object", "ports"].map(|key| text(&status[key]));
         writeln!(out, "instance  {name}: `{program}` from {object}, on {ports}")?;
+        for failed in items(&status["interfaces"]).filter(|interface| !interface["error"].is_null()) {
+            writeln!(out, "unserved  {}: {}", text(&failed["name"]), text(&failed["error"]))?;
+        }
         report::summary(&status, false, out)?;
         writeln!(out)?;
         report::workers(&status, out)?;

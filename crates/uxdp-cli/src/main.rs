@@ -5,6 +5,8 @@
 mod args;
 mod check;
 mod compare;
+#[cfg(feature = "af-xdp")]
+mod exec;
 mod files;
 mod input;
 mod instance;
@@ -25,8 +27,18 @@ use args::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    progress::install_logger();
-    allow_many_maps();
+    match cli.command {
+        // The command inherits its limits.
+        #[cfg(feature = "af-xdp")]
+        Command::Exec(_) => {}
+        _ => allow_many_maps(),
+    }
+    match cli.command {
+        // Its log goes to its clients.
+        #[cfg(feature = "af-xdp")]
+        Command::Serve(_) => {}
+        _ => progress::install_logger(),
+    }
     let outcome = match &cli.command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::check(args),
@@ -37,6 +49,10 @@ fn main() -> ExitCode {
         Command::Stop(args) => instance::stop(args),
         Command::Replace(args) => instance::replace(args, cli.verifier_log),
         Command::Map(command) => map::run(command),
+        #[cfg(feature = "af-xdp")]
+        Command::Exec(args) => exec::exec(args),
+        #[cfg(feature = "af-xdp")]
+        Command::Serve(args) => exec::serve(args),
     };
     outcome.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no news to anyone.

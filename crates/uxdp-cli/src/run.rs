@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use indicatif::{HumanCount, ProgressBar};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use uxdp::Workers;
-use uxdp::control::{Listener, Reporter};
+use uxdp::control::{Listener, Reporter, Running};
 
-use crate::args::{Polling, Run};
+use crate::args::Run;
 use crate::files::{self, Replacement};
 use crate::input::{self, Input};
 use crate::metrics::Metrics;
@@ -104,16 +104,14 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     let listener = named.or_else(|| Listener::bind(&format!("{program:.32}-{}", std::process::id())).ok());
 
     let interrupted = interruption()?;
-    let polling = match args.polling {
-        Polling::Busy => uxdp::Polling::Busy,
-        Polling::Adaptive => uxdp::Polling::Adaptive,
-        Polling::Sleep => uxdp::Polling::Sleep,
-    };
+    let polling = args.polling.into();
     let mut workers =
         input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).polling(polling).start()?;
     let reporter = Reporter::new(&workers);
     let _control = listener
-        .map(|listener| listener.serve(&workers, args.source.object.display().to_string(), ports(args)))
+        .map(|listener| {
+            listener.serve(Running::new(&workers, args.source.object.display().to_string(), ports(args)))
+        })
         .transpose()?;
     metrics.map(|metrics| metrics.serve(reporter.clone())).transpose()?;
     watch(args, &workers, &input.line, &interrupted);

@@ -32,6 +32,9 @@ pub const EXIT: u8 = 0x95;
 pub mod pseudo {
     pub const CALL: usize = 1;
     pub const KFUNC: usize = 2;
+    pub const MAP_FD: usize = 1;
+    pub const MAP_FD_VALUE: usize = 2;
+    pub const KERNEL_SYMBOL: usize = 3;
     pub const FUNCTION: usize = 4;
     pub const MAP_INDEX: usize = 5;
     pub const MAP_INDEX_VALUE: usize = 6;

@@ -63,6 +63,11 @@ impl MapSpec {
         &self.shape.def
     }
 
+    /// Whether a map is of this shape. Compiled code takes a map's layout from the shape alone.
+    pub fn describes(&self, map: &uxdp_maps::Map) -> bool {
+        self.def() == map.def() && self.inner.map(|inner| inner.def).as_ref() == map.template()
+    }
+
     /// The bytes, if they can never change.
     pub fn constant(&self) -> Option<&[u8]> {
         self.data.as_deref().filter(|_| self.frozen)

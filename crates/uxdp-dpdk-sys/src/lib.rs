@@ -42,6 +42,10 @@ pub struct Info {
 
 unsafe extern "C" {
     pub safe fn rte_thread_register() -> c_int;
+    pub safe fn rte_thread_unregister();
+    pub fn rte_eal_hotplug_add(bus: *const c_char, name: *const c_char, args: *const c_char) -> c_int;
+    pub fn rte_eal_hotplug_remove(bus: *const c_char, name: *const c_char) -> c_int;
+    pub fn rte_eth_dev_get_port_by_name(name: *const c_char, port: *mut u16) -> c_int;
     pub safe fn rte_eth_dev_socket_id(port: u16) -> c_int;
     pub fn rte_eth_dev_start(port: u16) -> c_int;
     pub fn rte_eth_promiscuous_enable(port: u16) -> c_int;

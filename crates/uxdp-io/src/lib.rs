@@ -17,12 +17,14 @@ mod policy;
 mod port;
 
 #[cfg(feature = "af-xdp")]
-pub use af_xdp::AfXdp;
+pub use af_xdp::{AfXdp, open_sockets};
 pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
-pub use dpdk::Dpdk;
+pub use dpdk::{Dpdk, open_diverted};
 pub use error::PortError;
+#[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+pub use kernel::{Interface, Netlink};
 pub use memory::{Frames, Replay};
 pub use policy::{OnExit, Polling, Steer, SteerError};
-pub use port::{Device, Needs, Port};
+pub use port::{Device, Needs, Port, PortList};

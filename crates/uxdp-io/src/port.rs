@@ -82,6 +82,9 @@ pub trait Port: Send {
     }
 }
 
+/// Ports of any kinds.
+pub type PortList = Vec<Box<dyn Port>>;
+
 /// What a [`Device`] is opened for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

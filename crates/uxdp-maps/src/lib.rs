@@ -24,6 +24,7 @@ mod slots;
 mod table;
 mod trie;
 mod value;
+mod walk;
 
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::hash::Seeds;
-use crate::layout::{Header, Layout, MAGIC, SLOT_SIZE, VERSION};
+use crate::layout::{DATA, Header, Layout, MAGIC, SLOT_SIZE, VERSION};
 use crate::lock::Caller;
 use crate::raw::slot_target;
 use crate::region::Region;
@@ -90,6 +90,19 @@ impl Map {
     /// A new map. `template` is the shape of the inner maps, for a map of maps.
     pub fn create(def: MapDef, template: Option<MapDef>) -> std::result::Result<Self, CreateError> {
         Self::create_in(def, template, 0, |size| Region::create("uxdp-map", size))
+    }
+
+    /// An array whose values are the memory of one in the kernel.
+    ///
+    /// # Safety
+    /// `array` must be a kernel's map with this definition, which has `BPF_F_MMAPABLE`. With
+    /// `BPF_F_RDONLY_PROG` the memory cannot be written, so no program may.
+    pub unsafe fn over(def: MapDef, array: BorrowedFd<'_>) -> std::result::Result<Self, CreateError> {
+        let writable = def.flags & flags::RDONLY_PROG == 0;
+        let reserve = |size| Region::create("uxdp-map", size)?.overlay(DATA as usize, array, writable);
+        let map = Self::create_in(def, None, 0, reserve)?;
+        map.raw().state().frozen.store((!writable).into(), SeqCst);
+        Ok(map)
     }
 
     pub(crate) fn create_in(
@@ -258,7 +271,7 @@ impl Map {
         }
     }
 
-    fn check(&self, key: &[u8], forbidden: bool) -> Result<()> {
+    pub(crate) fn check(&self, key: &[u8], forbidden: bool) -> Result<()> {
         if forbidden {
             return Err(Errno::PERM);
         }
@@ -269,14 +282,14 @@ impl Map {
         self.check(key, self.is_frozen() || self.def().flags & flags::RDONLY != 0)
     }
 
-    fn check_read(&self, key: &[u8], value_len: usize, lookup_flags: u64) -> Result<()> {
+    pub(crate) fn check_read(&self, key: &[u8], value_len: usize, lookup_flags: u64) -> Result<()> {
         self.check(key, self.def().flags & flags::WRONLY != 0)?;
         let allowed = if self.def().lock_offset == MapDef::ABSENT { 0 } else { flags::LOCK };
         if value_len == self.value_len() && lookup_flags & !allowed == 0 { Ok(()) } else { Err(Errno::INVAL) }
     }
 
     /// Copies a value out, unless it is an empty slot.
-    fn read(&self, value: Value<'_>, into: &mut [u8], lookup_flags: u64) -> bool {
+    pub(crate) fn read(&self, value: Value<'_>, into: &mut [u8], lookup_flags: u64) -> bool {
         if !self.def().kind.has_slots() {
             value.read(into, lookup_flags);
             return true;
@@ -322,6 +335,24 @@ impl Map {
         }
     }
 
+    /// Sets one CPU's value in a per-CPU map.
+    pub fn update_on(&self, cpu: u32, key: &[u8], value: &[u8], update_flags: u64) -> Result<()> {
+        self.check_write(key)?;
+        if !self.def().kind.is_per_cpu() || value.len() != self.def().value_size as usize {
+            return Err(Errno::INVAL);
+        }
+        let _write = self.announce_write();
+        self.raw().update(key, value, update_flags, cpu, self.domain())
+    }
+
+    /// Says that a hash map will soon be asked for this key.
+    pub fn prefetch(&self, key: &[u8]) {
+        if self.def().kind.storage() == Storage::Table && key.len() == self.def().key_size as usize {
+            let table = Table(self.raw());
+            crate::prefetch(table.bucket(table.probe(key).home));
+        }
+    }
+
     /// Writes part of an array's first value: one variable of global data.
     pub fn write_part(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_write(&[0; 4])?;
@@ -360,102 +391,6 @@ impl Map {
             },
             _ => Err(ENOTSUPP),
         }
-    }
-
-    /// `BPF_MAP_GET_NEXT_KEY`. After a key that is not in the map comes the first.
-    pub fn next_key(&self, key: Option<&[u8]>, next: &mut [u8]) -> Result<()> {
-        self.check_read(next, self.value_len(), 0)?;
-        key.map_or(Ok(()), |key| self.check(key, false))?;
-        let table = Table(self.raw());
-        let found = match self.def().kind.storage() {
-            Storage::Array => {
-                let last = self.def().max_entries - 1;
-                let index = key.map(array::index).filter(|index| *index <= last).map_or(0, |index| index + 1);
-                next.copy_from_slice(&index.to_ne_bytes());
-                return if index <= last { Ok(()) } else { Err(Errno::NOENT) };
-            }
-            Storage::Table => key.and_then(|key| table.find(key, table.probe(key))),
-            Storage::Trie => key.and_then(|key| Trie(self.raw()).position(key)),
-            Storage::Queue => return Err(Errno::INVAL),
-            Storage::Bloom => return Err(Errno::OPNOTSUPP),
-            Storage::Ring => return Err(ENOTSUPP),
-        };
-        let from = found.map_or(0, |found| u64::from(found.bucket) * 8 + found.lane as u64 + 1);
-        self.read_from(from, next, None).map(drop).ok_or(Errno::NOENT)
-    }
-
-    /// Copies out the first entry of a table from `position` on, and returns where it was.
-    fn read_from(&self, mut position: u64, key: &mut [u8], mut value: Option<&mut [u8]>) -> Option<u64> {
-        let table = Table(self.raw());
-        loop {
-            position = table.next_live(position, |offset| self.0.region.next_data(offset))?.0;
-            let slot = table.slot_at(position)?;
-            let word = slot.load(SeqCst);
-            let copy = |index| {
-                // SAFETY: the entry and the slice both have a whole key, and a trie's entry has
-                // the key's bytes a second time.
-                unsafe {
-                    copy_words(table.key(index), key.as_mut_ptr(), key.len());
-                    if self.def().kind == MapKind::LpmTrie {
-                        copy_words(Trie(self.raw()).given_bytes(index), key[4..].as_mut_ptr(), key.len() - 4);
-                    }
-                }
-                value.as_deref_mut().map(|value| self.read(table.value(index), value, 0))
-            };
-            if word > self.raw().layout().index_mask && table.read_slot(slot, word, copy).is_some() {
-                return Some(position);
-            }
-        }
-    }
-
-    /// Calls `visit` with each key and value, whatever the handle's access flags. It leaves out
-    /// empty slots and array elements that are all zero. A queue's elements come oldest first.
-    pub fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) {
-        let (mut key, mut value) = (vec![0; self.def().key_size as usize], vec![0; self.value_len()]);
-        match self.def().kind.storage() {
-            Storage::Array => {
-                for index in self.touched_indices() {
-                    let present =
-                        array::value(self.raw(), index).is_some_and(|found| self.read(found, &mut value, 0));
-                    if present && (self.def().kind.has_slots() || value.iter().any(|byte| *byte != 0)) {
-                        visit(&index.to_ne_bytes(), &value);
-                    }
-                }
-            }
-            Storage::Table | Storage::Trie => {
-                let mut from = 0;
-                while let Some(position) = self.read_from(from, &mut key, Some(&mut value)) {
-                    visit(&key, &value);
-                    from = position + 1;
-                }
-            }
-            Storage::Queue => {
-                queue::elements(self.raw()).iter().flatten().for_each(|value| visit(&[], value))
-            }
-            Storage::Ring | Storage::Bloom => {}
-        }
-    }
-
-    /// The indices of an array that lie in touched memory on any CPU, in order.
-    pub(crate) fn touched_indices(&self) -> impl Iterator<Item = u32> {
-        let layout = self.raw().layout();
-        let mut spans: Vec<(u64, u64)> = (0..u64::from(layout.cpus))
-            .map(|cpu| layout.planes + cpu * layout.plane_size)
-            .flat_map(|plane| {
-                let extents =
-                    self.0.region.extents(plane..plane + u64::from(self.def().max_entries) * layout.stride);
-                extents.map(move |bytes| {
-                    ((bytes.start - plane) / layout.stride, (bytes.end - plane).div_ceil(layout.stride))
-                })
-            })
-            .collect();
-        spans.sort_unstable();
-        let mut done = 0;
-        spans.into_iter().flat_map(move |(start, end)| {
-            let fresh = start.max(done) as u32..end as u32;
-            done = done.max(end);
-            fresh
-        })
     }
 
     /// Counts a consumer of events in or out. Without one, a perf event array refuses output.

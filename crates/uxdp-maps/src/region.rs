@@ -20,6 +20,8 @@ pub(crate) struct Region {
     reservation: MmapRaw,
     start: usize,
     len: usize,
+    /// Whether another file's memory lies over this one's, which then says nothing of holes.
+    is_overlaid: bool,
 }
 
 impl Region {
@@ -42,7 +44,17 @@ impl Region {
         unsafe {
             rustix::mm::mmap(reservation.as_mut_ptr().add(start).cast(), len, access, flags, &file, 0)
         }?;
-        Ok(Self { file, reservation, start, len })
+        Ok(Self { file, reservation, start, len, is_overlaid: false })
+    }
+
+    /// Puts the start of `other` in the place of all from `offset` on.
+    pub fn overlay(mut self, offset: usize, other: BorrowedFd<'_>, writable: bool) -> io::Result<Self> {
+        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let (at, len) = (self.base().as_ptr().wrapping_add(offset), self.len - offset);
+        // SAFETY: the range is this region's, which nothing else refers to yet.
+        unsafe { rustix::mm::mmap(at.cast(), len, access, MapFlags::SHARED | MapFlags::FIXED, other, 0) }?;
+        self.is_overlaid = true;
+        Ok(self)
     }
 
     pub fn base(&self) -> NonNull<u8> {
@@ -60,6 +72,7 @@ impl Region {
     /// The first offset from `from` on that was ever touched. Reading a hole would allocate it.
     pub fn next_data(&self, from: u64) -> Option<u64> {
         match rustix::fs::seek(&self.file, SeekFrom::Data(from)) {
+            _ if self.is_overlaid => Some(from),
             Err(rustix::io::Errno::NXIO) => None,
             found => Some(found.unwrap_or(from)),
         }
@@ -70,7 +83,8 @@ impl Region {
         let mut from = within.start;
         std::iter::from_fn(move || {
             let start = self.next_data(from).filter(|start| *start < within.end)?;
-            from = rustix::fs::seek(&self.file, SeekFrom::Hole(start)).unwrap_or(within.end);
+            let hole = rustix::fs::seek(&self.file, SeekFrom::Hole(start)).ok();
+            from = hole.filter(|_| !self.is_overlaid).unwrap_or(within.end);
             Some(start..from.min(within.end))
         })
     }
@@ -84,7 +98,7 @@ impl Region {
     pub fn use_huge_pages(&self) {
         let mut residency = [0u8; HUGE_PAGE / PAGE];
         let mut from = 0;
-        while let Some(data) = self.next_data(from) {
+        while let Some(data) = self.next_data(from).filter(|_| !self.is_overlaid) {
             let start = data as usize / HUGE_PAGE * HUGE_PAGE;
             if start + HUGE_PAGE > self.len {
                 break;

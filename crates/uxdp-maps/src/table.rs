@@ -407,6 +407,12 @@ impl<'a> Table<'a> {
         }
     }
 
+    pub fn prefetch_entry_at(self, position: u64) {
+        let layout = self.0.layout();
+        let index = self.slot_at(position).map_or(0, |slot| slot.load(Relaxed)) & layout.index_mask;
+        crate::prefetch(self.entry(index.min(layout.capacity - 1)));
+    }
+
     pub fn slot_at(self, position: u64) -> Option<&'a AtomicU32> {
         self.bucket((position / 8) as u32).slots.get(position as usize % 8)
     }

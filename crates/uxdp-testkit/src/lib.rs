@@ -43,6 +43,13 @@ pub fn enter_new_network() {
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("a new network namespace");
 }
 
+/// Gives the calling thread, and all that it starts, an empty `/sys/fs/bpf` and `/run` of its own.
+pub fn enter_new_mounts() {
+    // SAFETY: only the mounts and the working directory are unshared, not descriptors or memory.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.expect("a new mount namespace");
+    shell("mount --make-rprivate /; mount -t bpf bpf /sys/fs/bpf; mount -t tmpfs tmpfs /run");
+}
+
 /// Runs a shell script, which must succeed, and returns what it printed.
 pub fn shell(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().expect("a shell");

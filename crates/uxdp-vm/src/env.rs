@@ -25,11 +25,16 @@ pub const RANDOM_XOR: u64 = 0x8bb8_4b93_962e_acc9;
 /// What the programs of one object, and of those that replace it, share besides their maps.
 #[derive(Default)]
 pub struct Services {
-    pub(crate) timers: Timers,
+    pub(crate) timers: Arc<Timers>,
     pub(crate) network: OnceLock<Network>,
 }
 
 impl Services {
+    /// The same timers, for runners in another network namespace.
+    pub fn for_another_network(&self) -> Self {
+        Self { timers: self.timers.clone(), network: OnceLock::new() }
+    }
+
     /// Lets programs have timers in these maps, until the maps are [withdrawn](Self::withdraw).
     pub fn admit(&self, maps: impl Iterator<Item = Map>) {
         self.timers.admit(maps.collect());
@@ -121,6 +126,6 @@ impl Env {
 
     /// Runs the callbacks of the timers that are due. It must run under a [`uxdp_maps::Reader`].
     pub fn run_timers(&mut self) {
-        Arc::clone(&self.services).timers.fire_due(self);
+        Arc::clone(&self.services.timers).fire_due(self);
     }
 }

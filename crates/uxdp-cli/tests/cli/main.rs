@@ -2,6 +2,7 @@
 
 mod captures;
 mod errors;
+mod exec;
 mod host;
 mod instances;
 mod live;

@@ -26,6 +26,13 @@ const FIELD_BUDGET: usize = 4_000_000;
 /// A map, or why uxdp cannot provide it.
 type Declared = Result<MapSpec, String>;
 
+impl MapSpec {
+    /// Notes the spin lock and timer that the values' type has. The error says why uxdp cannot have such values.
+    pub fn find_special_fields(value: Type<'_>, def: &mut MapDef) -> Result<(), String> {
+        Reader { budget: FIELD_BUDGET }.find_special_fields(value, 0, 0, def)
+    }
+}
+
 impl ObjectFile {
     pub(super) fn find_maps(&mut self) -> Result<(), LoadError> {
         let (elf, btf) = (self.elf.clone(), self.btf.clone());

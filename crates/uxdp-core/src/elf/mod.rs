@@ -37,7 +37,7 @@ pub struct Skipped {
 }
 
 /// A parsed object. Parsing needs neither privileges nor a kernel.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ObjectFile {
     elf: Elf,
     ext: Ext,
@@ -73,18 +73,8 @@ impl ObjectFile {
             .zip(elf.section(".BTF.ext"))
             .map(|(btf, section)| Ext::parse(&section.data, btf))
             .transpose()?;
-        let mut object = Self {
-            elf,
-            ext: ext.unwrap_or_default(),
-            programs: Vec::new(),
-            map_places: BTreeMap::new(),
-            config: BTreeMap::new(),
-            btf: btf.map(Arc::new),
-            maps: Vec::new(),
-            globals: Vec::new(),
-            skipped_programs: Vec::new(),
-            skipped_maps: Vec::new(),
-        };
+        let mut object =
+            Self { elf, ext: ext.unwrap_or_default(), btf: btf.map(Arc::new), ..Self::default() };
         object.find_programs();
         object.find_maps()?;
         object.find_config();

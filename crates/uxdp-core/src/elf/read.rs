@@ -35,7 +35,7 @@ pub(super) struct Symbol {
     pub hidden: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Elf {
     pub sections: Vec<Section>,
     pub symbols: Vec<Symbol>,

@@ -85,10 +85,10 @@ impl KernelMap {
         Ok(Self { fd: unsafe { sys::bpf_open(sys::MAP_CREATE, &mut attr) }?, def })
     }
 
-    /// The inner map with this id, whose shape is `template`'s.
+    /// The map with this id, whose shape must be `template`'s but for its capacity.
     pub fn by_id(id: u32, template: MapDef) -> io::Result<Self> {
-        let (fd, info) = sys::open_by_id::<20>(sys::MAP_GET_FD_BY_ID, id)?;
-        let [kind, _, key_size, value_size, max_entries]: [u32; 5] = bytemuck::cast(info);
+        let fd = sys::open_by_id(sys::MAP_GET_FD_BY_ID, id)?;
+        let [kind, _, key_size, value_size, max_entries]: [u32; 5] = sys::info(&fd)?;
         let matches =
             (kind, key_size, value_size) == (template.kind as u32, template.key_size, template.value_size);
         matches
@@ -117,8 +117,8 @@ impl KernelMap {
         flags: u64,
     ) -> io::Result<()> {
         assert!(second.len() == expected && (key.is_empty() || key.len() == self.def.key_size as usize));
-        let mut attr =
-            sys::Element { fd: self.fd.as_raw_fd() as u64, key: address(key), value: address(second), flags };
+        let fd = self.fd.as_raw_fd() as u32;
+        let mut attr = sys::Element { fd, padding: 0, key: address(key), value: address(second), flags };
         // SAFETY: both buffers have the sizes that this map's commands use.
         unsafe { sys::bpf(command, &mut attr) }.map(drop)
     }
@@ -200,6 +200,7 @@ impl KernelMap {
                 values: address(&raw mut *values),
                 count: count as u32,
                 fd,
+                ..Default::default()
             };
             // SAFETY: the buffers hold `count` elements, and these maps' cursors have four bytes.
             let more = present(unsafe { sys::bpf(sys::MAP_LOOKUP_BATCH, &mut attr) })?;

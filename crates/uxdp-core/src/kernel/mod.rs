@@ -3,7 +3,7 @@
 mod events;
 mod map;
 mod program;
-mod sys;
+pub mod sys;
 mod timing;
 
 pub use events::KernelEvents;

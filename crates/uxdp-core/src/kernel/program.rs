@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use uxdp_maps::Storage;
 
-use super::sys::{self, address};
+use super::sys::{self, ATTACH_XDP, HAS_FRAGS, LOG_STATISTICS, LOG_STEPS, address};
 use super::{KernelBtf, KernelMap};
 use crate::btf::{Btf, Kind};
 use crate::insn::{Insn, Op, STACK_SIZE, STACK_SLACK};
@@ -15,12 +15,6 @@ use crate::{
     Verified,
 };
 
-const PROG_TYPE_CLASSIFIER: u32 = 3;
-const PROG_TYPE_XDP: u32 = 6;
-const ATTACH_XDP: u32 = 37;
-const LOG_STEPS: u32 = 1;
-const LOG_STATISTICS: u32 = 4;
-const HAS_FRAGS: u32 = 1 << 5;
 /// The kernel keeps the end of a longer log.
 const LOG_SIZE: usize = 16 << 20;
 
@@ -53,12 +47,22 @@ pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
         Err(LoadError::Rejected(_)) => attempt(&[Storage::Table]),
         other => other,
     }?;
-    Ok(Verified {
-        program,
-        stack_size: loaded
-            .stack_depth
-            .map_or(STACK_SIZE, |depth| depth.max(512).next_multiple_of(8) + STACK_SLACK),
-    })
+    Ok(Verified::with_stack(program, loaded.stack_depth))
+}
+
+impl Verified {
+    fn with_stack(program: Relocated, depth: Option<usize>) -> Self {
+        let stack_size = depth.map_or(STACK_SIZE, |depth| depth.max(512).next_multiple_of(8) + STACK_SLACK);
+        Self { program, stack_size }
+    }
+
+    /// A program that the caller has had verified, with the log of the verifier's statistics.
+    ///
+    /// # Safety
+    /// The kernel must have accepted these instructions, with maps of these shapes and constants.
+    pub unsafe fn accepted(program: Relocated, statistics: &[u8]) -> Self {
+        Self::with_stack(program.unbound(), stack_depth(statistics))
+    }
 }
 
 /// The greatest number on the line of the verifier's statistics that lists the functions' stacks.
@@ -101,7 +105,11 @@ impl KernelProgram {
         let license = CString::new(program.license.as_str()).unwrap_or_default();
 
         let mut attr = sys::ProgLoad {
-            kind: if program.flavour.hook == Hook::Classifier { PROG_TYPE_CLASSIFIER } else { PROG_TYPE_XDP },
+            kind: if program.flavour.hook == Hook::Classifier {
+                sys::PROG_TYPE_CLASSIFIER
+            } else {
+                sys::PROG_TYPE_XDP
+            },
             insn_count: insns.len() as u32,
             insns: address(&*insns),
             license: license.as_ptr() as u64,
@@ -109,8 +117,8 @@ impl KernelProgram {
             name: sys::object_name(&program.name),
             attach_type: match program.flavour.hook {
                 Hook::Interface => ATTACH_XDP,
-                Hook::DevMap => 33,
-                Hook::CpuMap => 35,
+                Hook::DevMap => sys::ATTACH_DEVMAP,
+                Hook::CpuMap => sys::ATTACH_CPUMAP,
                 Hook::Classifier => 0,
             },
             fd_array: address(&*fds),
@@ -146,7 +154,8 @@ impl KernelProgram {
     /// The loaded program with this id, and its name.
     pub fn by_id(id: u32) -> io::Result<(Self, String)> {
         const NAME: usize = 64;
-        let (fd, info) = sys::open_by_id::<{ NAME + 16 }>(sys::PROG_GET_FD_BY_ID, id)?;
+        let fd = sys::open_by_id(sys::PROG_GET_FD_BY_ID, id)?;
+        let info: [u8; NAME + 16] = sys::info(&fd)?;
         let name = String::from_utf8_lossy(&info[NAME..]).trim_end_matches('\0').into();
         Ok((Self { fd, stack_depth: None }, name))
     }

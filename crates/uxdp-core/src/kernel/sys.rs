@@ -1,7 +1,11 @@
 //! The `bpf(2)` commands in use, with their parts of `union bpf_attr`.
 
+#![allow(missing_docs)]
+
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use bytemuck::{Pod, Zeroable};
 
 pub const MAP_CREATE: u32 = 0;
 pub const MAP_LOOKUP_ELEM: u32 = 1;
@@ -9,19 +13,42 @@ pub const MAP_UPDATE_ELEM: u32 = 2;
 pub const MAP_DELETE_ELEM: u32 = 3;
 pub const MAP_GET_NEXT_KEY: u32 = 4;
 pub const PROG_LOAD: u32 = 5;
+pub const OBJ_GET: u32 = 7;
 pub const PROG_TEST_RUN: u32 = 10;
+pub const PROG_GET_NEXT_ID: u32 = 11;
+pub const MAP_GET_NEXT_ID: u32 = 12;
 pub const PROG_GET_FD_BY_ID: u32 = 13;
 pub const MAP_GET_FD_BY_ID: u32 = 14;
 pub const OBJ_GET_INFO_BY_FD: u32 = 15;
 pub const BTF_LOAD: u32 = 18;
+pub const BTF_GET_FD_BY_ID: u32 = 19;
 pub const MAP_LOOKUP_AND_DELETE_ELEM: u32 = 21;
 pub const MAP_FREEZE: u32 = 22;
 pub const MAP_LOOKUP_BATCH: u32 = 24;
+pub const MAP_LOOKUP_AND_DELETE_BATCH: u32 = 25;
+pub const MAP_UPDATE_BATCH: u32 = 26;
+pub const MAP_DELETE_BATCH: u32 = 27;
 pub const LINK_CREATE: u32 = 28;
+pub const LINK_UPDATE: u32 = 29;
+pub const LINK_GET_FD_BY_ID: u32 = 30;
+pub const LINK_GET_NEXT_ID: u32 = 31;
+pub const LINK_DETACH: u32 = 34;
+pub const PROG_BIND_MAP: u32 = 35;
+
+pub const PROG_TYPE_CLASSIFIER: u32 = 3;
+pub const PROG_TYPE_XDP: u32 = 6;
+pub const ATTACH_DEVMAP: u32 = 33;
+pub const ATTACH_CPUMAP: u32 = 35;
+pub const ATTACH_XDP: u32 = 37;
+/// Levels of the verifier's log.
+pub const LOG_STEPS: u32 = 1;
+pub const LOG_STATISTICS: u32 = 4;
+/// The flag of a program that takes multi-buffer frames.
+pub const HAS_FRAGS: u32 = 1 << 5;
 
 // Each structure spells out its padding, because the kernel insists that unused bytes are zero.
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct MapCreate {
     pub kind: u32,
@@ -40,14 +67,17 @@ pub struct MapCreate {
     pub extra: u64,
 }
 
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Element {
-    pub fd: u64,
+    pub fd: u32,
+    pub padding: u32,
     pub key: u64,
     pub value: u64,
     pub flags: u64,
 }
 
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Batch {
     pub from: u64,
@@ -56,9 +86,11 @@ pub struct Batch {
     pub values: u64,
     pub count: u32,
     pub fd: u32,
+    pub element_flags: u64,
+    pub flags: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct ProgLoad {
     pub kind: u32,
@@ -80,11 +112,18 @@ pub struct ProgLoad {
     pub line_size: u32,
     pub lines: u64,
     pub line_count: u32,
-    pub unused: [u32; 3],
+    pub target_type: u32,
+    pub target_fd: u32,
+    pub relocation_count: u32,
     pub fd_array: u64,
+    pub relocations: u64,
+    pub relocation_size: u32,
+    pub whole_log_size: u32,
+    pub token_fd: u32,
+    pub fd_count: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct TestRun {
     pub fd: u32,
@@ -95,13 +134,30 @@ pub struct TestRun {
     pub data_out: u64,
     pub repeat: u32,
     pub duration: u32,
+    pub context_size_in: u32,
+    pub context_size_out: u32,
+    pub context_in: u64,
+    pub context_out: u64,
+    pub flags: u32,
+    pub cpu: u32,
+    pub batch_size: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct InfoQuery {
+    pub fd: u32,
+    pub size: u32,
+    pub info: u64,
 }
 
 /// # Safety
 /// `attr` must suit `command`, and each address in it must be valid for what the kernel does there.
-pub unsafe fn bpf<T>(command: u32, attr: &mut T) -> io::Result<i32> {
+pub unsafe fn bpf<T: ?Sized>(command: u32, attr: &mut T) -> io::Result<i32> {
+    let size = size_of_val(attr);
     // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attr), size_of::<T>()) } {
+    match unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attr).cast::<u8>(), size) } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
     }
@@ -114,14 +170,29 @@ pub unsafe fn bpf_open<T>(command: u32, attr: &mut T) -> io::Result<OwnedFd> {
     unsafe { bpf(command, attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-/// A map or program, and the first bytes of what the kernel says about it.
-pub fn open_by_id<const INFO: usize>(command: u32, id: u32) -> io::Result<(OwnedFd, [u8; INFO])> {
-    assert!(matches!(command, PROG_GET_FD_BY_ID | MAP_GET_FD_BY_ID));
+/// The map, program, link or types with this id.
+pub fn open_by_id(command: u32, id: u32) -> io::Result<OwnedFd> {
+    assert!(matches!(command, PROG_GET_FD_BY_ID | MAP_GET_FD_BY_ID | BTF_GET_FD_BY_ID | LINK_GET_FD_BY_ID));
     // SAFETY: the attribute is an id.
-    let (fd, mut info) = (unsafe { bpf_open(command, &mut [id, 0, 0]) }?, [0; INFO]);
-    let mut attr = [(INFO as u64) << 32 | fd.as_raw_fd() as u64, address(&raw mut info[..])];
-    // SAFETY: the attribute is a descriptor, and the size and address of a buffer that asks for no more.
-    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| (fd, info))
+    unsafe { bpf_open(command, &mut [id, 0, 0]) }
+}
+
+/// Has the kernel fill in what it knows of an object, and returns how many bytes that is.
+///
+/// # Safety
+/// Each address in `info` must have room for the count that goes with it.
+pub unsafe fn fill_info(fd: impl AsFd, info: &mut [u8]) -> io::Result<usize> {
+    let fd = fd.as_fd().as_raw_fd() as u32;
+    let mut attr = InfoQuery { fd, size: info.len() as u32, info: address(std::ptr::from_mut(info)) };
+    // SAFETY: the buffer has this size, and the caller vouches for its contents.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| attr.size as usize)
+}
+
+/// The start of what the kernel knows of an object.
+pub fn info<T: Pod>(fd: impl AsFd) -> io::Result<T> {
+    let mut info = T::zeroed();
+    // SAFETY: zeros ask for no array.
+    unsafe { fill_info(fd, bytemuck::bytes_of_mut(&mut info)) }.map(|_| info)
 }
 
 /// The address of a slice, or null for an empty one.

@@ -7,7 +7,7 @@ mod socket;
 use std::sync::Arc;
 
 use crate::kernel::{Interface, Policy, Takeover};
-use crate::{Device, Needs, OnExit, Port, PortError, Steer};
+use crate::{Device, Needs, OnExit, Port, PortError, PortList, Steer};
 use queue::Queue;
 use socket::Socket;
 
@@ -38,28 +38,46 @@ impl AfXdp {
     }
 }
 
+fn bind(interface: &Interface, needs: Needs) -> Result<Vec<Socket>, PortError> {
+    let node = interface.numa_node();
+    (0..interface.queues).map(|queue| Socket::bind(interface, queue, node, needs.polling)).collect()
+}
+
+fn ports(takeover: Takeover, sockets: Vec<Socket>, is_generic: bool, needs: Needs) -> PortList {
+    let mode = if sockets.iter().all(Socket::is_zero_copy) {
+        "zero-copy mode"
+    } else {
+        "copy mode (the driver has no zero-copy)"
+    };
+    takeover.warn_of_jumbo_frames(needs.fragments);
+    log::info!(
+        "{}: AF_XDP in {mode} on {} queue{}{}",
+        takeover.interface,
+        sockets.len(),
+        if sockets.len() == 1 { "" } else { "s" },
+        if is_generic { ", behind generic XDP" } else { "" }
+    );
+    let takeover = Arc::new(takeover);
+    let port = |(queue, socket)| Box::new(Queue::new(takeover.clone(), socket, queue, needs.fragments)) as _;
+    (0..).zip(sockets).map(port).collect()
+}
+
+/// A port for each queue of an interface whose XDP program is the caller's, which must steer frames
+/// to each port's [descriptor](Port::descriptor).
+pub fn open_sockets(interface: Interface, needs: Needs) -> Result<PortList, PortError> {
+    let takeover = Takeover::claim(interface, &Policy::default())?;
+    let sockets = bind(&takeover.interface, needs)?;
+    takeover.leave_steering();
+    let is_generic = takeover.interface.program.is_some_and(|(_, generic)| generic);
+    Ok(ports(takeover, sockets, is_generic, needs))
+}
+
 impl Device for AfXdp {
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
         let mut takeover = Takeover::begin(Interface::find(&self.interface)?, &self.policy)?;
-        let (queues, node) = (takeover.interface.queues, takeover.interface.numa_node());
-        let bind = |queue| Socket::bind(&takeover.interface, queue, node, needs.polling);
-        let sockets = (0..queues).map(bind).collect::<Result<Vec<_>, _>>()?;
-        let hook = if takeover.steer(&sockets)? { ", behind generic XDP" } else { "" };
-        let mode = if sockets.iter().all(Socket::is_zero_copy) {
-            "zero-copy mode"
-        } else {
-            "copy mode (the driver has no zero-copy)"
-        };
-        takeover.warn_of_jumbo_frames(needs.fragments);
-        log::info!(
-            "{}: AF_XDP in {mode} on {queues} queue{}{hook}",
-            takeover.interface,
-            if queues == 1 { "" } else { "s" }
-        );
-        let takeover = Arc::new(takeover);
-        let port =
-            |(queue, socket)| Box::new(Queue::new(takeover.clone(), socket, queue, needs.fragments)) as _;
-        Ok((0..).zip(sockets).map(port).collect())
+        let sockets = bind(&takeover.interface, needs)?;
+        let is_generic = takeover.steer(&sockets)?;
+        Ok(ports(takeover, sockets, is_generic, needs))
     }
 
     fn queues(&self) -> usize {

@@ -115,7 +115,8 @@ impl Started {
                 |address| unsafe { address.as_ptr().cast::<u32>().add(1).read() } == self.if_index,
             )
         };
-        self.sockets = sockets(AddressFamily::PACKET).into_values().filter(is_own).collect();
+        // The newest, for another namespace may have an interface with the same index.
+        self.sockets = sockets(AddressFamily::PACKET).into_values().rfind(is_own).into_iter().collect();
         (self.ring_size, self.room) = (SOCKET_RING_SIZE, slot_size + HEADROOM.next_multiple_of(64) as u16);
     }
 

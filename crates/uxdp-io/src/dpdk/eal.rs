@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use uxdp_dpdk_sys as sys;
 
@@ -59,6 +60,49 @@ pub fn start(given: &[String]) -> Result<(), PortError> {
         std::thread::scope(|scope| scope.spawn(start).join()).unwrap_or_else(|_| Err("DPDK failed".into()))
     });
     started.clone().map_err(PortError::Dpdk)
+}
+
+/// A virtual device that was added after the start, and is removed when dropped.
+pub struct Plugged(CString);
+
+impl Plugged {
+    /// Also returns the device's port.
+    pub fn new(driver: &str, args: &str) -> Result<(Self, u16), PortError> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let [name, args] = [format!("{driver}_uxdp{}", COUNT.fetch_add(1, Relaxed)), args.into()]
+            .map(|text| CString::new(text).unwrap_or_default());
+        let mut port = 0;
+        // SAFETY: all are C strings, and `port` has room for one number.
+        let is_added = unsafe {
+            sys::rte_eal_hotplug_add(c"vdev".as_ptr(), name.as_ptr(), args.as_ptr()) == 0
+                && sys::rte_eth_dev_get_port_by_name(name.as_ptr(), &mut port) == 0
+        };
+        let missing =
+            || PortError::Dpdk(format!("DPDK cannot add a {driver} device; is that driver installed?"));
+        is_added.then(|| (Self(name), port)).ok_or_else(missing)
+    }
+}
+
+impl Drop for Plugged {
+    fn drop(&mut self) {
+        // SAFETY: both are C strings, and the device's port has been closed.
+        unsafe { sys::rte_eal_hotplug_remove(c"vdev".as_ptr(), self.0.as_ptr()) };
+    }
+}
+
+/// Gives the calling thread a cache in each pool, until it ends.
+#[inline]
+pub fn register_thread() {
+    struct Registration;
+    impl Drop for Registration {
+        fn drop(&mut self) {
+            sys::rte_thread_unregister();
+        }
+    }
+    thread_local! {
+        static REGISTRATION: Option<Registration> = (sys::rte_thread_register() == 0).then(|| Registration);
+    }
+    REGISTRATION.with(|_| ());
 }
 
 pub fn no_ports() -> PortError {

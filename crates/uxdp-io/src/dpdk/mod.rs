@@ -10,7 +10,7 @@ use std::sync::Arc;
 use uxdp_dpdk_sys as sys;
 
 use crate::kernel::{Interface, Netlink, Policy, Takeover, Tap};
-use crate::{Device, Needs, OnExit, Port, PortError, Steer};
+use crate::{Device, Needs, OnExit, Port, PortError, PortList, Steer};
 use device::{Pool, Started};
 use queue::Queue;
 
@@ -71,21 +71,26 @@ fn slot_size(interface: &Interface) -> u32 {
     (interface.mtu + 128).next_multiple_of(4096)
 }
 
-/// The virtual devices that serve an interface.
-fn virtual_devices(takeover: &mut Takeover) -> Result<Vec<String>, PortError> {
-    let interface = &takeover.interface.clone();
-    let Interface { name, index, queues, .. } = interface;
+/// The arguments of a `net_af_packet` device for an interface.
+fn packet_device(takeover: &mut Takeover) -> Result<String, PortError> {
+    let (interface, size) = (&takeover.interface, slot_size(&takeover.interface));
     if interface.mtu > MAX_MTU {
         return Err(PortError::because(
             format!("run DPDK on {interface}"),
             format!("its MTU is above {MAX_MTU}; lower it, or use AF_XDP"),
         ));
     }
+    let (name, count) = (&takeover.make_stand_in()?.name, device::SOCKET_RING_SIZE);
+    Ok(format!("iface={name},blocksz={size},framesz={size},framecnt={count},qdisc_bypass=0"))
+}
+
+/// The virtual devices that serve an interface.
+fn virtual_devices(takeover: &mut Takeover) -> Result<Vec<String>, PortError> {
+    let interface = &takeover.interface.clone();
+    let Interface { name, index, queues, .. } = interface;
     // DPDK's AF_XDP driver takes only frames of one buffer.
     if interface.is_jumbo() {
-        let (name, size) = (&takeover.make_stand_in()?.name, slot_size(interface));
-        let ring = format!("blocksz={size},framesz={size},framecnt={}", device::SOCKET_RING_SIZE);
-        return Ok(vec![format!("--vdev=net_af_packet_uxdp{index},iface={name},{ring},qdisc_bypass=0")]);
+        return Ok(vec![format!("--vdev=net_af_packet_uxdp{index},{}", packet_device(takeover)?)]);
     }
     // The driver counts only paired queues, so any others need a device each.
     let count = if interface.paired { *queues } else { 1 };
@@ -109,6 +114,7 @@ struct Ports {
     takeovers: Vec<Takeover>,
     devices: Vec<(Started, Host)>,
     pools: Vec<Pool>,
+    _plugged: Option<eal::Plugged>,
 }
 
 impl Ports {
@@ -148,7 +154,9 @@ impl Ports {
                 self.devices.iter().filter(|(_, host)| matches!(host, Host::Interface(at) if *at == place));
             let sockets: Vec<_> = own.clone().flat_map(|(device, _)| &device.sockets).collect();
             match own.clone().next() {
-                Some((device, _)) if !device.is_af_xdp() => takeover.divert()?,
+                Some((device, _)) if !device.is_af_xdp() => {
+                    takeover.divert().and_then(|()| takeover.clear_program())?
+                }
                 Some(_) if sockets.len() == takeover.interface.queues as usize => {
                     _ = takeover.steer(&sockets)?
                 }
@@ -163,45 +171,9 @@ impl Ports {
         }
         Ok(())
     }
-}
 
-/// The first `uxdpN` that no other port has, with the port's address.
-fn host_tap(device: &Started) -> Option<Tap> {
-    let open = || {
-        let is_taken =
-            |error: &std::io::Error| matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EINVAL));
-        let mut attempts = (0..1024).map(|number| Tap::open(&format!("uxdp{number}")));
-        let tap = attempts
-            .find(|attempt| !attempt.as_ref().is_err_and(is_taken))
-            .ok_or(std::io::ErrorKind::ResourceBusy)??;
-        let netlink = Netlink::new().map_err(std::io::Error::other)?;
-        let _unless_invalid = netlink.set_attribute(tap.interface.index, libc::IFLA_ADDRESS, &device.mac);
-        netlink.raise_quietly(tap.interface.index).map(|()| tap)
-    };
-    let lost = |error: &_| {
-        log::warn!("{device}: passed frames will be lost, because there is no TAP device: {error}")
-    };
-    open().inspect_err(lost).ok()
-}
-
-impl Device for Dpdk {
-    fn open(mut self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
-        let begin = |name: &String| Takeover::begin(Interface::find(name)?, &self.policy);
-        let mut takeovers = self.interfaces.iter().map(begin).collect::<Result<Vec<_>, _>>()?;
-        for takeover in &mut takeovers {
-            self.args.extend(virtual_devices(takeover)?);
-        }
-        eal::start(&self.args)?;
-        let mut ports = Ports { takeovers, devices: Vec::new(), pools: Vec::new() };
-        let next = |from| u16::try_from(sys::uxdp_dpdk_next_port(from)).ok();
-        std::iter::successors(next(0), |id| next(id + 1))
-            .try_for_each(|id| ports.add(id, needs, &self.policy))?;
-        if ports.devices.is_empty() {
-            return Err(eal::no_ports());
-        }
-        ports.steer(needs)?;
-
-        let (ports, mut queues) = (Arc::new(ports), Vec::<Box<dyn Port>>::new());
+    fn into_queues(self, needs: Needs) -> PortList {
+        let (ports, mut queues) = (Arc::new(self), PortList::new());
         for (index, (device, host)) in ports.devices.iter().enumerate() {
             let (ifindex, host) = match host {
                 Host::Interface(place) => (
@@ -232,7 +204,61 @@ impl Device for Dpdk {
                 )));
             }
         }
-        Ok(queues)
+        queues
+    }
+}
+
+/// A port for an interface whose XDP program is the caller's, and must pass the frames. DPDK's
+/// AF_XDP driver would want a program of its own there, so this is a packet socket behind a filter.
+pub fn open_diverted(interface: Interface, needs: Needs) -> Result<PortList, PortError> {
+    let policy = Policy::default();
+    let mut takeover = Takeover::claim(interface, &policy)?;
+    eal::start(&["--no-pci".into()])?;
+    let (plugged, id) = eal::Plugged::new("net_af_packet", &packet_device(&mut takeover)?)?;
+    let mut ports =
+        Ports { takeovers: vec![takeover], devices: Vec::new(), pools: Vec::new(), _plugged: Some(plugged) };
+    ports.add(id, needs, &policy)?;
+    ports.takeovers[0].divert()?;
+    ports.takeovers[0].warn_of_jumbo_frames(needs.fragments);
+    Ok(ports.into_queues(needs))
+}
+
+/// The first `uxdpN` that no other port has, with the port's address.
+fn host_tap(device: &Started) -> Option<Tap> {
+    let open = || {
+        let is_taken =
+            |error: &std::io::Error| matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EINVAL));
+        let mut attempts = (0..1024).map(|number| Tap::open(&format!("uxdp{number}")));
+        let tap = attempts
+            .find(|attempt| !attempt.as_ref().is_err_and(is_taken))
+            .ok_or(std::io::ErrorKind::ResourceBusy)??;
+        let netlink = Netlink::new().map_err(std::io::Error::other)?;
+        let _unless_invalid = netlink.set_attribute(tap.interface.index, libc::IFLA_ADDRESS, &device.mac);
+        netlink.raise_quietly(tap.interface.index).map(|()| tap)
+    };
+    let lost = |error: &_| {
+        log::warn!("{device}: passed frames will be lost, because there is no TAP device: {error}")
+    };
+    open().inspect_err(lost).ok()
+}
+
+impl Device for Dpdk {
+    fn open(mut self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
+        let begin = |name: &String| Takeover::begin(Interface::find(name)?, &self.policy);
+        let mut takeovers = self.interfaces.iter().map(begin).collect::<Result<Vec<_>, _>>()?;
+        for takeover in &mut takeovers {
+            self.args.extend(virtual_devices(takeover)?);
+        }
+        eal::start(&self.args)?;
+        let mut ports = Ports { takeovers, devices: Vec::new(), pools: Vec::new(), _plugged: None };
+        let next = |from| u16::try_from(sys::uxdp_dpdk_next_port(from)).ok();
+        std::iter::successors(next(0), |id| next(id + 1))
+            .try_for_each(|id| ports.add(id, needs, &self.policy))?;
+        if ports.devices.is_empty() {
+            return Err(eal::no_ports());
+        }
+        ports.steer(needs)?;
+        Ok(ports.into_queues(needs))
     }
 
     fn queues(&self) -> usize {

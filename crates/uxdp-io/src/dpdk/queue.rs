@@ -29,7 +29,6 @@ pub struct Queue {
     fragments: Vec<Fragments>,
     lent: usize,
     outgoing: Batch,
-    registered: bool,
     /// Room for a frame from the host, on the one queue that forwards those.
     from_host: Vec<u8>,
     rounds_until_host: u32,
@@ -72,7 +71,6 @@ impl Queue {
             fragments: (0..lists).map(|_| Fragments::EMPTY).collect(),
             lent: 0,
             outgoing: Batch::new(),
-            registered: false,
             from_host: vec![0; if reads_host { 1 << 16 } else { 0 }],
             rounds_until_host: 0,
             losses: [0; 3],
@@ -192,11 +190,7 @@ impl Queue {
 
 impl Port for Queue {
     fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError> {
-        if !self.registered {
-            // Gives this thread a cache in the pool.
-            sys::rte_thread_register();
-            self.registered = true;
-        }
+        super::eal::register_thread();
         let (mut received, mut unusable, mut lent) = (Batch::new(), Batch::new(), 0);
         // SAFETY: only this thread uses the queue, and the batch has room for a burst.
         let mbufs = unsafe {

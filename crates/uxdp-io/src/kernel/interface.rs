@@ -1,5 +1,7 @@
 //! Reads and changes network interfaces.
 
+#![allow(missing_docs)]
+
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -11,6 +13,7 @@ use crate::PortError;
 
 /// What a frame may have besides the MTU: an Ethernet header and a VLAN tag.
 pub const FRAMING: u32 = 18;
+const XDP_PROGRAM_ID: u16 = 4;
 
 /// What the kernel says of an interface at one moment.
 #[derive(Clone)]
@@ -119,7 +122,6 @@ impl Netlink {
     pub fn interface(&self, index: u32) -> Result<Interface, PortError> {
         const ETHTOOL_GCHANNELS: u32 = 0x3c;
         const XDP_ATTACHED: u16 = 2;
-        const XDP_PROGRAM_ID: u16 = 4;
         const GENERIC: u32 = 2;
         let answer = match self.socket.request(libc::RTM_GETLINK, 0, &[link_header(index, 0)]) {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
@@ -143,6 +145,15 @@ impl Netlink {
             is_virtual: attributes.nested(libc::IFLA_LINKINFO).get(libc::IFLA_INFO_KIND).is_some(),
             program: xdp.number(XDP_PROGRAM_ID).map(|id| (id, xdp.number(XDP_ATTACHED) == Some(GENERIC))),
         })
+    }
+
+    /// The indices of the interfaces that have an XDP program.
+    pub fn with_programs(&self) -> io::Result<Vec<u32>> {
+        let mut found = Vec::new();
+        self.socket.dump::<16>(libc::RTM_GETLINK, |header, attributes| {
+            found.extend(attributes.nested(libc::IFLA_XDP).get(XDP_PROGRAM_ID).map(|_| number(&header[4..])));
+        })?;
+        Ok(found)
     }
 
     fn set(&self, index: u32, flags: u32, attribute: Vec<u8>) -> io::Result<()> {

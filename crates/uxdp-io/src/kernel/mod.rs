@@ -9,7 +9,7 @@ mod tap;
 mod watch;
 
 pub(crate) use checksum::finish_checksums;
-pub(crate) use interface::{Interface, Netlink};
+pub use interface::{Interface, Netlink};
 pub(crate) use losses::SocketLosses;
 pub(crate) use programs::DISGUISE;
 pub(crate) use takeover::{Policy, Takeover};

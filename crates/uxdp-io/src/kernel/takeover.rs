@@ -79,12 +79,12 @@ fn generic_hook_skips_relayed() -> bool {
 }
 
 impl Takeover {
-    /// Claims the interface. Frames still go where they did.
-    pub fn begin(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
+    /// Claims the interface, whatever XDP program it has. Frames still go where they did.
+    pub fn claim(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
         let (host, netlink) = (lock_interface(&interface)?, Netlink::new()?);
         let interface = netlink.interface(interface.index)?;
         let watch = Watch::start(&interface)?;
-        let takeover = Self {
+        Ok(Self {
             interface,
             policy: policy.clone(),
             netlink,
@@ -92,7 +92,12 @@ impl Takeover {
             attached: None.into(),
             host,
             stand_in: None,
-        };
+        })
+    }
+
+    /// Claims an interface that has no XDP program of anyone else's.
+    pub fn begin(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
+        let takeover = Self::claim(interface, policy)?;
         // DPDK's program stays behind if the process dies in the moment before it is replaced.
         match takeover.present_program()? {
             Some((_, name, _)) if name != STEERING && name != "xsk_def_prog" => {
@@ -160,6 +165,12 @@ impl Takeover {
         Ok(generic)
     }
 
+    /// Opens the way to the host, where the interface's own XDP program does the steering.
+    pub fn leave_steering(&self) {
+        self.netlink.clear_filter(self.interface.index);
+        self.open_host(Towards::Host, self.interface.program.is_some_and(|(_, generic)| generic));
+    }
+
     /// Makes a device that can stand in for the interface before a packet socket. On their way out
     /// through it frames are cut to the MTU and get their checksums, as on a wire.
     pub fn make_stand_in(&mut self) -> Result<&Interface, PortError> {
@@ -194,7 +205,7 @@ impl Takeover {
         join().map_err(|error| self.refused(error))?;
         self.attached = Some(Attached::Filter).into();
         self.open_host(Towards::HostPastFilter, false);
-        self.clear_program()
+        Ok(())
     }
 
     fn open_host(&self, towards: Towards, generic: bool) {

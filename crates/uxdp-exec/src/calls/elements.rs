@@ -1,0 +1,194 @@
+//! Calls on one element of a map.
+
+use std::os::fd::OwnedFd;
+
+use uxdp_core::kernel::sys::{self, Element, address};
+use uxdp_maps::{Errno, Map, MapKind, Result, flags, possible_cpus};
+
+use super::{Call, number};
+use crate::maps::Holding;
+use crate::registry::{Known, Origin};
+use crate::seccomp::Reply;
+use crate::{errno, kernel};
+
+/// A per-CPU map's value is only that of the CPU in the flags' upper half, or one for all CPUs.
+const ONE_CPU: u64 = 8;
+const ALL_CPUS: u64 = 16;
+
+/// A map, as a call with certain flags sees it. The kernel has already accepted those.
+#[derive(Clone, Copy)]
+pub(super) struct Access<'a> {
+    pub map: &'a Map,
+    pub flags: u64,
+}
+
+impl Access<'_> {
+    pub fn key_len(self) -> usize {
+        self.map.def().key_size as usize
+    }
+
+    fn is_single(self) -> bool {
+        self.map.def().kind.is_per_cpu() && self.flags & (ONE_CPU | ALL_CPUS) != 0
+    }
+
+    pub fn value_len(self) -> usize {
+        if self.is_single() { self.map.def().value_size as usize } else { self.map.value_len() }
+    }
+
+    pub fn read_flags(self) -> u64 {
+        self.flags & flags::LOCK
+    }
+
+    /// The part of a whole value that the caller gets.
+    pub fn part(self, value: &[u8]) -> &[u8] {
+        let cpu = if self.is_single() { (self.flags >> 32) as usize } else { 0 };
+        &value[cpu * self.value_len().next_multiple_of(8)..][..self.value_len()]
+    }
+
+    pub fn update(self, key: &[u8], value: &[u8]) -> Result<()> {
+        // Beside these flags the kernel ignores those of existence.
+        match self.flags as u32 as u64 {
+            _ if !self.is_single() => self.map.update(key, value, self.flags),
+            ALL_CPUS => {
+                let mut padded = value.to_vec();
+                padded.resize(value.len().next_multiple_of(8), 0);
+                self.map.update(key, &padded.repeat(possible_cpus() as usize), flags::ANY)
+            }
+            ..ALL_CPUS => self.map.update_on((self.flags >> 32) as u32, key, value, flags::ANY),
+            _ => Err(Errno::INVAL),
+        }
+    }
+}
+
+impl Call<'_> {
+    /// A copy of the call's map descriptor, and what uxdp has of that map.
+    pub(super) fn map(&self, number: u32, writes: bool) -> Result<Option<(OwnedFd, Known)>> {
+        // Should it be a program's, with the id of a served map, the rehearsal fails.
+        let find = |fd: OwnedFd| {
+            let id = kernel::id(&fd).ok()?;
+            Some((fd, self.registry().map_for_call(id, writes.then(|| self.caller.thread()))))
+        };
+        Ok(self.descriptor(number)?.and_then(find))
+    }
+
+    /// Has the kernel check the descriptor's access, the flags, and whether the map is frozen.
+    fn rehearse_element(&self, fd: &OwnedFd, attr: Element) -> Result<()> {
+        const UNMAPPED: u64 = 1;
+        self.require_only::<Element>()?;
+        // A deletion wants no value, a map without keys wants no key, and a walk may start without one.
+        let needs_key = self.command() == sys::MAP_GET_NEXT_KEY;
+        let [key, value] =
+            [attr.key != 0 || needs_key, attr.value != 0].map(|is_given| if is_given { UNMAPPED } else { 0 });
+        // SAFETY: both addresses are in the page that is never mapped.
+        match unsafe { sys::bpf(self.command(), &mut Element { fd: number(fd), key, value, ..attr }) }
+            .map_err(errno)
+        {
+            Ok(_) | Err(Errno::FAULT | Errno::NOENT) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub(super) fn element(&self) -> Result<Reply> {
+        let (attr, command) = (self.attr::<Element>(), self.command());
+        let is_change = matches!(command, sys::MAP_UPDATE_ELEM | sys::MAP_DELETE_ELEM);
+        let Some((fd, known)) = self.map(attr.fd, is_change || command == sys::MAP_LOOKUP_AND_DELETE_ELEM)?
+        else {
+            return Ok(Reply::Continue);
+        };
+        let key = |map: &Map| {
+            self.rehearse_element(&fd, attr)
+                .and_then(|()| self.caller.read(attr.key, map.def().key_size as usize))
+        };
+        match known {
+            Known::Served(map) if map.holding == Holding::Slots && is_change => {
+                let key = key(&map.raw)?;
+                let value = (command == sys::MAP_UPDATE_ELEM)
+                    .then(|| self.caller.read(attr.value, map.raw.value_len()));
+                self.change_slot(&fd, &map, &key, value.transpose()?.as_deref(), attr.flags)
+            }
+            Known::Served(map)
+                if map.holding == Holding::Own && map.def().kind == MapKind::BloomFilter && is_change =>
+            {
+                key(&map.raw).and_then(|_| self.add_member(&fd, &map.raw, attr))
+            }
+            Known::Served(map) if map.holding == Holding::Own => self.own_element(&fd, &map.raw, attr),
+            Known::Origin(Origin::Members(twin)) if is_change => {
+                key(&twin).and_then(|_| self.add_member(&fd, &twin, attr))
+            }
+            Known::Origin(Origin::Template(_)) if command == sys::MAP_UPDATE_ELEM => {
+                return self.check_inner_maps(&fd, attr.value, 1).map(|()| Reply::Continue);
+            }
+            _ => return Ok(Reply::Continue),
+        }
+        .map(|()| Reply::Done)
+    }
+
+    /// Adds a value to a bloom filter on both sides, for it can never be copied from one to the other.
+    fn add_member(&self, fd: &OwnedFd, twin: &Map, attr: Element) -> Result<()> {
+        if self.command() == sys::MAP_DELETE_ELEM {
+            return twin.delete(&[]);
+        }
+        let value = self.caller.read::<u8>(attr.value, twin.value_len())?;
+        let mut own = Element { fd: number(fd), key: 0, value: address(&*value), ..attr };
+        // SAFETY: the value has the map's size, and there is no key.
+        unsafe { sys::bpf(sys::MAP_UPDATE_ELEM, &mut own) }.map_err(errno)?;
+        twin.update(&[], &value, attr.flags)
+    }
+
+    fn own_element(&self, fd: &OwnedFd, map: &Map, attr: Element) -> Result<()> {
+        let (access, caller) = (Access { map, flags: attr.flags }, &self.caller);
+        let is_first = self.command() == sys::MAP_GET_NEXT_KEY && attr.key == 0;
+        // For a map without keys, any key is the rehearsal's own mistake.
+        match self.rehearse_element(fd, attr) {
+            Err(Errno::INVAL)
+                if is_first && access.key_len() == 0 && attr.flags == 0 && self.is_only::<Element>() => {}
+            other => other?,
+        }
+        let mut key = caller.read(attr.key, if is_first { 0 } else { access.key_len() })?;
+        let mut value = match self.command() {
+            sys::MAP_UPDATE_ELEM => {
+                return access.update(&key, &caller.read(attr.value, access.value_len())?);
+            }
+            sys::MAP_DELETE_ELEM => return map.delete(&key),
+            sys::MAP_GET_NEXT_KEY => {
+                let after = std::mem::replace(&mut key, vec![0; access.key_len()]);
+                map.next_key((!is_first).then_some(&after), &mut key)?;
+                return caller.write(attr.value, &key);
+            }
+            sys::MAP_LOOKUP_ELEM if map.def().kind == MapKind::BloomFilter => {
+                caller.read(attr.value, map.value_len())?
+            }
+            _ => vec![0; map.value_len()],
+        };
+        let read = if self.command() == sys::MAP_LOOKUP_ELEM { Map::lookup } else { Map::take };
+        read(map, &key, &mut value, access.read_flags())?;
+        caller.write(attr.value, access.part(&value))
+    }
+
+    pub(super) fn freeze(&self) -> Result<Reply> {
+        let Some((fd, Known::Served(map))) = self.map(self.attr(), false)? else {
+            return Ok(Reply::Continue);
+        };
+        self.require_only::<u32>()?;
+        let _no_loads = self.registry().changes();
+        // From now on the verifier trusts the kernel's bytes.
+        if map.holding == Holding::Own && map.def().flags & flags::RDONLY_PROG != 0 && map.def().key_size > 0
+        {
+            let _or_frozen_already = map.write_back();
+        }
+        // SAFETY: the attribute is a descriptor.
+        let frozen =
+            self.caller.impersonate(|| unsafe { sys::bpf(sys::MAP_FREEZE, &mut number(&fd)) }.map_err(errno));
+        if frozen == Err(Errno::BUSY) && map.holding == Holding::Mapped {
+            self.refuse(format!(
+                "{map} cannot be frozen, because uxdp's programs write it through a mapping"
+            ));
+        }
+        frozen?;
+        // A mirror must still follow what the kernel takes out.
+        if map.holding == Holding::Own {
+            map.raw.freeze()?;
+        }
+        Ok(Reply::Done)
+    }
+}

@@ -1,0 +1,170 @@
+//! Loading programs. The kernel verifies each; one for XDP is then compiled, and the caller gets its stand-in.
+
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use uxdp_core::Verified;
+use uxdp_core::kernel::sys::{self, ProgLoad};
+use uxdp_maps::{Errno, Result};
+
+use super::Call;
+use super::translation::Submission;
+use crate::errno;
+use crate::kernel::{self, Description};
+use crate::registry::ServedProgram;
+use crate::seccomp::Reply;
+use crate::site::Site;
+
+const PROG_TYPE_EXTENSION: u32 = 28;
+/// Without this flag, a program with a device is for that device's own processor.
+const ONLY_BOUND_TO_DEVICE: u32 = 1 << 6;
+const HAS_TOKEN: u32 = 1 << 16;
+/// The kernel's limit.
+const MAX_LOG: u32 = u32::MAX >> 2;
+/// The statistics have a number for each function.
+const STATISTICS_SIZE: usize = 64 << 10;
+
+impl Call<'_> {
+    pub(super) fn load_program(&self) -> Result<Reply> {
+        let attr = self.attr::<ProgLoad>();
+        if attr.kind != sys::PROG_TYPE_XDP || (attr.ifindex != 0 && attr.flags & ONLY_BOUND_TO_DEVICE == 0) {
+            return self.check_for_kernel(&attr).map(|()| Reply::Continue);
+        }
+        if attr.flags & HAS_TOKEN != 0 || attr.relocation_count != 0 || !self.is_only::<ProgLoad>() {
+            let why = "an XDP program cannot have a token, a signature, or CO-RE relocations that are left to the kernel";
+            return Err(self.refuse_program(&attr, why));
+        }
+        let submission = self.copy_submission(ProgLoad { target_fd: 0, ..attr })?;
+        let mut statistics = vec![0; STATISTICS_SIZE];
+        // The caller's own log may say nothing of stacks, so it takes a load of its own.
+        if attr.log_level | attr.log_size != 0 || attr.log != 0 {
+            self.load_with_log(&attr, &submission)?;
+        }
+        let real =
+            self.caller.impersonate(|| submission.load(sys::LOG_STATISTICS, Some(&mut statistics)).0)?;
+        let served = self.serve_program(&attr, &submission, real, &statistics, self.site()?);
+        served.map(Reply::Descriptor).map_err(|why| self.refuse_program(&attr, &why))
+    }
+
+    fn load_with_log(&self, attr: &ProgLoad, submission: &Submission) -> Result<()> {
+        if attr.log_size > MAX_LOG || (attr.log == 0) != (attr.log_size == 0) {
+            return Err(Errno::INVAL);
+        }
+        let mut log = bytemuck::try_zeroed_vec::<u8>(attr.log_size as usize).map_err(|()| Errno::NOMEM)?;
+        let (result, whole_size) = self
+            .caller
+            .impersonate(|| Ok(submission.load(attr.log_level, (attr.log != 0).then_some(&mut log))))?;
+        self.write_log(attr, log.split(|byte| *byte == 0).next().unwrap_or_default(), whole_size)?;
+        result.map(drop)
+    }
+
+    fn write_log(&self, attr: &ProgLoad, text: &[u8], whole_size: u32) -> Result<()> {
+        if attr.log_level != 0 && attr.log_size > 0 {
+            self.caller
+                .write(attr.log, &[&text[..text.len().min(attr.log_size as usize - 1)], &[0]].concat())?;
+        }
+        let field = offset_of!(ProgLoad, whole_log_size);
+        if self.bytes.len() >= field + 4 { self.put(field, whole_size) } else { Ok(()) }
+    }
+
+    /// Puts the reason where the verifier's would be.
+    fn explain_in_log(&self, attr: &ProgLoad, why: &str) -> Errno {
+        let text = format!("uxdp: {why}\n");
+        self.write_log(attr, text.as_bytes(), text.len() as u32 + 1).err().unwrap_or(Errno::OPNOTSUPP)
+    }
+
+    fn refuse_program(&self, attr: &ProgLoad, why: &str) -> Errno {
+        self.refuse(why);
+        self.explain_in_log(attr, why)
+    }
+
+    /// Refuses a program for the kernel if it would meet one of uxdp's, or use one of its maps.
+    fn check_for_kernel(&self, attr: &ProgLoad) -> Result<()> {
+        let name = kernel::name(&attr.name);
+        if attr.target_fd != 0
+            && let Some(target) = self.served_program(&self.descriptor(attr.target_fd)?)
+        {
+            let why = format!(
+                "program `{name}` cannot extend or trace `{}`, which runs in uxdp",
+                target.compiled.name()
+            );
+            // libxdp only wants to know, and then attaches one program to an interface.
+            return Err(if attr.kind == PROG_TYPE_EXTENSION {
+                self.explain_in_log(attr, &why)
+            } else {
+                self.refuse_program(attr, &why)
+            });
+        }
+        // If it cannot be copied, the kernel will say so.
+        let Some(code) = self.copy_code(attr).ok().filter(|code| !code.maps.is_empty()) else {
+            return Ok(());
+        };
+        let changes = self.registry().changes();
+        changes.check_kernel_use(&name, &code.maps).map_err(|why| self.refuse_program(attr, &why))?;
+        self.registry().note_call(self.caller.thread(), code.maps);
+        Ok(())
+    }
+
+    /// Compiles what the kernel has loaded as `real`, and returns its stand-in.
+    fn serve_program(
+        &self,
+        attr: &ProgLoad,
+        submission: &Submission,
+        real: OwnedFd,
+        statistics: &[u8],
+        site: Arc<Site>,
+    ) -> std::result::Result<OwnedFd, String> {
+        let mut program = submission.relocated();
+        uxdp_vm::helpers::check_support(&program).map_err(|why| why.to_string())?;
+        let name = program.name.clone();
+        let failed = |why: &dyn std::fmt::Display| format!("program `{name}` cannot run: {why}");
+        let real_id = kernel::id(&real).map_err(|why| failed(&why))?;
+
+        let changes = self.registry().changes();
+        let adoption = changes.adoption(Some(real_id));
+        // No map is taken over unless all can be.
+        let check = |id: &u32| Description::of(*id).and_then(|map| adoption.check(&map).map(|()| map));
+        let adopt = |maps: Vec<_>| maps.into_iter().map(|map| adoption.adopt(map)).collect();
+        let maps: Vec<_> = submission
+            .code
+            .maps
+            .iter()
+            .map(check)
+            .collect::<std::result::Result<_, _>>()
+            .and_then(adopt)
+            .map_err(|why| failed(&why))?;
+        program.maps = maps.iter().map(|map| map.spec()).collect();
+        // SAFETY: the kernel has accepted these instructions with these maps, and what was frozen
+        // then was read from it afterwards.
+        let verified = unsafe { Verified::accepted(program, statistics) };
+        let compiled = uxdp::hosting::compile(verified, maps.iter().map(|map| map.raw.clone()).collect());
+        let compiled = compiled.map_err(|why| failed(&why))?;
+
+        let finish = || {
+            let stand_in = site.switchboard.stand_in(attr)?;
+            submission.map_descriptors().try_for_each(|map| kernel::bind_map(&stand_in, map))?;
+            let program =
+                Arc::new(ServedProgram { id: kernel::id(&stand_in)?, real, real_id, compiled, maps, site });
+            changes.add_program(program.clone());
+            self.instance()
+                .sites()
+                .iter()
+                .try_for_each(|site| site.prepare(std::slice::from_ref(&program)))?;
+            std::io::Result::Ok(stand_in)
+        };
+        finish().map_err(|why| failed(&why))
+    }
+
+    pub(super) fn bind_map(&self) -> Result<Reply> {
+        let [program, map, flags] = self.attr::<[u32; 3]>();
+        if let Some((program, map)) =
+            self.served_program(&self.descriptor(program)?).zip(self.descriptor(map)?)
+            && flags == 0
+            && self.is_only::<[u32; 3]>()
+        {
+            kernel::bind_map(&program.real, map).map_err(errno)?;
+        }
+        Ok(Reply::Continue)
+    }
+}

@@ -1,0 +1,214 @@
+//! The `bpf(2)` calls of one command and its descendants.
+//!
+//! Each argument is copied once. Wherever it can, the kernel still does the checking: either the
+//! call is made for the caller, with its privileges, or it is rehearsed on the kernel's own map
+//! with a null pointer, which fails only after every other check has passed.
+
+mod batches;
+mod creation;
+mod elements;
+mod links;
+mod loading;
+mod queries;
+mod slots;
+mod test_run;
+mod translation;
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+use uxdp_core::kernel::sys::{self, *};
+use uxdp_maps::{Errno, Result};
+
+use crate::caller::{Caller, Handles};
+use crate::instance::Instance;
+use crate::journal::Reader;
+use crate::registry::{Registry, ServedProgram};
+use crate::seccomp::{Listener, Notification, Reply};
+use crate::site::Site;
+use crate::{errno, kernel};
+
+/// The commands that the filter sends here.
+pub const COMMANDS: &[u32] = &[
+    MAP_LOOKUP_ELEM,
+    MAP_UPDATE_ELEM,
+    MAP_DELETE_ELEM,
+    MAP_GET_NEXT_KEY,
+    MAP_LOOKUP_AND_DELETE_ELEM,
+    MAP_LOOKUP_BATCH,
+    MAP_LOOKUP_AND_DELETE_BATCH,
+    MAP_UPDATE_BATCH,
+    MAP_DELETE_BATCH,
+    MAP_CREATE,
+    MAP_FREEZE,
+    PROG_LOAD,
+    PROG_BIND_MAP,
+    PROG_TEST_RUN,
+    OBJ_GET_INFO_BY_FD,
+    PROG_GET_NEXT_ID,
+    MAP_GET_NEXT_ID,
+    LINK_CREATE,
+    LINK_UPDATE,
+    OBJ_GET,
+    PROG_GET_FD_BY_ID,
+];
+/// The kernel's limit on a `union bpf_attr`.
+const MAX_ATTR: u32 = 4096;
+
+pub struct Session {
+    instance: Arc<Instance>,
+    listener: Arc<Listener>,
+    reader: Arc<Reader>,
+    handles: Handles,
+    /// Where its processes have had programs in hand, and so may attach them.
+    sites: Mutex<Vec<Arc<Site>>>,
+}
+
+struct Call<'a> {
+    session: &'a Session,
+    caller: Caller<'a>,
+    /// The `union bpf_attr`.
+    bytes: Vec<u8>,
+}
+
+impl Session {
+    pub fn new(instance: Arc<Instance>, listener: Arc<Listener>, reader: Arc<Reader>) -> Self {
+        Self { instance, listener, reader, handles: Handles::default(), sites: Mutex::default() }
+    }
+
+    /// Answers calls until the last process has ended.
+    pub fn serve(&self) {
+        std::thread::scope(|scope| {
+            while let Some(notification) = self.listener.next() {
+                self.instance.registry.end_call(notification.thread);
+                let answer = move || self.answer(notification);
+                // These take long enough for the command's other threads to notice.
+                let is_slow =
+                    matches!(notification.command, PROG_LOAD | PROG_TEST_RUN | LINK_CREATE | LINK_UPDATE);
+                if !is_slow || std::thread::Builder::new().spawn_scoped(scope, answer).is_err() {
+                    answer();
+                }
+            }
+        });
+    }
+
+    fn answer(&self, notification: Notification) {
+        let _serving = self.instance.serving.read();
+        let caller = Caller { listener: &self.listener, handles: &self.handles, notification };
+        let outcome = catch_unwind(AssertUnwindSafe(|| Call::new(self, caller)?.dispatch()));
+        self.listener.answer(&notification, outcome.unwrap_or(Err(Errno::IO)));
+    }
+}
+
+fn number(fd: impl AsFd) -> u32 {
+    fd.as_fd().as_raw_fd() as u32
+}
+
+impl<'a> Call<'a> {
+    fn new(session: &'a Session, caller: Caller<'a>) -> Result<Self> {
+        let Notification { attr, size, thread, .. } = caller.notification;
+        if thread == 0 {
+            session.reader.explain(
+                "the instance runs in a container that cannot see this process; choose another --name",
+            );
+            return Err(Errno::PERM);
+        }
+        let bytes = if size > MAX_ATTR { Err(Errno::TOOBIG) } else { caller.read(attr, size as usize) }?;
+        Ok(Self { session, caller, bytes })
+    }
+
+    fn dispatch(&self) -> Result<Reply> {
+        match self.command() {
+            MAP_LOOKUP_BATCH..=MAP_DELETE_BATCH => self.batch(),
+            MAP_CREATE => self.create_map(),
+            MAP_FREEZE => self.freeze(),
+            PROG_LOAD => self.load_program(),
+            PROG_BIND_MAP => self.bind_map(),
+            PROG_TEST_RUN => self.test_run(),
+            OBJ_GET_INFO_BY_FD => self.program_info(),
+            PROG_GET_NEXT_ID | MAP_GET_NEXT_ID => self.next_id(),
+            LINK_CREATE => self.create_link(),
+            LINK_UPDATE => self.update_link(),
+            // The next step may be to attach a program by netlink.
+            OBJ_GET | PROG_GET_FD_BY_ID => self.site().map(|_| Reply::Continue),
+            _ => self.element(),
+        }
+    }
+
+    fn command(&self) -> u32 {
+        self.caller.notification.command
+    }
+
+    fn instance(&self) -> &'a Arc<Instance> {
+        &self.session.instance
+    }
+
+    fn registry(&self) -> &'a Registry {
+        &self.session.instance.registry
+    }
+
+    /// The start of the attribute, with zeros for what the caller left out.
+    fn attr<T: Pod>(&self) -> T {
+        let mut attr = T::zeroed();
+        bytemuck::bytes_of_mut(&mut attr).iter_mut().zip(&self.bytes).for_each(|(to, from)| *to = *from);
+        attr
+    }
+
+    /// Whether the attribute has only zeros beyond a `T`.
+    fn is_only<T>(&self) -> bool {
+        self.bytes.iter().skip(size_of::<T>()).all(|byte| *byte == 0)
+    }
+
+    /// Refuses fields beyond a `T`, as a kernel would that does not know them.
+    fn require_only<T>(&self) -> Result<()> {
+        const NO_COMMAND: u32 = 0x7fff;
+        // SAFETY: without a command the kernel only checks the attribute's size.
+        let rehearse = || unsafe { sys::bpf(NO_COMMAND, &mut *self.bytes.clone()) }.map(drop).map_err(errno);
+        if self.is_only::<T>() { Ok(()) } else { rehearse() }
+    }
+
+    /// Writes a result into the caller's attribute.
+    fn put(&self, offset: usize, value: u32) -> Result<()> {
+        self.caller.write(self.caller.notification.attr.wrapping_add(offset as u64), &value.to_ne_bytes())
+    }
+
+    /// A copy of a descriptor, or none if it is not open, which the kernel is left to complain of.
+    fn descriptor(&self, number: u32) -> Result<Option<OwnedFd>> {
+        self.caller
+            .descriptor(number)
+            .map(Some)
+            .or_else(|errno| if errno == Errno::BADF { Ok(None) } else { Err(errno) })
+    }
+
+    /// Copies a descriptor, and makes `field` name the copy, or else no descriptor at all.
+    fn translate(&self, field: &mut u32) -> Result<Option<OwnedFd>> {
+        let fd = self.descriptor(*field)?;
+        *field = fd.as_ref().map_or(i32::MAX as u32, number);
+        Ok(fd)
+    }
+
+    fn served_program(&self, fd: &Option<OwnedFd>) -> Option<Arc<ServedProgram>> {
+        self.registry().program(kernel::program_id(fd.as_ref()?)?)
+    }
+
+    /// Tells the user why uxdp cannot do what the kernel would.
+    fn refuse(&self, why: impl AsRef<str>) -> Errno {
+        self.session.reader.explain(why.as_ref());
+        Errno::OPNOTSUPP
+    }
+
+    /// The caller's network namespace, which is watched for as long as the command runs.
+    fn site(&self) -> Result<Arc<Site>> {
+        let site = self.instance().site(self.caller.network()?);
+        let site =
+            site.map_err(|error| self.refuse(format!("cannot serve this network namespace: {error}")))?;
+        let mut sites = self.session.sites.lock();
+        if !sites.iter().any(|known| Arc::ptr_eq(known, &site)) {
+            sites.push(site.clone());
+        }
+        Ok(site)
+    }
+}

@@ -1,0 +1,231 @@
+//! The process that serves control planes, for as long as anything of theirs lives.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, RwLock};
+use uxdp::control::Listener;
+use uxdp::hosting::Ledger;
+use uxdp::{Counters, Error};
+use uxdp_core::kernel::sys;
+use uxdp_maps::Domain;
+use uxdp_vm::Env;
+
+use crate::maps::Holding;
+use crate::registry::Registry;
+use crate::service::Front;
+use crate::site::Site;
+use crate::{Options, journal, kernel, seccomp, signals};
+
+const TICK: Duration = Duration::from_millis(50);
+const TICKS_BETWEEN_CHORES: u32 = 20;
+/// How long events may wait, and how late a timer may fire that has no worker.
+const PUMP_EVERY: Duration = Duration::from_millis(1);
+/// How long a new instance waits for the command that started it.
+const FIRST_VISIT: Duration = Duration::from_secs(10);
+/// How long the kernel may take to free a dead program's maps.
+const MAPS_LINGER: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+struct Life {
+    /// The commands that are connected.
+    guests: usize,
+    has_had_guests: bool,
+    /// Those of all commands, which their children may keep in use.
+    listeners: Vec<Arc<seccomp::Listener>>,
+    last_loss: Option<Instant>,
+    is_ending: bool,
+}
+
+pub struct Instance {
+    pub options: Options,
+    pub registry: Registry,
+    pub ledger: Arc<Ledger>,
+    pub began: Instant,
+    /// Read-locked for each call, so that none is answered after the maps have gone back to the kernel.
+    pub serving: RwLock<()>,
+    pub devices: Mutex<()>,
+    /// The counters of test runs, by CPU, and how many packets those have had.
+    pub test_runs: Mutex<(Vec<Option<Arc<Counters>>>, u64)>,
+    sites: Mutex<Vec<Arc<Site>>>,
+    life: Mutex<Life>,
+    ended: Condvar,
+}
+
+/// Keeps an instance from ending.
+pub struct Guest<'a>(&'a Instance);
+
+impl Drop for Guest<'_> {
+    fn drop(&mut self) {
+        self.0.life.lock().guests -= 1;
+    }
+}
+
+/// Runs an instance in this process, until nothing lives in it or it is stopped. Standard error
+/// is closed once it listens, which is how the one who started it knows.
+pub fn serve(name: &str, options: Options) -> Result<(), Error> {
+    if options.dpdk && !cfg!(feature = "dpdk") {
+        return Err(Error::Unsupported("this build lacks the `dpdk` feature".into()));
+    }
+    options.cpus.as_deref().map_or(Ok(()), uxdp::hosting::check_cpus)?;
+    let listener = Listener::bind(name)?;
+    let instance = Arc::new(Instance {
+        options,
+        registry: Registry::default(),
+        ledger: Arc::default(),
+        began: Instant::now(),
+        serving: RwLock::default(),
+        devices: Mutex::default(),
+        test_runs: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
+        sites: Mutex::default(),
+        life: Mutex::default(),
+        ended: Condvar::new(),
+    });
+    let (for_signals, for_events) = (instance.clone(), instance.clone());
+    signals::on_termination(move || for_signals.end());
+    std::thread::spawn(move || for_events.pump());
+    journal::install();
+    let _server = listener.serve(Arc::new(Front(instance.clone())))?;
+    let _or_kept = std::env::set_current_dir("/");
+    let _or_kept = File::create("/dev/null").map(rustix::stdio::dup2_stderr);
+    instance.keep_house();
+    instance.close();
+    Ok(())
+}
+
+impl Instance {
+    /// Lets a command in, unless the instance is ending.
+    pub fn welcome(&self) -> Option<Guest<'_>> {
+        let mut life = self.life.lock();
+        (!life.is_ending).then(|| {
+            (life.guests, life.has_had_guests) = (life.guests + 1, true);
+            Guest(self)
+        })
+    }
+
+    pub fn add_listener(&self, listener: Arc<seccomp::Listener>) {
+        self.life.lock().listeners.push(listener);
+    }
+
+    pub fn sites(&self) -> Vec<Arc<Site>> {
+        self.sites.lock().clone()
+    }
+
+    /// The site for a network namespace.
+    pub fn site(self: &Arc<Self>, namespace: File) -> io::Result<Arc<Site>> {
+        let (identity, mut sites) = (namespace.metadata()?.ino(), self.sites.lock());
+        if let Some(site) = sites.iter().find(|site| site.identity == identity) {
+            return Ok(site.clone());
+        }
+        let site = Site::start(self, namespace, identity)?;
+        site.prepare(&self.registry.programs())?;
+        sites.push(site.clone());
+        Ok(site)
+    }
+
+    pub fn end(&self) {
+        self.life.lock().is_ending = true;
+        self.ended.notify_all();
+    }
+
+    pub fn collect(&self, thoroughly: bool) {
+        if self.registry.collect(thoroughly) {
+            self.life.lock().last_loss = Some(Instant::now());
+        }
+        let unused: Vec<_> = self
+            .sites
+            .lock()
+            .extract_if(.., |site| Arc::strong_count(site) == 1 && !site.is_in_use())
+            .collect();
+        drop(unused);
+    }
+
+    fn has_commands(&self, life: &mut Life) -> bool {
+        life.listeners.retain(|listener| !listener.is_over());
+        life.guests > 0
+            || !life.listeners.is_empty()
+            || (!life.has_had_guests && self.began.elapsed() < FIRST_VISIT)
+    }
+
+    /// Ends the instance if nothing lives in it, and tells if it is ending.
+    fn end_if_empty(&self) -> bool {
+        let mut life = self.life.lock();
+        if !self.has_commands(&mut life) && self.registry.is_empty() {
+            life.is_ending = true;
+            self.ended.notify_all();
+        }
+        life.is_ending
+    }
+
+    /// Catches up with what a command has done, and tells if the instance ends with it.
+    pub fn settle(&self) -> bool {
+        self.sites().iter().for_each(|site| site.settle(self));
+        loop {
+            self.collect(true);
+            let is_ending = self.end_if_empty();
+            let mut life = self.life.lock();
+            let maps_may_go = life.last_loss.is_some_and(|loss| loss.elapsed() < MAPS_LINGER);
+            if is_ending
+                || !maps_may_go
+                || self.has_commands(&mut life)
+                || !self.registry.programs().is_empty()
+            {
+                return is_ending;
+            }
+            drop(life);
+            std::thread::sleep(MAPS_LINGER / 40);
+        }
+    }
+
+    fn keep_house(&self) {
+        for tick in (0..TICKS_BETWEEN_CHORES).cycle().take_while(|_| !self.end_if_empty()) {
+            self.ended.wait_while_for(&mut self.life.lock(), |life| !life.is_ending, TICK);
+            self.collect(tick == 0);
+            if tick == 0 {
+                self.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
+            }
+        }
+    }
+
+    /// Relays events, and fires the timers while there is no worker to do so.
+    fn pump(&self) -> io::Result<()> {
+        let (mut env, mut reader) =
+            (Env::new(0, self.registry.services.clone())?, Domain::local()?.reader()?);
+        loop {
+            let relayed = self.registry.relayed_maps();
+            let is_busy = relayed
+                .iter()
+                .filter_map(|map| map.relay.as_ref())
+                .fold(false, |is_busy, relay| relay.lock().pump() | is_busy);
+            let has_timers = env.has_timers() && !self.sites().iter().any(|site| site.is_in_use());
+            if has_timers {
+                reader.protect(|| env.run_timers());
+            }
+            let pause = if has_timers || !relayed.is_empty() { PUMP_EVERY } else { TICK };
+            drop(relayed);
+            if !is_busy {
+                std::thread::sleep(pause);
+            }
+        }
+    }
+
+    /// Gives the interfaces, and the contents of maps that outlive the instance, back to the kernel.
+    fn close(&self) {
+        std::mem::forget(self.serving.write());
+        self.sites().iter().for_each(|site| site.close(self));
+        for map in self.registry.maps() {
+            map.relay.iter().for_each(|relay| while relay.lock().pump() {});
+            let is_wanted = || kernel::exists(sys::MAP_GET_NEXT_ID, map.description.id);
+            if let Some(error) = (map.holding == Holding::Own)
+                .then(|| map.write_back().err())
+                .flatten()
+                .filter(|_| is_wanted())
+            {
+                log::warn!("the kernel's {map} keeps its old contents: {error}");
+            }
+        }
+    }
+}

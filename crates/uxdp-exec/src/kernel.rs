@@ -1,0 +1,189 @@
+//! What the kernel says about its maps, programs and types.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use uxdp_core::btf::Btf;
+use uxdp_core::kernel::KernelMap;
+use uxdp_core::kernel::sys::{self, address};
+use uxdp_core::{MapSpec, Shape};
+use uxdp_maps::{MapDef, MapKind, flags};
+
+/// `struct bpf_map_info`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct MapInfo {
+    kind: u32,
+    id: u32,
+    key_size: u32,
+    value_size: u32,
+    max_entries: u32,
+    flags: u32,
+    name: [u8; 16],
+    ifindex: u32,
+    unused: [u32; 5],
+    btf_id: u32,
+    key_type: u32,
+    value_type: u32,
+    kernel_btf_id: u32,
+    extra: u64,
+}
+
+/// The start of `struct bpf_prog_info`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ProgramInfo {
+    unused: [u32; 13],
+    map_count: u32,
+    maps: u64,
+    name: [u8; 16],
+}
+
+/// A kernel object's name.
+pub fn name(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into()
+}
+
+/// The id of a map, program or link. Each of the three has ids of its own.
+pub fn id(fd: impl AsFd) -> io::Result<u32> {
+    sys::info::<[u32; 2]>(fd).map(|[_, id]| id)
+}
+
+fn id_if(fd: BorrowedFd<'_>, kind: &str) -> Option<u32> {
+    let target = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok()?;
+    (target.to_str()?.strip_prefix("anon_inode:") == Some(kind)).then(|| id(fd).ok())?
+}
+
+/// Keeps a map alive for as long as a program lives.
+pub fn bind_map(program: impl AsFd, map: impl AsFd) -> io::Result<()> {
+    // SAFETY: the attribute is two descriptors.
+    unsafe { sys::bpf(sys::PROG_BIND_MAP, &mut [program.as_fd().as_raw_fd(), map.as_fd().as_raw_fd()]) }
+        .map(drop)
+}
+
+/// The id, if the descriptor is a program's.
+pub fn program_id(fd: impl AsFd) -> Option<u32> {
+    id_if(fd.as_fd(), "bpf-prog")
+}
+
+/// The id, if the descriptor is a map's.
+pub fn map_id(fd: impl AsFd) -> Option<u32> {
+    id_if(fd.as_fd(), "bpf-map")
+}
+
+/// The first id above `id`. `command` says of what.
+pub fn next_id(command: u32, id: u32) -> io::Result<u32> {
+    assert!(matches!(command, sys::PROG_GET_NEXT_ID | sys::MAP_GET_NEXT_ID | sys::LINK_GET_NEXT_ID));
+    let mut attr = [id, 0];
+    // SAFETY: the attribute is two ids.
+    unsafe { sys::bpf(command, &mut attr) }.map(|_| attr[1])
+}
+
+/// Every id. `command` says of what.
+pub fn ids(command: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(next_id(command, 0).ok(), move |id| next_id(command, *id).ok())
+}
+
+/// Whether an object still exists. Asking does not keep it alive.
+pub fn exists(command: u32, id: u32) -> bool {
+    next_id(command, id - 1).map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |next| next == id)
+}
+
+/// Detaches every link of a program. Their descriptors and pins stay, and hold nothing.
+pub fn detach_links(program: u32) -> io::Result<()> {
+    for id in ids(sys::LINK_GET_NEXT_ID) {
+        let Ok(link) = sys::open_by_id(sys::LINK_GET_FD_BY_ID, id) else { continue };
+        if matches!(sys::info::<[u32; 3]>(&link)?, [_, _, own] if own == program) {
+            // SAFETY: the attribute is a descriptor.
+            unsafe { sys::bpf(sys::LINK_DETACH, &mut link.as_raw_fd()) }?;
+        }
+    }
+    Ok(())
+}
+
+pub fn read_btf(fd: impl AsFd) -> io::Result<Btf> {
+    // The address of the bytes, then their number.
+    let [_, size]: [u64; 2] = sys::info(&fd)?;
+    let mut bytes = vec![0u8; size as u32 as usize];
+    let mut info = [address(&raw mut *bytes), bytes.len() as u64];
+    // SAFETY: the buffer has the size given.
+    unsafe { sys::fill_info(&fd, bytemuck::bytes_of_mut(&mut info)) }?;
+    Btf::parse(&bytes).map_err(io::Error::other)
+}
+
+/// A program's name, and the ids of its maps.
+pub fn program_maps(id: u32) -> io::Result<(String, Vec<u32>)> {
+    let fd = sys::open_by_id(sys::PROG_GET_FD_BY_ID, id)?;
+    let mut maps = vec![0u32; sys::info::<ProgramInfo>(&fd)?.map_count as usize];
+    let mut info =
+        ProgramInfo { map_count: maps.len() as u32, maps: address(&raw mut *maps), ..Zeroable::zeroed() };
+    // SAFETY: the only array has the length given.
+    unsafe { sys::fill_info(&fd, bytemuck::bytes_of_mut(&mut info)) }?;
+    Ok((name(&info.name), maps))
+}
+
+fn map_info(id: u32) -> io::Result<MapInfo> {
+    sys::info(sys::open_by_id(sys::MAP_GET_FD_BY_ID, id)?)
+}
+
+pub fn map_name(id: u32) -> String {
+    map_info(id).map(|info| name(&info.name)).unwrap_or_default()
+}
+
+/// The ids of a map's inner maps, if it is a map of maps.
+pub fn inner_maps(id: u32) -> Option<Vec<u32>> {
+    let info = map_info(id).ok()?;
+    let kind = MapKind::from_number(info.kind).filter(|kind| kind.holds_maps())?;
+    let (map, mut found) = (KernelMap::by_id(id, MapDef::new(kind, info.key_size, 4, 0)).ok()?, Vec::new());
+    map.for_each(|_, value| found.push(bytemuck::pod_read_unaligned(value))).ok()?;
+    Some(found)
+}
+
+/// A kernel's map in uxdp's terms.
+#[derive(Clone)]
+pub struct Description {
+    pub id: u32,
+    pub name: String,
+    pub shape: Shape,
+    pub btf: Option<Arc<Btf>>,
+    pub is_frozen: bool,
+}
+
+impl Description {
+    /// The error says why uxdp can have no such map.
+    pub fn of(id: u32) -> Result<Self, String> {
+        let unreadable = |error: io::Error| format!("map {id} cannot be read: {error}");
+        let fd = sys::open_by_id(sys::MAP_GET_FD_BY_ID, id).map_err(unreadable)?;
+        let info: MapInfo = sys::info(&fd).map_err(unreadable)?;
+        let (name, read_types) =
+            (name(&info.name), || read_btf(sys::open_by_id(sys::BTF_GET_FD_BY_ID, info.btf_id)?));
+        let refused = |why: String| format!("map `{name}`: {why}");
+        let kind = MapKind::from_number(info.kind).filter(|_| info.ifindex == 0);
+        let kind = kind
+            .ok_or_else(|| refused(format!("uxdp has no map of type {}, or none on a device", info.kind)))?;
+        // The kernel adds this flag to a map of devices by itself.
+        let flags = if kind.holds_destinations() { info.flags & !flags::RDONLY_PROG } else { info.flags };
+        let mut def = MapDef::new(kind, info.key_size, info.value_size, info.max_entries).with_flags(flags);
+        def.extra = info.extra as u32;
+        let btf = (info.btf_id != 0).then(read_types).transpose().map_err(unreadable)?.map(Arc::new);
+        if let Some(btf) = btf.as_ref().filter(|_| !kind.has_slots()) {
+            MapSpec::find_special_fields(btf.get(info.value_type), &mut def).map_err(refused)?;
+        }
+        def.validate().map_err(|why| refused(why.to_string()))?;
+        let facts =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd.as_raw_fd())).map_err(unreadable)?;
+        let shape = Shape { def, key_type: info.key_type, value_type: info.value_type };
+        Ok(Self { id, name, shape, btf, is_frozen: facts.lines().any(|line| line == "frozen:\t1") })
+    }
+
+    /// Whether neither programs nor control planes can change it any more.
+    pub fn is_constant(&self) -> bool {
+        self.is_frozen && self.shape.def.flags & flags::RDONLY_PROG != 0
+    }
+
+    pub fn open(&self) -> io::Result<KernelMap> {
+        KernelMap::by_id(self.id, self.shape.def)
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs a command under an instance, which it starts if there is none.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use rustix::process::{Pid, Signal};
+use rustix::thread::CapabilitySet;
+use uxdp::control::{Client, FOLDER_VARIABLE};
+
+use crate::journal::Line;
+use crate::signals::{self, Mask};
+use crate::{Options, calls, seccomp};
+
+/// How long an instance may take to end and make way for another.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Tells a `uxdp exec` inside the command which instance serves it already.
+const INSTANCE_VARIABLE: &str = "UXDP_EXEC";
+
+/// Why a command was not run.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LaunchError {
+    #[error(
+        "`uxdp exec` needs root, or CAP_SYS_ADMIN, CAP_SYS_PTRACE, CAP_NET_ADMIN, CAP_NET_RAW and CAP_IPC_LOCK; the command may drop them"
+    )]
+    Privileges,
+    #[error("{0}")]
+    Instance(String),
+    #[error(transparent)]
+    Control(#[from] uxdp::Error),
+    #[error(
+        "cannot intercept the command's calls: {0}; that needs Linux 5.19, and no other seccomp supervisor or `uxdp exec` around this process"
+    )]
+    Filter(io::Error),
+    /// The program is missing, or cannot be run.
+    #[error(transparent)]
+    Command(io::Error),
+    #[error("cannot start a process: {0}")]
+    System(#[from] io::Error),
+}
+
+/// Makes `command` start a process that has nothing to do with this one's terminal and descriptors.
+fn detach(command: &mut Command) -> io::Result<()> {
+    if let Some(folder) = std::env::var_os(FOLDER_VARIABLE) {
+        command.env(FOLDER_VARIABLE, std::path::absolute(folder)?);
+    }
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    // SAFETY: between fork and exec it only makes system calls.
+    unsafe {
+        command.pre_exec(|| {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(rustix::process::setsid().map(drop)?)
+        })
+    };
+    Ok(())
+}
+
+fn join(name: &str, options: &Options, mut instance: Command) -> Result<Client, LaunchError> {
+    detach(&mut instance)?;
+    let (began, mut complaint) = (Instant::now(), String::new());
+    loop {
+        match Client::own(name)?.map(|client| client.join(serde_json::json!(options)).map(|()| client)) {
+            // It was just ending.
+            Some(Err(uxdp::Error::System { .. })) if began.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            Some(joined) => return Ok(joined?),
+            // A complaint means nothing if another command has started the instance at the same time.
+            None if complaint.is_empty() && began.elapsed() < PATIENCE => {
+                instance
+                    .spawn()?
+                    .stderr
+                    .take()
+                    .map(|mut errors| errors.read_to_string(&mut complaint))
+                    .transpose()?;
+            }
+            None if complaint.is_empty() => {
+                return Err(LaunchError::Instance("the instance does not start".into()));
+            }
+            None => return Err(LaunchError::Instance(complaint.trim().trim_start_matches("error: ").into())),
+        }
+    }
+}
+
+/// Sends the listener, or the error number of the attempt to make one. It allocates nothing.
+fn send_listener(socket: &UnixDatagram, listener: &io::Result<OwnedFd>) -> io::Result<()> {
+    let errno = listener.as_ref().err().and_then(io::Error::raw_os_error).unwrap_or(0).to_ne_bytes();
+    let (mut space, fd) =
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], listener.as_ref().ok().map(AsFd::as_fd));
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(&errno)], &mut control, SendFlags::empty()).map(drop)?)
+}
+
+fn receive_listener(socket: &UnixDatagram) -> Result<OwnedFd, LaunchError> {
+    let (mut errno, mut space) = ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let (mut control, flags) =
+        (RecvAncillaryBuffer::new(&mut space), RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT);
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut errno)], &mut control, flags)
+        .map_err(io::Error::from)?;
+    let first = |message| {
+        if let RecvAncillaryMessage::ScmRights(mut rights) = message { rights.next() } else { None }
+    };
+    let listener = control.drain().find_map(first);
+    listener.ok_or_else(|| LaunchError::Filter(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))))
+}
+
+/// Starts the command with the filter on, and with these signals blocked.
+fn spawn(mut command: Command, blocked: Mask) -> Result<(Pid, OwnedFd), LaunchError> {
+    let ((ours, theirs), filter, parent) =
+        (UnixDatagram::pair()?, seccomp::filter(calls::COMMANDS), rustix::process::getpid());
+    let prepare = move || {
+        // SIGKILL cannot be passed on.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if rustix::process::getppid() != Some(parent) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let listener = seccomp::install(&filter);
+        send_listener(&theirs, &listener)?;
+        blocked.restore();
+        listener.map(drop)
+    };
+    // SAFETY: between fork and exec it only makes system calls.
+    match (unsafe { command.pre_exec(prepare) }.spawn(), receive_listener(&ours)) {
+        (_, Err(error @ LaunchError::Filter(_))) => Err(error),
+        (child, listener) => Ok((Pid::from_child(&child.map_err(LaunchError::Command)?), listener?)),
+    }
+}
+
+/// Runs `command` to its end, with its calls served by the instance `name`. If that is not
+/// running, `instance` must start a process that [serves](crate::serve) it.
+///
+/// When this returns, what the command attached is being served. The process must have one thread.
+pub fn launch(
+    name: &str,
+    options: &Options,
+    instance: Command,
+    mut command: Command,
+) -> Result<ExitStatus, LaunchError> {
+    let needed = CapabilitySet::SYS_ADMIN
+        | CapabilitySet::SYS_PTRACE
+        | CapabilitySet::NET_ADMIN
+        | CapabilitySet::NET_RAW;
+    if !rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(needed)) {
+        return Err(LaunchError::Privileges);
+    }
+    let is_nested = std::env::var(INSTANCE_VARIABLE).is_ok_and(|outer| outer == name);
+    if is_nested && seccomp::is_filtered() {
+        return Err(LaunchError::Command(command.exec()));
+    }
+    let client = join(name, options, instance)?;
+    signals::restore_default(libc::SIGCHLD);
+    let blocked = Mask::all().block();
+    command.env(INSTANCE_VARIABLE, name);
+    let (child, listener) = spawn(command, blocked)?;
+    let log = client.supervise(listener)?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| log.flat_map(serde_json::from_value).for_each(|line: Line| line.repeat()));
+        let status = signals::wait_for(child);
+        client.leave();
+        // From here on, Ctrl-C can end the wait for the instance.
+        blocked.restore();
+        Ok(status?)
+    })
+}

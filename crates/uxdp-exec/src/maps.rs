@@ -1,0 +1,186 @@
+//! A kernel's map that XDP programs use in uxdp.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use uxdp_core::btf::Kind;
+use uxdp_core::kernel::KernelMap;
+use uxdp_core::{MapSpec, Plain};
+use uxdp_maps::{Map, MapDef, MapKind, Storage, flags};
+use uxdp_vm::Services;
+
+use crate::kernel::Description;
+use crate::relay::Relay;
+
+/// Where the truth about a map's contents is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Holding {
+    /// In uxdp's map. The kernel's keeps what it had.
+    Own,
+    /// In the kernel's memory, which uxdp's map has mapped.
+    Mapped,
+    /// In both, for it never changes.
+    Constant,
+    /// In the kernel's map, whose entries name other objects. uxdp's mirrors it.
+    Slots,
+    /// In the kernel's buffers, to which uxdp's events are relayed.
+    Events,
+}
+
+impl Holding {
+    pub fn of(map: &Description) -> Self {
+        let def = &map.shape.def;
+        match def.kind.storage() {
+            Storage::Ring => Self::Events,
+            _ if def.kind.has_slots() => Self::Slots,
+            Storage::Array | Storage::Table | Storage::Trie if map.is_constant() => Self::Constant,
+            // The kernel lets nobody map a lock or a timer.
+            _ if def.flags & flags::MMAPABLE != 0 && !def.has_special_fields() => Self::Mapped,
+            _ => Self::Own,
+        }
+    }
+
+    /// Whether a program in the kernel can use the map too.
+    pub fn can_be_shared(self) -> bool {
+        !matches!(self, Self::Own | Self::Slots)
+    }
+}
+
+/// What a slot of a mirrored map holds.
+pub struct Mirrored {
+    /// As the kernel gives it, with ids.
+    pub value: Vec<u8>,
+    pub _inner: Option<Arc<ServedMap>>,
+}
+
+pub struct ServedMap {
+    pub description: Description,
+    pub holding: Holding,
+    pub raw: Map,
+    pub slots: Mutex<HashMap<Vec<u8>, Mirrored>>,
+    pub relay: Option<Mutex<Relay>>,
+    services: Arc<Services>,
+}
+
+fn copy_entries(from: &KernelMap, to: &Map) -> io::Result<()> {
+    let (def, mut outcome, mut popped) = (from.def(), Ok(()), Vec::new());
+    from.for_each(|key, value| match def.kind.storage() {
+        Storage::Queue => popped.push(value.to_vec()),
+        Storage::Array if value.iter().all(|byte| *byte == 0) => {}
+        _ => outcome = outcome.and(to.update(key, value, flags::ANY)),
+    })?;
+    if def.kind == MapKind::Stack {
+        popped.reverse();
+    }
+    Ok(popped.iter().try_for_each(|value| to.update(&[], value, flags::ANY)).and(outcome)?)
+}
+
+impl ServedMap {
+    /// Takes a map over. `template` is for a map of maps, whose slots start empty. `filled` is a
+    /// map that has the contents already.
+    pub fn adopt(
+        description: Description,
+        template: Option<MapDef>,
+        filled: Option<Map>,
+        services: Arc<Services>,
+    ) -> io::Result<Self> {
+        let (def, holding, theirs) = (description.shape.def, Holding::of(&description), description.open()?);
+        let raw = match (filled, holding) {
+            (Some(filled), _) => Ok(filled),
+            // SAFETY: the definition is the kernel's own, and its verifier keeps programs from writing where they may not.
+            (None, Holding::Mapped) => unsafe { Map::over(def, theirs.as_fd()) },
+            (None, _) => Map::create(def, template),
+        }
+        .map_err(io::Error::other)?;
+        if matches!(holding, Holding::Own | Holding::Constant) {
+            copy_entries(&theirs, &raw)?;
+            if description.is_frozen {
+                raw.freeze()?;
+            }
+        }
+        let relay = (holding == Holding::Events).then(|| Relay::new(theirs, raw.clone())).transpose()?;
+        services.admit([raw.clone()].into_iter());
+        Ok(Self {
+            description,
+            holding,
+            raw,
+            slots: Mutex::default(),
+            relay: relay.map(Mutex::new),
+            services,
+        })
+    }
+
+    pub fn def(&self) -> &MapDef {
+        self.raw.def()
+    }
+
+    /// The section that it holds, if it is global data with types.
+    fn section(&self) -> Option<&str> {
+        let ty = self.description.btf.as_ref()?.get(self.description.shape.value_type);
+        (ty.kind() == Kind::Section).then(|| ty.name())
+    }
+
+    /// Its name for `uxdp map`, unless another map has that too.
+    pub fn name(&self) -> &str {
+        self.section().unwrap_or(&self.description.name)
+    }
+
+    /// What the compiler must know of it.
+    pub fn spec(&self) -> MapSpec {
+        let mut spec = MapSpec::new(self.name(), *self.def());
+        spec.inner = self.raw.template().map(|def| (*def).into());
+        let mut value = vec![0; self.raw.value_len()];
+        // Only of such an array does the verifier read the bytes.
+        if self.holding == Holding::Constant
+            && (self.def().kind, self.def().max_entries) == (MapKind::Array, 1)
+            && self.raw.lookup(&[0; 4], &mut value, 0).is_ok()
+        {
+            (spec.data, spec.frozen) = (Some(value.into()), true);
+        }
+        spec
+    }
+
+    /// A handle for `uxdp map`.
+    pub fn typed(&self, name: &str) -> uxdp::maps::Map {
+        let mut spec = MapSpec::new(name, self.description.shape);
+        (spec.data, spec.frozen) = (self.section().map(|_| Arc::default()), self.raw.is_frozen());
+        uxdp::hosting::typed(spec, self.description.btf.clone(), self.raw.clone())
+    }
+
+    /// Gives the kernel's map the present contents.
+    pub fn write_back(&self) -> io::Result<()> {
+        let (theirs, mut stale) = (self.description.open()?, Vec::new());
+        let is_array = self.def().kind.storage() == Storage::Array;
+        theirs.for_each(|key, value| {
+            if !key.is_empty() && (!is_array || value.iter().any(|byte| *byte != 0)) {
+                stale.push(key.to_vec());
+            }
+        })?;
+        let zeros = vec![0; self.raw.value_len()];
+        let clear = |key: &Vec<u8>| if is_array { theirs.update(key, &zeros, 0) } else { theirs.delete(key) };
+        let mut outcome = stale.iter().try_for_each(clear);
+        self.raw.for_each(|key, value| {
+            if outcome.is_ok() {
+                outcome = theirs.update(key, value, flags::ANY);
+            }
+        });
+        outcome
+    }
+}
+
+impl std::fmt::Display for ServedMap {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "map `{}`", Plain(self.name()))
+    }
+}
+
+impl Drop for ServedMap {
+    /// Programs hold their maps, and program arrays and timers hold programs.
+    fn drop(&mut self) {
+        self.services.withdraw([self.raw.clone()].into_iter());
+        self.raw.clear_slots();
+    }
+}

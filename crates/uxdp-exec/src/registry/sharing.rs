@@ -1,0 +1,54 @@
+//! Keeps a map from being used on both sides, where it would split in two.
+
+use std::collections::HashMap;
+
+use uxdp_core::kernel::sys;
+
+use super::Changes;
+use crate::{kernel, switchboard};
+
+/// These maps, and all that they hold.
+fn with_inner_maps(maps: &[u32]) -> impl Iterator<Item = u32> {
+    maps.iter().flat_map(|id| kernel::inner_maps(*id).into_iter().flatten().chain([*id]))
+}
+
+fn split(map: &str, other: &str) -> String {
+    format!(
+        "map `{map}` would be split in two, between an XDP program in uxdp and program `{other}` in the kernel; \
+         only global data, arrays with BPF_F_MMAPABLE, ring buffers and perf event arrays can be shared"
+    )
+}
+
+/// The maps that programs use in the kernel, each with one such program's name.
+pub struct KernelUsers(HashMap<u32, String>);
+
+impl KernelUsers {
+    /// An error if a program uses this map in the kernel.
+    pub fn check(&self, map: u32, name: &str) -> Result<(), String> {
+        self.0.get(&map).map_or(Ok(()), |other| Err(split(name, other)))
+    }
+}
+
+impl Changes<'_> {
+    /// `loading` is the id of a program that is about to be served.
+    pub fn kernel_users(&self, loading: Option<u32>) -> KernelUsers {
+        let ([private, _], mut users) = (self.registry.private_ids(), HashMap::new());
+        let is_foreign =
+            |id: &u32| !private.contains(id) && Some(*id) != loading && self.registry.program(*id).is_none();
+        for (name, maps) in
+            kernel::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
+        {
+            // A stand-in uses none of the maps that are bound to it.
+            if !maps.iter().take(2).any(|id| kernel::map_name(*id) == switchboard::SOCKETS) {
+                users.extend(with_inner_maps(&maps).map(|map| (map, name.clone())));
+            }
+        }
+        KernelUsers(users)
+    }
+
+    /// An error if `program` cannot use these maps in the kernel.
+    pub fn check_kernel_use(&self, program: &str, maps: &[u32]) -> Result<(), String> {
+        let mut served = with_inner_maps(maps).filter_map(|id| self.registry.map(id));
+        served.find(|map| !map.holding.can_be_shared()).map_or(Ok(()), |map| Err(split(map.name(), program)))
+    }
+}

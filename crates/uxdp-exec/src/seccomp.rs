@@ -1,0 +1,160 @@
+//! The filter that sends `bpf(2)` calls to a listener, and that listener.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use libc::{sock_filter, sock_fprog};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use uxdp_maps::Errno;
+
+/// The bits of the first argument that are the command. Higher ones announce further arguments.
+pub const COMMAND_MASK: u32 = 0xffff;
+const X86_64: u32 = 0xc000_003e;
+const I386: u32 = 0x4000_0003;
+const I386_BPF: u32 = 357;
+const X32_BIT: u32 = 1 << 30;
+const SYNC_WAKE_UP: u64 = 1;
+
+/// A filter that notifies of these commands, in all three of the processor's system call conventions.
+pub fn filter(commands: &[u32]) -> Vec<sock_filter> {
+    let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
+    let mask = |bits| step(libc::BPF_ALU | libc::BPF_AND, bits, 0, 0);
+    let if_equal = |value, skip, otherwise| step(libc::BPF_JMP | libc::BPF_JEQ, value, skip, otherwise);
+    let verdict = |action| step(libc::BPF_RET, action, 0, 0);
+    // `struct seccomp_data` has the call's number, the convention, and from byte 16 the arguments.
+    let start = [
+        load(4),
+        if_equal(X86_64, 0, 3),
+        load(0),
+        mask(!X32_BIT),
+        if_equal(libc::SYS_bpf as u32, 4, 3),
+        if_equal(I386, 0, 2),
+        load(0),
+        if_equal(I386_BPF, 1, 0),
+        verdict(libc::SECCOMP_RET_ALLOW),
+        load(16),
+        mask(COMMAND_MASK),
+    ];
+    let tests =
+        commands.iter().flat_map(|command| [if_equal(*command, 0, 1), verdict(libc::SECCOMP_RET_USER_NOTIF)]);
+    start.into_iter().chain(tests).chain([verdict(libc::SECCOMP_RET_ALLOW)]).collect()
+}
+
+/// Puts a filter on the calling thread and all that it starts, and returns its listener. It allocates nothing.
+pub fn install(filter: &[sock_filter]) -> io::Result<OwnedFd> {
+    let program = sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
+    // With the second flag a signal cannot restart a call that is already being carried out.
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the program is live, and the result is a new descriptor.
+    unsafe {
+        match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
+            ..0 => Err(io::Error::last_os_error()),
+            fd => Ok(OwnedFd::from_raw_fd(fd as i32)),
+        }
+    }
+}
+
+/// Whether the calling thread has any filter.
+pub fn is_filtered() -> bool {
+    // SAFETY: the option takes no argument.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) == libc::SECCOMP_MODE_FILTER as i32 }
+}
+
+/// A call that waits for its answer.
+#[derive(Clone, Copy)]
+pub struct Notification {
+    id: u64,
+    /// The calling thread, or zero if it is in a process namespace that this one does not contain.
+    pub thread: u32,
+    pub command: u32,
+    pub attr: u64,
+    pub size: u32,
+}
+
+/// How a call that does not fail ends.
+pub enum Reply {
+    /// The kernel carries it out, with the caller's own privileges.
+    Continue,
+    Done,
+    /// The caller gets a copy, and its number.
+    Descriptor(OwnedFd),
+}
+
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    pub fn new(fd: OwnedFd) -> Self {
+        // SAFETY: the argument is a number. Since Linux 6.6, this hands the caller's CPU straight over.
+        unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        Self(fd)
+    }
+
+    /// # Safety
+    /// `argument` must be of the type that `request` takes.
+    unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32, Errno> {
+        // SAFETY: the caller's promise.
+        match unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
+            ..0 => Err(crate::errno(io::Error::last_os_error())),
+            result => Ok(result),
+        }
+    }
+
+    fn events(&self, timeout: Option<&Timespec>) -> PollFlags {
+        let mut waited = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut waited, timeout).map_or(PollFlags::empty(), |_| waited[0].revents())
+    }
+
+    /// Whether every process with the filter has ended.
+    pub fn is_over(&self) -> bool {
+        self.events(Some(&Timespec::default())).contains(PollFlags::HUP)
+    }
+
+    /// Waits for a call, unless there can be no more.
+    pub fn next(&self) -> Option<Notification> {
+        loop {
+            let events = self.events(None);
+            if events.contains(PollFlags::HUP) {
+                return None;
+            }
+            // SAFETY: the kernel wants the structure zeroed, and it is the request's.
+            let (mut raw, request) =
+                (unsafe { std::mem::zeroed::<libc::seccomp_notif>() }, libc::SECCOMP_IOCTL_NOTIF_RECV);
+            // SAFETY: as above.
+            if events.contains(PollFlags::IN) && unsafe { self.control(request, &mut raw) }.is_ok() {
+                let [command, attr, size, ..] = raw.data.args;
+                let command = command as u32 & COMMAND_MASK;
+                return Some(Notification { id: raw.id, thread: raw.pid, command, attr, size: size as u32 });
+            }
+        }
+    }
+
+    /// Whether the call still waits, so that its thread's number is still its own.
+    pub fn is_pending(&self, call: &Notification) -> bool {
+        // SAFETY: the request takes an id.
+        unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.is_ok()
+    }
+
+    /// Closes `fd` too, so that the caller never runs while this process holds its link or map alive.
+    fn give(&self, call: &Notification, fd: OwnedFd) -> Result<i32, Errno> {
+        let (srcfd, newfd_flags) = (fd.as_raw_fd() as u32, libc::O_CLOEXEC as u32);
+        let mut copy = libc::seccomp_notif_addfd { id: call.id, flags: 0, srcfd, newfd: 0, newfd_flags };
+        // SAFETY: the structure is the request's.
+        unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut copy) }
+    }
+
+    pub fn answer(&self, call: &Notification, outcome: Result<Reply, Errno>) {
+        let (result, flags) = match outcome {
+            Ok(Reply::Continue) => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Ok(Reply::Done) => (Ok(0), 0),
+            Ok(Reply::Descriptor(fd)) => (self.give(call, fd), 0),
+            Err(errno) => (Err(errno), 0),
+        };
+        let (val, error) = result.map_or_else(|errno| (0, -errno.raw_os_error()), |value| (value.into(), 0));
+        let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
+        // SAFETY: the structure is the request's.
+        let _unless_killed = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+    }
+}

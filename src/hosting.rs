@@ -1,0 +1,58 @@
+//! Programs and maps that come from another loader, with no object file. `uxdp-exec` builds on this.
+
+use std::sync::{Arc, OnceLock};
+
+use uxdp_core::btf::Btf;
+use uxdp_core::{MapSpec, ObjectFile, Verified};
+use uxdp_maps::Target;
+use uxdp_vm::Services;
+
+use crate::engine::Executable;
+use crate::loaded::Prepared;
+use crate::maps::Map;
+pub use crate::workers::{Ledger, Plane, check_cpus};
+use crate::{Error, Loaded, Object, Program, Result, Runner};
+
+fn assemble(file: ObjectFile, maps: Vec<uxdp_maps::Map>) -> Loaded {
+    let maps = maps.into_iter().map(Ok).collect();
+    Loaded::assemble(Object::new(file, &[]), maps, Arc::default(), None, Vec::new())
+}
+
+/// Compiles a program, with one of `maps` for each of its own.
+pub fn compile(verified: Verified, maps: Vec<uxdp_maps::Map>) -> Result<Program> {
+    let (loaded, source) = (assemble(ObjectFile::default(), Vec::new()), (*verified).clone());
+    if source.maps.len() != maps.len()
+        || !source.maps.iter().zip(&maps).all(|(spec, map)| spec.describes(map))
+    {
+        return Err(Error::invalid("a map is not of the shape that the program was verified with"));
+    }
+    let executable = Executable::native(&loaded.0.object, verified, maps.clone())?;
+    Ok(Program { loaded, prepared: Arc::new(Prepared { source, maps, executable, callee: OnceLock::new() }) })
+}
+
+/// Starts what a program will need in the calling thread's network namespace.
+pub fn prepare(program: &Program, services: &Services) -> std::io::Result<()> {
+    services.prepare(&program.prepared.source)
+}
+
+/// A runner with these timers and routes.
+pub fn runner(program: &Program, cpu: u32, services: Arc<Services>) -> Result<Runner> {
+    Runner::new(program.clone(), Some(cpu), services)
+}
+
+/// The address and target of a program array's slot for this program.
+pub fn callee(program: &Program) -> Result<(usize, Target)> {
+    program.callee()
+}
+
+/// What a `DEVMAP` or `CPUMAP` entry holds for this program.
+pub fn destination(program: &Program) -> Target {
+    program.prepared.clone()
+}
+
+/// A handle that reads and writes a map by its types. The map must have no slots, which dropping it would empty.
+pub fn typed(spec: MapSpec, btf: Option<Arc<Btf>>, raw: uxdp_maps::Map) -> Map {
+    let mut file = ObjectFile::default();
+    (file.maps, file.btf) = (vec![spec], btf);
+    Map { loaded: assemble(file, vec![raw.clone()]), raw, spec: 0, is_inner: false }
+}
