@@ -97,7 +97,8 @@ impl Caller<'_> {
 
     /// A copy of one of its descriptors, with the same access mode.
     pub fn descriptor(&self, number: u32) -> Result<OwnedFd> {
-        let copy = |handle: &OwnedFd| pidfd_getfd(handle, number as i32, PidfdGetfdFlags::empty());
+        let number = i32::try_from(number).map_err(|_| Errno::BADF)?;
+        let copy = |handle: &OwnedFd| pidfd_getfd(handle, number, PidfdGetfdFlags::empty());
         let mut handles = self.handles.0.lock();
         // A failure may mean that the handle is of an earlier thread with this number.
         if let Some(Ok(fd)) = handles.get(&self.thread()).map(copy) {

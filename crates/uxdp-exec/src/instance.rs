@@ -131,6 +131,10 @@ impl Instance {
         self.ended.notify_all();
     }
 
+    pub fn is_ending(&self) -> bool {
+        self.life.lock().is_ending
+    }
+
     pub fn collect(&self, thoroughly: bool) {
         if self.registry.collect(thoroughly) {
             self.life.lock().last_loss = Some(Instant::now());

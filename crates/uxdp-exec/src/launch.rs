@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::net::{
@@ -163,9 +164,18 @@ pub fn launch(
     command.env(INSTANCE_VARIABLE, name);
     let (child, listener) = spawn(command, blocked)?;
     let log = client.supervise(listener)?;
+    let is_running = AtomicBool::new(true);
     std::thread::scope(|scope| {
-        scope.spawn(|| log.flat_map(serde_json::from_value).for_each(|line: Line| line.repeat()));
+        scope.spawn(|| {
+            log.flat_map(serde_json::from_value).for_each(|line: Line| line.repeat());
+            if is_running.load(SeqCst) {
+                log::warn!(
+                    "uxdp: instance `{name}` has ended, so the command's calls on maps and programs now fail"
+                );
+            }
+        });
         let status = signals::wait_for(child);
+        is_running.store(false, SeqCst);
         client.leave();
         // From here on, Ctrl-C can end the wait for the instance.
         blocked.restore();

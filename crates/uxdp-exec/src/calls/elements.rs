@@ -46,16 +46,15 @@ impl Access<'_> {
     }
 
     pub fn update(self, key: &[u8], value: &[u8]) -> Result<()> {
-        // Beside these flags the kernel ignores those of existence.
-        match self.flags as u32 as u64 {
-            _ if !self.is_single() => self.map.update(key, value, self.flags),
-            ALL_CPUS => {
-                let mut padded = value.to_vec();
-                padded.resize(value.len().next_multiple_of(8), 0);
-                self.map.update(key, &padded.repeat(possible_cpus() as usize), flags::ANY)
-            }
-            ..ALL_CPUS => self.map.update_on((self.flags >> 32) as u32, key, value, flags::ANY),
-            _ => Err(Errno::INVAL),
+        let existence = self.flags & (flags::NOEXIST | flags::EXIST);
+        if !self.is_single() {
+            self.map.update(key, value, self.flags)
+        } else if self.flags & ONE_CPU != 0 {
+            self.map.update_on((self.flags >> 32) as u32, key, value, existence)
+        } else {
+            let mut padded = value.to_vec();
+            padded.resize(value.len().next_multiple_of(8), 0);
+            self.map.update(key, &padded.repeat(possible_cpus() as usize), existence)
         }
     }
 }
@@ -90,32 +89,30 @@ impl Call<'_> {
 
     pub(super) fn element(&self) -> Result<Reply> {
         let (attr, command) = (self.attr::<Element>(), self.command());
-        let is_change = matches!(command, sys::MAP_UPDATE_ELEM | sys::MAP_DELETE_ELEM);
+        let is_update = command == sys::MAP_UPDATE_ELEM;
+        let is_change = is_update || command == sys::MAP_DELETE_ELEM;
+        let needs_key = matches!(command, sys::MAP_DELETE_ELEM | sys::MAP_GET_NEXT_KEY);
         let Some((fd, known)) = self.map(attr.fd, is_change || command == sys::MAP_LOOKUP_AND_DELETE_ELEM)?
         else {
             return Ok(Reply::Continue);
         };
-        let key = |map: &Map| {
-            self.rehearse_element(&fd, attr)
-                .and_then(|()| self.caller.read(attr.key, map.def().key_size as usize))
-        };
         match known {
-            Known::Served(map) if map.holding == Holding::Slots && is_change => {
-                let key = key(&map.raw)?;
-                let value = (command == sys::MAP_UPDATE_ELEM)
-                    .then(|| self.caller.read(attr.value, map.raw.value_len()));
-                self.change_slot(&fd, &map, &key, value.transpose()?.as_deref(), attr.flags)
-            }
-            Known::Served(map)
-                if map.holding == Holding::Own && map.def().kind == MapKind::BloomFilter && is_change =>
-            {
-                key(&map.raw).and_then(|_| self.add_member(&fd, &map.raw, attr))
-            }
-            Known::Served(map) if map.holding == Holding::Own => self.own_element(&fd, &map.raw, attr),
-            Known::Origin(Origin::Members(twin)) if is_change => {
-                key(&twin).and_then(|_| self.add_member(&fd, &twin, attr))
-            }
-            Known::Origin(Origin::Template(_)) if command == sys::MAP_UPDATE_ELEM => {
+            Known::Served(map) => match map.holding {
+                Holding::Slots if is_change => {
+                    self.rehearse_element(&fd, attr)?;
+                    let key = self.caller.read(attr.key, map.def().key_size as usize)?;
+                    let value =
+                        is_update.then(|| self.caller.read(attr.value, map.raw.value_len())).transpose()?;
+                    self.change_slot(&fd, &map, &key, value.as_deref(), attr.flags)
+                }
+                Holding::Own if is_update && map.def().kind == MapKind::BloomFilter => {
+                    self.add_member(&fd, &map.raw, attr)
+                }
+                Holding::Own if map.def().key_size > 0 || !needs_key => self.own_element(&fd, &map.raw, attr),
+                _ => return Ok(Reply::Continue),
+            },
+            Known::Origin(Origin::Members(twin)) if is_update => self.add_member(&fd, &twin, attr),
+            Known::Origin(Origin::Template(_)) if is_update => {
                 return self.check_inner_maps(&fd, attr.value, 1).map(|()| Reply::Continue);
             }
             _ => return Ok(Reply::Continue),
@@ -125,9 +122,7 @@ impl Call<'_> {
 
     /// Adds a value to a bloom filter on both sides, for it can never be copied from one to the other.
     fn add_member(&self, fd: &OwnedFd, twin: &Map, attr: Element) -> Result<()> {
-        if self.command() == sys::MAP_DELETE_ELEM {
-            return twin.delete(&[]);
-        }
+        self.rehearse_element(fd, attr)?;
         let value = self.caller.read::<u8>(attr.value, twin.value_len())?;
         let mut own = Element { fd: number(fd), key: 0, value: address(&*value), ..attr };
         // SAFETY: the value has the map's size, and there is no key.
@@ -136,33 +131,26 @@ impl Call<'_> {
     }
 
     fn own_element(&self, fd: &OwnedFd, map: &Map, attr: Element) -> Result<()> {
+        self.rehearse_element(fd, attr)?;
         let (access, caller) = (Access { map, flags: attr.flags }, &self.caller);
-        let is_first = self.command() == sys::MAP_GET_NEXT_KEY && attr.key == 0;
-        // For a map without keys, any key is the rehearsal's own mistake.
-        match self.rehearse_element(fd, attr) {
-            Err(Errno::INVAL)
-                if is_first && access.key_len() == 0 && attr.flags == 0 && self.is_only::<Element>() => {}
-            other => other?,
-        }
-        let mut key = caller.read(attr.key, if is_first { 0 } else { access.key_len() })?;
-        let mut value = match self.command() {
-            sys::MAP_UPDATE_ELEM => {
-                return access.update(&key, &caller.read(attr.value, access.value_len())?);
-            }
-            sys::MAP_DELETE_ELEM => return map.delete(&key),
+        let key = || caller.read(attr.key, access.key_len());
+        match self.command() {
+            sys::MAP_UPDATE_ELEM => access.update(&key()?, &caller.read(attr.value, access.value_len())?),
+            sys::MAP_DELETE_ELEM => map.delete(&key()?),
             sys::MAP_GET_NEXT_KEY => {
-                let after = std::mem::replace(&mut key, vec![0; access.key_len()]);
-                map.next_key((!is_first).then_some(&after), &mut key)?;
-                return caller.write(attr.value, &key);
+                let (after, mut next) = ((attr.key != 0).then(key).transpose()?, vec![0; access.key_len()]);
+                map.next_key(after.as_deref(), &mut next).and_then(|()| caller.write(attr.value, &next))
             }
             sys::MAP_LOOKUP_ELEM if map.def().kind == MapKind::BloomFilter => {
-                caller.read(attr.value, map.value_len())?
+                map.lookup(&[], &mut caller.read(attr.value, map.value_len())?, 0)
             }
-            _ => vec![0; map.value_len()],
-        };
-        let read = if self.command() == sys::MAP_LOOKUP_ELEM { Map::lookup } else { Map::take };
-        read(map, &key, &mut value, access.read_flags())?;
-        caller.write(attr.value, access.part(&value))
+            command => {
+                let read = if command == sys::MAP_LOOKUP_ELEM { Map::lookup } else { Map::take };
+                let mut value = vec![0; map.value_len()];
+                read(map, &key()?, &mut value, access.read_flags())?;
+                caller.write(attr.value, access.part(&value))
+            }
+        }
     }
 
     pub(super) fn freeze(&self) -> Result<Reply> {

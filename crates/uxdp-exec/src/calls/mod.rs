@@ -2,7 +2,7 @@
 //!
 //! Each argument is copied once. Wherever it can, the kernel still does the checking: either the
 //! call is made for the caller, with its privileges, or it is rehearsed on the kernel's own map
-//! with a null pointer, which fails only after every other check has passed.
+//! with a bad pointer, which fails only after every other check has passed.
 
 mod batches;
 mod creation;

@@ -49,8 +49,9 @@ impl Call<'_> {
             Err(Errno::NOMEM)
         } else {
             self.caller.read(attr.data_in, attr.size_in as usize)
-        }?;
-        let mut context = self.rehearse_run(&stand_in, attr, &input)?;
+        };
+        let (mut context, input) =
+            (self.rehearse_run(&stand_in, attr, input.as_deref().unwrap_or_default())?, input?);
         let mut buffer = if program.compiled.takes_fragments() {
             BurstBuffer::with_fragments()
         } else {
@@ -92,12 +93,14 @@ impl Call<'_> {
     fn hand_over(&self, address: u64, room: u32, bytes: &[u8], size_field: usize) -> Result<bool> {
         let len = if room == 0 { bytes.len() } else { bytes.len().min(room as usize) };
         if address != 0 {
-            self.caller.write(address, &bytes[..len])?;
+            let written = self.caller.write(address, &bytes[..len]);
+            written.map_err(|errno| if len < bytes.len() { Errno::NOSPC } else { errno })?;
         }
         self.put(size_field, bytes.len() as u32).map(|()| len == bytes.len())
     }
 
     /// Runs the stand-in once, so that the kernel checks the sizes and the context. Returns that context.
+    /// An input that could not be read is empty, and so null.
     fn rehearse_run(&self, stand_in: &OwnedFd, attr: TestRun, input: &[u8]) -> Result<Context> {
         if (attr.context_in == 0) != (attr.context_size_in == 0)
             || (attr.context_out == 0) != (attr.context_size_out == 0)
@@ -143,7 +146,9 @@ impl Call<'_> {
             program.maps.iter().any(|map| map.def().kind.is_per_cpu() || map.def().kind.has_slots());
         let (mut left, mut spent) = (runs, Duration::ZERO);
         while left > 0 {
-            self.caller.check_alive()?;
+            if self.caller.check_alive().is_err() || self.instance().is_ending() {
+                return Err(Errno::INTR);
+            }
             // This also keeps two test runs off one CPU's values.
             let (counters, total) = &mut *self.instance().test_runs.lock();
             let counters = counters[cpu as usize].get_or_insert_with(|| self.instance().ledger.lend(cpu));

@@ -103,6 +103,8 @@ fn bpftool_loads_attaches_edits_and_runs() {
     };
     assert_eq!(show("firewall"), show("plain"));
     assert!(
-        machine.shell("x bpftool prog dump xlated pinned /sys/fs/bpf/firewall").contains("ipv4_header(ctx)")
+        machine
+            .shell("x bpftool prog dump xlated pinned /sys/fs/bpf/firewall")
+            .contains("; int firewall(struct xdp_md *ctx)")
     );
 }
