@@ -7,7 +7,7 @@ use uxdp_core::{MapSpec, ObjectFile, Verified};
 use uxdp_maps::Target;
 use uxdp_vm::Services;
 
-use crate::engine::Executable;
+use crate::engine::{Executable, Recipe};
 use crate::loaded::Prepared;
 use crate::maps::Map;
 pub use crate::workers::{Ledger, Plane, check_cpus};
@@ -26,7 +26,7 @@ pub fn compile(verified: Verified, maps: Vec<uxdp_maps::Map>) -> Result<Program>
     {
         return Err(Error::invalid("a map is not of the shape that the program was verified with"));
     }
-    let executable = Executable::native(&loaded.0.object, verified, maps.clone())?;
+    let executable = Executable::native(&loaded.0.object, Recipe::Bytecode(verified), maps.clone())?;
     Ok(Program { loaded, prepared: Arc::new(Prepared { source, maps, executable, callee: OnceLock::new() }) })
 }
 

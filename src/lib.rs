@@ -21,6 +21,7 @@
 //! LLVM, which suits tests. [`compare`] runs a program in the kernel too.
 
 pub mod compare;
+mod compiled;
 #[doc(hidden)]
 pub mod control;
 mod engine;
@@ -41,8 +42,8 @@ mod workers;
 pub use bytemuck::{Pod, Zeroable};
 pub use error::{Error, Result};
 pub use loaded::Loaded;
-pub use object::{Engine, Object, Optimisation};
-pub use program::{Emit, Program};
+pub use object::{CompileFrom, Engine, Object, Optimisation};
+pub use program::{CompiledFrom, Emit, Program};
 pub use runner::Runner;
 pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Plain, Rejection, Tally};
 #[cfg(feature = "af-xdp")]

@@ -154,9 +154,9 @@ impl Loaded {
 
     fn prepare(&self, name: &str) -> Result<Prepared> {
         let object = &self.0.object;
-        let mut source = object
-            .file
-            .relocate(name)
+        let stored = object.stored.as_ref().and_then(|file| file.program(object, name));
+        let source = stored.map(Ok).or_else(|| object.file.relocate(name));
+        let mut source = source
             .ok_or_else(|| Error::not_found("XDP program", name, object.programs()))?
             .map_err(Error::from_load)?;
         let maps =

@@ -37,6 +37,19 @@ pub enum Optimisation {
     LookAhead,
 }
 
+/// What the JIT compiles.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompileFrom {
+    /// The instructions that the kernel verified.
+    #[default]
+    Bytecode,
+    /// The LLVM IR that the object carries. If that cannot be used, loading fails with the reason.
+    Ir,
+    /// The IR if it can be used. Otherwise the bytecode, with the reason in the log.
+    Auto,
+}
+
 /// A parsed BPF object. Parsing needs neither privileges nor LLVM.
 #[derive(Clone, Debug)]
 pub struct Object {
@@ -44,6 +57,12 @@ pub struct Object {
     pub(crate) engine: Engine,
     pub(crate) optimisation: Optimisation,
     pub(crate) target_cpu: Option<String>,
+    pub(crate) compile_from: CompileFrom,
+    /// What its IR compiles to, or why nothing.
+    #[cfg(feature = "jit")]
+    pub(crate) regenerated: Arc<std::sync::OnceLock<Result<ObjectFile, String>>>,
+    /// Its native code, if it is from a compiled file.
+    pub(crate) stored: Option<Arc<crate::compiled::Stored>>,
     /// The programs to prepare at once, if not all.
     pub(crate) selected: Option<Vec<String>>,
     pub(crate) controls: Option<Controls>,
@@ -59,15 +78,16 @@ pub struct Object {
 impl Object {
     /// Reads and parses an ELF file of at most 256 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
-        let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_OBJECT_SIZE as u64 + 1).read_to_end(&mut bytes));
-        read.map_err(Error::system(format_args!("read {}", path.display())))?;
-        Self::from_bytes(&bytes)
+        Self::from_bytes(&read(path.as_ref())?)
     }
 
     /// Parses an ELF file's bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if crate::compiled::is_compiled(bytes) {
+            return Err(Error::invalid(
+                "it is a compiled file, whose native code no verifier can check; if you trust its maker, add --trust (`Object::open_compiled` in the library)",
+            ));
+        }
         Ok(Self::new(ObjectFile::parse(bytes).map_err(Error::from_load)?, bytes))
     }
 
@@ -78,6 +98,10 @@ impl Object {
             engine,
             optimisation: Optimisation::default(),
             target_cpu: None,
+            compile_from: CompileFrom::default(),
+            #[cfg(feature = "jit")]
+            regenerated: Arc::default(),
+            stored: None,
             selected: None,
             controls: None,
             bytes: bytes.into(),
@@ -88,9 +112,9 @@ impl Object {
         }
     }
 
-    #[doc(hidden)]
-    pub fn file_bytes(&self) -> &[u8] {
-        &self.bytes
+    /// Whether it carries the LLVM IR that it was built from.
+    pub fn has_ir(&self) -> bool {
+        self.file.embedded_ir().is_some()
     }
 
     /// The names of the XDP programs.
@@ -211,14 +235,21 @@ impl Object {
     /// Has the JIT use only the instructions of x86-64 level 1 to 4, not all of this processor's.
     /// Level 3 adds AVX2, and level 4 AVX-512.
     pub fn set_cpu_level(&mut self, level: u8) -> Result<&mut Self> {
-        if !(1..=crate::engine::host_cpu_level()).contains(&level) {
-            return Err(Error::invalid(format!(
-                "this processor has x86-64 levels 1 to {}, not {level}",
-                crate::engine::host_cpu_level()
-            )));
-        }
-        self.target_cpu = Some(if level == 1 { "x86-64".into() } else { format!("x86-64-v{level}") });
+        crate::engine::check_cpu_level(level)?;
+        self.target_cpu = Some(crate::engine::cpu_name(level)?);
         Ok(self)
+    }
+
+    /// Chooses what the JIT compiles. IR is used only if it compiles to the very instructions that
+    /// the kernel verified, and behaves like them on generated frames.
+    ///
+    /// # Safety
+    /// Unless `from` is [`CompileFrom::Bytecode`], the program's source must have no undefined
+    /// behaviour, such as an index beyond an array on its stack. The verifier can accept
+    /// instructions from such a source, and native code from it may do anything.
+    pub unsafe fn compile_from(&mut self, from: CompileFrom) -> &mut Self {
+        self.compile_from = from;
+        self
     }
 
     /// Has [`Self::load`] prepare only these programs. The others are prepared when first asked
@@ -236,6 +267,14 @@ impl Object {
         loaded.write_assigned();
         Ok(loaded)
     }
+}
+
+/// A file's bytes, up to one more than an object may have.
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_OBJECT_SIZE as u64 + 1).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(Error::system(format_args!("read {}", path.display())))
 }
 
 pub(crate) fn check_size(what: &str, declared: usize, given: usize) -> Result<()> {

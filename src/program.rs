@@ -17,6 +17,18 @@ pub enum Emit {
     Assembly,
 }
 
+/// Where a program's native code came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompiledFrom {
+    /// The instructions that the kernel verified.
+    Bytecode,
+    /// The LLVM IR that its object carries.
+    Ir,
+    /// A compiled file.
+    File,
+}
+
 /// A program that is ready to run. It clones cheaply; each thread takes a [`Runner`] from it.
 #[derive(Clone)]
 pub struct Program {
@@ -52,6 +64,11 @@ impl Program {
         } else {
             None
         }
+    }
+
+    /// Where its native code came from, if it has any.
+    pub fn compiled_from(&self) -> Option<CompiledFrom> {
+        self.prepared.executable.recipe().ok().map(|recipe| recipe.origin())
     }
 
     /// The names of the helpers and kfuncs that it calls, sorted.

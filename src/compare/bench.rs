@@ -9,9 +9,12 @@ use super::twin::Twin;
 use super::{Comparison, Controls, Variation};
 use crate::workers::{Team, Worker};
 use crate::{
-    Action, Device, Error, Frames, Needs, Object, Optimisation, Polling, Program, Replay, Result, Stats,
+    Action, CompileFrom, CompiledFrom, Device, Error, Frames, Needs, Object, Optimisation, Polling, Program,
+    Replay, Result, Stats,
 };
 
+const LEVELS: [Optimisation; 4] =
+    [Optimisation::NoInlining, Optimisation::Helpers, Optimisation::Maps, Optimisation::LookAhead];
 const ROUNDS: usize = 9;
 /// How long uxdp's turn should last, in whole passes over the frames.
 const TURN: Duration = Duration::from_millis(25);
@@ -47,8 +50,11 @@ pub struct Benchmark {
     pub kernel: Measurement,
     /// uxdp's whole worker loop, with the copy of each frame.
     pub uxdp: Measurement,
-    /// uxdp at each level of optimisation, if that was asked for. The last is [`Self::uxdp`].
+    /// uxdp at each level of optimisation, from bytecode, if that was asked for.
     pub ablation: Vec<(Optimisation, Measurement)>,
+    /// The same from IR, if the object is [set](Object::compile_from) to use it and can. The last
+    /// level here, or else above, is [`Self::uxdp`].
+    pub ir_ablation: Vec<(Optimisation, Measurement)>,
     /// uxdp's counts, over all rounds.
     pub stats: Stats,
     /// Reasons to distrust the figures.
@@ -93,10 +99,22 @@ impl Comparison<'_> {
                 "a benchmark needs at least one frame, and none of more than 3,520 bytes",
             ));
         }
-        let all =
-            [Optimisation::NoInlining, Optimisation::Helpers, Optimisation::Maps, Optimisation::LookAhead];
-        let levels = if ablate { all.to_vec() } else { vec![self.object.optimisation] };
-        crate::workers::on_cpu(self.cpu, || self.measure(&levels))
+        crate::workers::on_cpu(self.cpu, || self.measure(ablate))
+    }
+
+    /// The sides to time, of which the last is the object as it is set.
+    fn sides(&self, ablate: bool) -> Result<Vec<Side>> {
+        let side = |object: &Object| Side::new(self.instantiate(object, Controls::default())?, self.cpu);
+        let whole = side(&self.object)?;
+        let is_from_ir = whole.program.compiled_from() == Some(CompiledFrom::Ir);
+        let origins = [CompileFrom::Bytecode].into_iter().chain(is_from_ir.then_some(CompileFrom::Ir));
+        let mut variants: Vec<_> =
+            origins.flat_map(|from| LEVELS.map(|level| (from, level))).filter(|_| ablate).collect();
+        variants.pop_if(|_| self.object.optimisation == Optimisation::LookAhead);
+        let variant = |(compile_from, optimisation)| {
+            side(&Object { compile_from, optimisation, ..self.object.clone() })
+        };
+        variants.into_iter().map(variant).chain([Ok(whole)]).collect()
     }
 
     pub(super) fn stopwatch(&self, program: &Program) -> Result<Stopwatch> {
@@ -104,17 +122,8 @@ impl Comparison<'_> {
         Stopwatch::new(self.frames.iter(), flavour).map_err(Error::from_load)
     }
 
-    fn measure(&self, levels: &[Optimisation]) -> Result<Benchmark> {
-        let side = |level: &Optimisation| {
-            Side::new(
-                self.instantiate(
-                    &Object { optimisation: *level, ..self.object.clone() },
-                    Controls::default(),
-                )?,
-                self.cpu,
-            )
-        };
-        let mut sides = levels.iter().map(side).collect::<Result<Vec<_>>>()?;
+    fn measure(&self, ablate: bool) -> Result<Benchmark> {
+        let mut sides = self.sides(ablate)?;
         let (last, frames) = (sides.len() - 1, self.frames.len() as u64);
         let twin = Twin::of(&sides[last].program)?;
         let mut stopwatch = self.stopwatch(&sides[last].program)?;
@@ -137,12 +146,11 @@ impl Comparison<'_> {
         }
 
         let stats: Vec<_> = sides.iter().map(|side| side.team.stats()).collect();
-        let ablation: Vec<_> = levels
-            .iter()
-            .zip(&sides)
-            .map(|(level, side)| (*level, Measurement::of(side.samples.clone())))
-            .collect();
-        let (kernel, uxdp) = (Measurement::of(kernel), ablation[last].1);
+        let times: Vec<_> = sides.iter().map(|side| Measurement::of(side.samples.clone())).collect();
+        let mut ablations = times
+            .chunks_exact(LEVELS.len())
+            .map(|times| LEVELS.into_iter().zip(times.iter().copied()).collect());
+        let (kernel, uxdp) = (Measurement::of(kernel), times[last]);
         let mut warnings = Vec::new();
         if let Some(own) = stats
             .iter()
@@ -171,7 +179,8 @@ impl Comparison<'_> {
         Ok(Benchmark {
             kernel,
             uxdp,
-            ablation: if levels.len() > 1 { ablation } else { Vec::new() },
+            ablation: ablations.next().unwrap_or_default(),
+            ir_ablation: ablations.next().unwrap_or_default(),
             stats: stats[last].clone(),
             warnings,
         })

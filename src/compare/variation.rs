@@ -106,6 +106,13 @@ impl Controls {
         def
     }
 
+    /// The helpers whose calls [`Self::adjust_program`] replaces, and their results.
+    #[cfg(feature = "jit")]
+    pub fn fixed_helpers(self) -> Vec<(Helper, i32)> {
+        let result = |helper| Variation::of_helper(helper).filter(|(variation, _)| self.removes(*variation));
+        Helper::ALL.iter().filter_map(|helper| Some((*helper, result(*helper)?.1))).collect()
+    }
+
     pub fn adjust_program(self, program: &mut Relocated) {
         for (pc, op) in program.ops().into_iter().enumerate() {
             let variation = Helper::of(op, program).and_then(Result::ok).and_then(Variation::of_helper);

@@ -145,7 +145,9 @@ impl Client {
 
     /// Stops it, and waits for its process to end.
     pub fn stop(self) -> Result<()> {
-        self.ask(&Request::Stop, &[], PATIENCE)?;
+        let answer = self.ask(&Request::Stop, &[], PATIENCE)?.head;
+        let warnings = answer["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        warnings.for_each(|warning| log::warn!("{}", Plain(warning)));
         let hung_up = self
             .stream
             .set_read_timeout(Some(LONG_PATIENCE))

@@ -6,6 +6,7 @@ mod maps;
 mod report;
 mod running;
 mod server;
+mod settings;
 mod wire;
 
 pub use client::Client;
@@ -14,6 +15,7 @@ pub use maps::MapCommand;
 pub use report::{Reporter, map_report, workers_report};
 pub use running::Running;
 pub use server::{Conversation, Listener, Server, Service};
+pub use settings::Settings;
 pub use wire::Message;
 
 use std::io;
@@ -21,56 +23,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{Engine, Object, Result};
-
-/// What a command line says about an object, besides which one it is.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct Settings {
-    pub program: Option<String>,
-    pub globals: Vec<(String, String)>,
-    pub max_entries: Vec<(String, u32)>,
-    pub reset: Vec<String>,
-    /// Whether to use the checked engine, if that was said.
-    pub checked: Option<bool>,
-}
-
-impl Settings {
-    /// Applies all but the choice of program.
-    pub fn apply(&self, object: &mut Object) -> Result<()> {
-        self.globals
-            .iter()
-            .try_for_each(|(name, value)| object.set_global_from_text(name, value).map(drop))?;
-        self.max_entries
-            .iter()
-            .try_for_each(|(name, entries)| object.set_max_entries(name, *entries).map(drop))?;
-        self.reset.iter().try_for_each(|name| object.reset_map(name).map(drop))?;
-        self.checked.map(|checked| object.set_engine(if checked { Engine::Checked } else { Engine::Jit }));
-        Ok(())
-    }
-
-    /// Sets the object to prepare only the one program that is meant, and returns its name.
-    /// `habit` decides between several.
-    pub fn choose(&self, object: &mut Object, habit: Option<&str>) -> Result<String> {
-        let (all, for_interfaces): (Vec<_>, Vec<_>) =
-            (object.programs().collect(), object.interface_programs().collect());
-        let name = match (self.program.as_deref(), &all[..], &for_interfaces[..]) {
-            (Some(name), ..) | (None, &[name], _) | (None, _, &[name]) => name,
-            // Loading says what the object has instead.
-            (None, [], _) => "",
-            _ => habit.filter(|name| all.contains(name)).ok_or_else(|| {
-                crate::Error::invalid(format!(
-                    "the object has several programs; choose one with --program: {}",
-                    all.join(", ")
-                ))
-            })?,
-        }
-        .to_owned();
-        object.select([&name]);
-        Ok(name)
-    }
-}
 
 /// What a client asks.
 #[derive(Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::wire::{self, Message};
 use super::{Conversation, EventLines, Request, Service, Settings};
 use crate::loaded::lock;
 use crate::workers::Team;
-use crate::{Error, Loaded, Object, Result, Workers};
+use crate::{Error, Loaded, Result, Workers};
 
 /// The largest map for which the workers pause after a writer's death, for under a millisecond.
 /// A larger one does not miss the single entry that a death can cost.
@@ -111,8 +111,7 @@ impl Running {
     fn replace(&self, path: String, settings: &Settings, parts: &[Vec<u8>]) -> Result<()> {
         let (present, (bytes, states)) =
             (self.team.program(), parts.split_first().ok_or(Error::invalid("no object came"))?);
-        let mut object = Object::from_bytes(bytes)?;
-        settings.apply(object.set_engine(present.loaded.0.object.engine))?;
+        let mut object = settings.open(bytes, Some(present.loaded.0.object.engine))?;
         let name = settings.choose(&mut object, Some(present.name()))?;
         self.team
             .replace(&object, &name, |loaded| states.iter().try_for_each(|state| loaded.load_state(state)))?;

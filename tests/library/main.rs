@@ -2,6 +2,8 @@
 
 mod api;
 mod checked;
+mod compiled;
+mod from_ir;
 mod maps;
 mod objects;
 mod pins;
@@ -11,17 +13,33 @@ mod routing;
 mod state;
 
 use uxdp::compare::{Comparison, Verdict};
-use uxdp::{Engine, Frames, Loaded, Object, Optimisation};
+use uxdp::{CompileFrom, CompiledFrom, Engine, Frames, Loaded, Object, Optimisation};
 use uxdp_testkit::clang;
+
+const INCLUDE: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
 /// The object for C source that comes after the tests' header.
 fn object(source: &str, flags: &[&str]) -> Object {
-    let include = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/tests/programs");
     Object::from_bytes(&clang::compile(
         &format!("#include \"test.h\"\n{source}"),
-        &[&[include], flags].concat(),
+        &[&[INCLUDE], flags].concat(),
     ))
     .unwrap()
+}
+
+/// The bytes of such an object with its IR.
+fn with_ir(source: &str, flags: &[&str]) -> Vec<u8> {
+    clang::compile_with_ir(&format!("#include \"test.h\"\n{source}"), &[&[INCLUDE], flags].concat())
+}
+
+fn compiling_from(object: &Object, from: CompileFrom) -> Object {
+    // SAFETY: the tests' programs have no undefined behaviour that is not meant to be caught.
+    unsafe { object.clone().compile_from(from).clone() }
+}
+
+fn open_compiled(file: &[u8]) -> uxdp::Result<Object> {
+    // SAFETY: the code is this compiler's, and damage is meant to be caught.
+    unsafe { Object::from_compiled(file) }
 }
 
 fn checked(source: &str) -> Loaded {
@@ -48,10 +66,28 @@ fn engines(object: &Object) -> [Object; 3] {
     all
 }
 
-/// Asserts that every engine gives exactly the kernel's results.
+/// The object for the JIT from IR, unless the program has assembly, and as a compiled file.
+fn other_origins(object: &Object, program: &str) -> Vec<Object> {
+    let mut object = object.clone();
+    object.select([program]);
+    let (from_ir, file) =
+        (compiling_from(&object, CompileFrom::Ir), open_compiled(&object.compile(None).unwrap()).unwrap());
+    let origin =
+        |object: &Object| Ok(object.clone().select([program]).load()?.program(program)?.compiled_from());
+    assert_eq!(origin(&file).unwrap(), Some(CompiledFrom::File));
+    match origin(&from_ir) {
+        Ok(Some(CompiledFrom::Ir)) => vec![from_ir, file],
+        Err(uxdp::Error::Unsupported(why)) if why.contains("inline BPF assembly") => vec![file],
+        other => panic!("`{program}`: {other:?}"),
+    }
+}
+
+/// Asserts that every engine gives exactly the kernel's results. An object with IR is also run
+/// from that, and through a compiled file.
 #[track_caller]
 fn agree(object: &Object, program: &str, state: &str, list: &[Vec<u8>]) {
-    for (index, object) in engines(object).iter().enumerate() {
+    let others = if object.has_ir() { other_origins(object, program) } else { Vec::new() };
+    for (index, object) in engines(object).iter().chain(&others).enumerate() {
         match Comparison::new(object, program, frames(list)).setup(|loaded| loaded.load_state(state)).diff() {
             Ok(Verdict::Same) => {}
             Ok(Verdict::Different(first) | Verdict::Explained(first, _)) => {

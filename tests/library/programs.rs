@@ -4,10 +4,10 @@ use uxdp::compare::{Comparison, Variation, Verdict};
 use uxdp::{Error, Object};
 use uxdp_testkit::{clang, needs_root, packets, skip, workloads};
 
-use crate::{agree, frames, noise, object};
+use crate::{agree, frames, noise, object, with_ir};
 
 fn all_agree(file: &str, state: &str) {
-    let object = object(&format!("#include \"{file}.c\""), &[]);
+    let object = Object::from_bytes(&with_ir(&format!("#include \"{file}.c\""), &[])).unwrap();
     for program in object.programs() {
         if let Err(Error::Unsupported(why)) = object.clone().select([program]).load()
             && why.contains("this kernel lacks")
@@ -71,8 +71,8 @@ fn timers_and_cookies() {
 #[test]
 fn examples_on_every_instruction_set() {
     needs_root!();
-    for name in ["macswap", "counter", "ping", "firewall", "balancer", "nat", "router"] {
-        let workload = workloads::generate(name, 300, 64).unwrap();
+    for name in ["macswap", "counter", "ping", "firewall", "balancer", "nat", "router", "digest"] {
+        let workload = workloads::generate(name, 300, if name == "digest" { 1500 } else { 64 }).unwrap();
         let traffic = [workload.frames, packets::mixed(1000, 1)].concat();
         // Before v3 there is no atomic that returns a value.
         for cpu in ["-mcpu=v1", "-mcpu=v2", "-mcpu=v3", "-mcpu=v4"].into_iter().skip(if name == "nat" {
@@ -81,7 +81,8 @@ fn examples_on_every_instruction_set() {
             0
         }) {
             let mut object =
-                Object::from_bytes(&clang::compile(&format!("#include \"{name}.c\""), &[cpu])).unwrap();
+                Object::from_bytes(&clang::compile_with_ir(&format!("#include \"{name}.c\""), &[cpu]))
+                    .unwrap();
             // The oldest processors too, which compare buckets without AVX.
             if cpu == "-mcpu=v4" {
                 object.set_cpu_level(1).unwrap();

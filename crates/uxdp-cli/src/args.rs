@@ -23,6 +23,10 @@ pub enum Command {
     Run(Box<Run>),
     /// Verify and compile an object, and list its programs, maps and helpers
     Check(Check),
+    /// Compile C to an ordinary BPF object that also carries its LLVM IR
+    Build(Build),
+    /// Verify an object and write native code, which runs without LLVM or privileges
+    Compile(Compile),
     /// Run the kernel and uxdp side by side, and show the first difference
     Diff(Compared),
     /// Time a packet in uxdp and in the kernel
@@ -149,6 +153,16 @@ pub enum Engine {
     Checked,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Origin {
+    /// The object's LLVM IR if it can be used, and otherwise its bytecode
+    Auto,
+    /// The LLVM IR that `uxdp build` puts in an object
+    Ir,
+    /// The instructions that the kernel verified
+    Bytecode,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum OnExit {
     /// It goes to the kernel
@@ -197,6 +211,12 @@ pub struct Source {
     /// What runs the program
     #[arg(long)]
     pub engine: Option<Engine>,
+    /// What to compile. IR is safe only if the source has no undefined behaviour [default: bytecode]
+    #[arg(long)]
+    pub from: Option<Origin>,
+    /// Allow PROG to be a file from `uxdp compile`, whose native code nothing can verify
+    #[arg(long)]
+    pub trust: bool,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
@@ -281,6 +301,49 @@ pub struct Check {
 }
 
 #[derive(Args)]
+pub struct Build {
+    /// The C source
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// The object to write [default: SRC with .o]
+    #[arg(long, short, value_name = "PROG")]
+    pub output: Option<PathBuf>,
+    /// More arguments for clang, which $CLANG may name
+    #[arg(last = true, value_name = "CLANG ARGS")]
+    pub clang: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Cpu {
+    /// Any x86-64 processor
+    #[value(name = "x86-64", alias = "x86-64-v1")]
+    V1 = 1,
+    /// With SSE4.2
+    #[value(name = "x86-64-v2")]
+    V2,
+    /// With AVX2
+    #[value(name = "x86-64-v3")]
+    V3,
+    /// With AVX-512
+    #[value(name = "x86-64-v4")]
+    V4,
+    /// The highest of those that this machine has
+    Native,
+}
+
+#[derive(Args)]
+pub struct Compile {
+    #[command(flatten)]
+    pub source: Source,
+    /// The file to write
+    #[arg(long, short, value_name = "OUT")]
+    pub output: PathBuf,
+    /// The processors that are to run it
+    #[arg(long, default_value = "native")]
+    pub cpu: Cpu,
+}
+
+#[derive(Args)]
 pub struct Compared {
     #[command(flatten)]
     pub source: Source,
@@ -296,7 +359,7 @@ pub struct Compared {
 pub struct Bench {
     #[command(flatten)]
     pub compared: Compared,
-    /// Also time uxdp with each of its optimisations added in turn
+    /// Also time uxdp with each of its optimisations added in turn, and from IR if the object has it
     #[arg(long)]
     pub ablate: bool,
 }

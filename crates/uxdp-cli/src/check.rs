@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use uxdp::{Loaded, Object, Plain, Program};
+use uxdp::{CompiledFrom, Loaded, Object, Plain, Program};
 
 use crate::args::{Check, Emit};
 
@@ -59,7 +59,12 @@ fn describe(object: &Object, loaded: &Loaded, programs: &[Checked], out: &mut im
             continue;
         };
         let compiled = program.code_size().map_or("not verified (checked engine)".into(), |size| {
-            format!("verified, {} bytes of native code", HumanCount(size as u64))
+            let size = HumanCount(size as u64);
+            match program.compiled_from() {
+                Some(CompiledFrom::File) => format!("trusted, {size} bytes of stored native code"),
+                Some(CompiledFrom::Ir) => format!("verified, {size} bytes of native code from its IR"),
+                _ => format!("verified, {size} bytes of native code"),
+            }
         });
         writeln!(
             out,
@@ -98,7 +103,8 @@ fn describe(object: &Object, loaded: &Loaded, programs: &[Checked], out: &mut im
 fn to_json(object: &Object, loaded: &Loaded, programs: &[Checked]) -> Value {
     let program = |(name, program): &Checked| match program {
         Ok(program) => {
-            json!({"name": name, "instructions": program.instructions(), "helpers": program.helpers(), "maps": program.maps().collect::<Value>()})
+            let from = program.compiled_from().map(|from| format!("{from:?}").to_lowercase());
+            json!({"name": name, "from": from, "instructions": program.instructions(), "helpers": program.helpers(), "maps": program.maps().collect::<Value>()})
         }
         Err(error) => json!({"name": name, "error": error.to_string()}),
     };

@@ -13,8 +13,8 @@ use crate::args::{Bench, Compared};
 use crate::{files, report};
 
 /// The comparison, and its number of frames.
-fn prepare(args: &Compared) -> Result<(Comparison<'static>, usize)> {
-    let (object, name) = args.source.open_one()?;
+fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize)> {
+    let (object, name) = args.source.open_one(prefers_ir)?;
     let (reader, _) =
         files::open(&args.pcap).with_context(|| format!("cannot read {}", args.pcap.display()))?;
     let mut frames = Frames::new();
@@ -26,7 +26,7 @@ fn prepare(args: &Compared) -> Result<(Comparison<'static>, usize)> {
 }
 
 pub fn diff(args: &Compared) -> Result<ExitCode> {
-    let (comparison, packets) = prepare(args)?;
+    let (comparison, packets) = prepare(args, false)?;
     let (outcome, difference, causes) = match comparison.diff()? {
         Verdict::Same => ("same", None, Vec::new()),
         Verdict::Explained(difference, causes) => {
@@ -87,6 +87,7 @@ fn to_json(result: &Benchmark) -> Value {
         "uxdp_spread_ns": result.uxdp.spread,
         "kernel_spread_ns": result.kernel.spread,
         "ablation": result.ablation.iter().map(level).collect::<Value>(),
+        "ir_ablation": result.ir_ablation.iter().map(level).collect::<Value>(),
         "actions": report::actions_json(&result.stats),
         "warnings": result.warnings,
         "cpu": cpu,
@@ -95,14 +96,17 @@ fn to_json(result: &Benchmark) -> Value {
 }
 
 pub fn bench(args: &Bench) -> Result<ExitCode> {
-    let result = prepare(&args.compared)?.0.bench(args.ablate)?;
+    let result = prepare(&args.compared, args.ablate)?.0.bench(args.ablate)?;
     result.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let mut out = io::stdout().lock();
     if args.compared.source.json {
         writeln!(out, "{}", to_json(&result))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let levels = result.ablation.iter().map(|(level, time)| (format!("uxdp, {}", level_name(*level)), *time));
+    let levels =
+        [("uxdp", &result.ablation), ("IR", &result.ir_ablation)].into_iter().flat_map(|(from, levels)| {
+            levels.iter().map(move |(level, time)| (format!("{from}, {}", level_name(*level)), *time))
+        });
     writeln!(out, "{:20} {:>11} {:>8} {:>8}", "", "ns a packet", "spread", "speedup")?;
     for (name, time) in [("kernel".into(), result.kernel)]
         .into_iter()

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use uxdp::Plain;
-use uxdp::control::Client;
+use uxdp::control::{Client, Settings};
 
 use crate::args::{List, Replace, Target};
 use crate::report::{self, items, text};
@@ -82,9 +82,11 @@ pub fn stop(args: &Target) -> Result<ExitCode> {
 pub fn replace(args: &Replace, whole_log: bool) -> Result<ExitCode> {
     let (client, source) = (Client::connect(args.name.as_deref())?, &args.source);
     let replace = || {
-        let (object, state) = (source.open()?, source.state()?);
-        let files: Vec<_> = [object.file_bytes()].into_iter().chain(state.files()).collect();
-        anyhow::Ok(client.replace(&source.object, source.settings(&args.reset), &files, whole_log)?)
+        let (bytes, state, settings) =
+            (Settings::read(&source.object)?, source.state()?, source.settings(&args.reset));
+        source.parse(&bytes, &settings)?;
+        let files: Vec<_> = [&bytes[..]].into_iter().chain(state.files()).collect();
+        anyhow::Ok(client.replace(&source.object, settings, &files, whole_log)?)
     };
     let status = replace().with_context(|| format!("the program of {} was not replaced", client.name()))?;
     match source.json {

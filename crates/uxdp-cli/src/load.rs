@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use uxdp::control::Settings;
 use uxdp::{Loaded, Object};
 
-use crate::args::{Engine, Source};
+use crate::args::{Engine, Origin, Source};
 
 pub struct State(Vec<(PathBuf, Vec<u8>)>);
 
@@ -33,22 +33,32 @@ impl Source {
             max_entries: self.max_entries.clone(),
             reset: reset.into(),
             checked: self.engine.map(|engine| matches!(engine, Engine::Checked)),
+            insists_on_ir: self.from.filter(|from| *from != Origin::Bytecode).map(|from| from == Origin::Ir),
+            trust: self.trust,
         }
     }
 
-    pub fn open(&self) -> Result<Object> {
-        let mut object = Object::open(&self.object).map_err(|error| match error {
+    pub fn parse(&self, bytes: &[u8], settings: &Settings) -> Result<Object> {
+        Ok(settings.open(bytes, None).map_err(|error| match error {
             uxdp::Error::Damaged(why) => uxdp::Error::Damaged(format!("{}: {why}", self.object.display())),
             other => other,
-        })?;
-        self.settings(&[]).apply(&mut object)?;
-        Ok(object)
+        })?)
+    }
+
+    pub fn open(&self) -> Result<Object> {
+        self.parse(&Settings::read(&self.object)?, &self.settings(&[]))
     }
 
     /// The object, set to prepare only the one program that is meant, and that program's name.
-    pub fn open_one(&self) -> Result<(Object, String)> {
-        let mut object = self.open()?;
-        let name = self.settings(&[]).choose(&mut object, None)?;
+    /// `prefers_ir` changes the default of `--from`, for an object that has IR.
+    pub fn open_one(&self, prefers_ir: bool) -> Result<(Object, String)> {
+        let (bytes, mut settings) = (Settings::read(&self.object)?, self.settings(&[]));
+        let mut object = self.parse(&bytes, &settings)?;
+        if prefers_ir && self.from.is_none() && object.has_ir() {
+            settings.insists_on_ir = Some(false);
+            object = self.parse(&bytes, &settings)?;
+        }
+        let name = settings.choose(&mut object, None)?;
         Ok((object, name))
     }
 

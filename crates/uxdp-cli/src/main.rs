@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod build;
 mod check;
 mod compare;
 #[cfg(feature = "af-xdp")]
@@ -42,6 +43,8 @@ fn main() -> ExitCode {
     let outcome = match &cli.command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::check(args),
+        Command::Build(args) => build::build(args),
+        Command::Compile(args) => build::compile(args),
         Command::Diff(args) => compare::diff(args),
         Command::Bench(args) => compare::bench(args),
         Command::List(args) => instance::list(args),

@@ -70,7 +70,7 @@ fn check_files(args: &Run) -> Result<()> {
 
 /// Loads the object, and returns its program's name with all that is to feed it.
 fn prepare(args: &Run) -> Result<(String, Input)> {
-    let (mut object, name) = args.source.open_one()?;
+    let (mut object, name) = args.source.open_one(false)?;
     args.reset.iter().try_for_each(|map| object.reset_map(map).map(drop))?;
     args.pin.iter().for_each(|folder| _ = object.pin(folder));
     let (state, loaded) = (args.source.state()?, object.load()?);

@@ -15,7 +15,7 @@ mod program;
 mod text;
 
 pub use buffer::{BurstBuffer, Line, Misfit};
-pub use elf::{Global, MAX_OBJECT_SIZE, ObjectFile, Skipped, kernel_config};
+pub use elf::{Global, MAX_OBJECT_SIZE, Meaning, ObjectFile, Skipped, Symbols, kernel_config, kfunc_name};
 pub use error::{LoadError, Rejection};
 pub use frame::*;
 pub use program::*;

@@ -2,16 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use rustix::thread::{CapabilitySet, LinkNameSpaceType, capabilities, set_capabilities};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use uxdp_maps::{Errno, Result};
 
 use crate::errno;
+use crate::namespaces::in_namespace;
+use crate::perf_rings::PerfRings;
 use crate::seccomp::{Listener, Notification};
 
 const PIDFD_THREAD: u32 = libc::O_EXCL as u32;
@@ -24,17 +26,8 @@ pub struct Handles(Mutex<HashMap<u32, OwnedFd>>);
 pub struct Caller<'a> {
     pub listener: &'a Listener,
     pub handles: &'a Handles,
+    pub perf_rings: &'a PerfRings,
     pub notification: Notification,
-}
-
-/// Runs `task` on a thread of its own, in a network namespace.
-pub fn in_namespace<T: Send>(namespace: &File, task: impl FnOnce() -> T + Send) -> Result<T> {
-    let enter =
-        || rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network));
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, || enter().map(|()| task()));
-        thread.map_err(errno)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }
 
 impl Caller<'_> {
@@ -51,7 +44,7 @@ impl Caller<'_> {
         self.listener.is_pending(&self.notification).then_some(()).ok_or(Errno::SRCH)
     }
 
-    fn file(&self, name: &str) -> String {
+    pub fn file(&self, name: &str) -> String {
         format!("/proc/{}/{name}", self.thread())
     }
 
@@ -61,7 +54,8 @@ impl Caller<'_> {
         let remote = libc::iovec { iov_base: address as _, ..local };
         // SAFETY: the local buffer has this size, and the other is not this process's.
         let count = unsafe { libc::process_vm_readv(self.thread() as i32, &local, 1, &remote, 1, 0) };
-        self.check_alive().map_or(0, |()| count.max(0) as usize)
+        let count = count.try_into().ok().or_else(|| self.perf_rings.read(self, address, into));
+        self.check_alive().ok().and(count).unwrap_or(0)
     }
 
     pub fn read_into(&self, address: u64, into: &mut [u8]) -> Result<()> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, RwLock};
 use uxdp::control::Listener;
 use uxdp::hosting::Ledger;
-use uxdp::{Counters, Error};
+use uxdp::{Counters, DropReason, Error};
 use uxdp_core::kernel::sys;
 use uxdp_maps::Domain;
 use uxdp_vm::Env;
@@ -18,10 +18,11 @@ use crate::maps::Holding;
 use crate::registry::Registry;
 use crate::service::Front;
 use crate::site::Site;
-use crate::{Options, journal, kernel, seccomp, signals};
+use crate::{Options, journal, kernel, namespaces, seccomp, signals};
 
 const TICK: Duration = Duration::from_millis(50);
 const TICKS_BETWEEN_CHORES: u32 = 20;
+const SEARCH_EVERY: Duration = Duration::from_secs(1);
 /// How long events may wait, and how late a timer may fire that has no worker.
 const PUMP_EVERY: Duration = Duration::from_millis(1);
 /// How long a new instance waits for the command that started it.
@@ -48,8 +49,8 @@ pub struct Instance {
     /// Read-locked for each call, so that none is answered after the maps have gone back to the kernel.
     pub serving: RwLock<()>,
     pub devices: Mutex<()>,
-    /// The counters of test runs, by CPU, and how many packets those have had.
-    pub test_runs: Mutex<(Vec<Option<Arc<Counters>>>, u64)>,
+    /// The counters of what no worker does, by CPU, and the number of packets in test runs.
+    pub own_counters: Mutex<(Vec<Option<Arc<Counters>>>, u64)>,
     sites: Mutex<Vec<Arc<Site>>>,
     life: Mutex<Life>,
     ended: Condvar,
@@ -79,7 +80,7 @@ pub fn serve(name: &str, options: Options) -> Result<(), Error> {
         began: Instant::now(),
         serving: RwLock::default(),
         devices: Mutex::default(),
-        test_runs: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
+        own_counters: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
         sites: Mutex::default(),
         life: Mutex::default(),
         ended: Condvar::new(),
@@ -184,8 +185,34 @@ impl Instance {
         }
     }
 
-    fn keep_house(&self) {
+    /// Counts the frames that stand-ins have dropped for want of workers, and tells if there were any.
+    fn count_strays(&self) -> bool {
+        let strays: u64 = self.sites().iter().map(|site| site.switchboard.take_strays()).sum();
+        if strays > 0 {
+            let (counters, _) = &mut *self.own_counters.lock();
+            counters[0].get_or_insert_with(|| self.ledger.lend(0)).add_drops(DropReason::Device, strays);
+        }
+        strays > 0
+    }
+
+    /// Finds programs in namespaces where no command has made a call: an interface may have moved there.
+    fn search(self: &Arc<Self>) {
+        for namespace in namespaces::all().filter(|namespace| Site::is_needed(self, namespace)) {
+            match self.site(namespace) {
+                Ok(site) => site.settle(self),
+                Err(error) => log::error!("cannot serve a network namespace: {error}"),
+            }
+        }
+    }
+
+    fn keep_house(self: &Arc<Self>) {
+        let (mut has_strays, mut searched) = (false, None::<Instant>);
         for tick in (0..TICKS_BETWEEN_CHORES).cycle().take_while(|_| !self.end_if_empty()) {
+            has_strays |= self.count_strays();
+            if has_strays && searched.is_none_or(|last| last.elapsed() > SEARCH_EVERY) {
+                self.search();
+                (has_strays, searched) = (false, Some(Instant::now()));
+            }
             self.ended.wait_while_for(&mut self.life.lock(), |life| !life.is_ending, TICK);
             self.collect(tick == 0);
             if tick == 0 {
@@ -204,7 +231,7 @@ impl Instance {
                 .iter()
                 .filter_map(|map| map.relay.as_ref())
                 .fold(false, |is_busy, relay| relay.lock().pump() | is_busy);
-            let has_timers = env.has_timers() && !self.sites().iter().any(|site| site.is_in_use());
+            let has_timers = env.has_timers() && !self.sites().iter().any(|site| site.has_workers());
             if has_timers {
                 reader.protect(|| env.run_timers());
             }
@@ -221,7 +248,7 @@ impl Instance {
         std::mem::forget(self.serving.write());
         self.sites().iter().for_each(|site| site.close(self));
         for map in self.registry.maps() {
-            map.relay.iter().for_each(|relay| while relay.lock().pump() {});
+            map.relay.iter().for_each(|relay| relay.lock().flush());
             let is_wanted = || kernel::exists(sys::MAP_GET_NEXT_ID, map.description.id);
             if let Some(error) = (map.holding == Holding::Own)
                 .then(|| map.write_back().err())

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
 
 use memmap2::{MmapMut, MmapOptions};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -15,14 +16,16 @@ use uxdp_core::insn::Condition::{Greater, GreaterOrEqual, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{MIN_FRAME, MapSpec, Relocated};
-use uxdp_maps::{Map, MapDef, MapKind, Record, flags};
+use uxdp_maps::{Map, MapDef, MapKind, Record, Ring, flags};
 
 use crate::kernel;
 
 /// The most records of one run.
 const STEPS: usize = 64;
-/// The most records taken from the ring at once.
-const BACKLOG: usize = 1024;
+/// The most samples taken from the ring at once, to be sorted by CPU.
+const SAMPLES: usize = 1024;
+/// How long events are kept for a reader that takes none, once their programs are gone.
+const PATIENCE: Duration = Duration::from_secs(10);
 /// What precedes each record's bytes: its length. The area starts with one that has their number.
 const HEADER: usize = 8;
 const LARGEST_RECORD: u32 = 1 << 20;
@@ -38,6 +41,9 @@ pub struct Relay {
     /// What the kernel's ring had no room for yet.
     waiting: VecDeque<Record>,
     output: Vec<u8>,
+    /// When a program last held the map, or the kernel last took an event.
+    last_wanted: Instant,
+    has_warned: bool,
     /// The ids of the program and of its array.
     pub ids: [u32; 2],
 }
@@ -89,15 +95,57 @@ impl Relay {
         // The kernel does not say whether a perf event array has readers.
         source.count_consumer(true);
         let (ids, limit) = ([kernel::id(&program)?, kernel::id(&array)?], limit as usize);
-        Ok(Self { source, program, staging, limit, waiting: VecDeque::new(), output: Vec::new(), ids })
+        Ok(Self {
+            source,
+            program,
+            staging,
+            limit,
+            waiting: VecDeque::new(),
+            output: Vec::new(),
+            last_wanted: Instant::now(),
+            has_warned: false,
+            ids,
+        })
     }
 
     fn is_perf(&self) -> bool {
         self.source.def().kind == MapKind::PerfEventArray
     }
 
+    fn ring(&self) -> Option<Ring<'_>> {
+        self.source.raw().ring()
+    }
+
+    fn positions(&self) -> (u64, u64) {
+        self.ring().map(Ring::positions).unwrap_or_default()
+    }
+
+    /// Whether it still has events that a reader may want. `is_held` says that a program holds the map.
+    pub fn lingers(&mut self, is_held: bool) -> bool {
+        if is_held {
+            self.last_wanted = Instant::now();
+        }
+        let (consumed, produced) = self.positions();
+        (consumed < produced || !self.waiting.is_empty()) && self.last_wanted.elapsed() < PATIENCE
+    }
+
+    /// Relays the events that are there now, as far as the kernel has room.
+    pub fn flush(&mut self) {
+        let (_, end) = self.positions();
+        while self.pump() && self.positions().0 < end {}
+    }
+
     fn refill(&mut self) {
-        for record in std::iter::from_fn(|| self.source.next_record()).take(BACKLOG) {
+        if self.is_perf()
+            && self.ring().is_some_and(|ring| ring.lost() > 0)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            log::warn!(
+                "perf samples are lost before their reader can count them; `uxdp stats --json` has their number"
+            );
+        }
+        let count = if self.is_perf() { SAMPLES } else { (self.limit >> 10).clamp(1, STEPS) };
+        for record in std::iter::from_fn(|| self.source.next_record()).take(count) {
             match record.data.len() {
                 len if len > self.limit => {
                     log::warn!("an event of {len} bytes is lost: the limit is {}", self.limit)
@@ -125,7 +173,9 @@ impl Relay {
         }
         self.staging[..4].copy_from_slice(&count.to_ne_bytes());
         let done = self.program.run(&[0; MIN_FRAME], &mut self.output).unwrap_or(0).min(count);
-        self.waiting.drain(..done as usize);
+        if self.waiting.drain(..done as usize).len() > 0 {
+            self.last_wanted = Instant::now();
+        }
         done == count
     }
 

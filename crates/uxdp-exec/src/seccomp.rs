@@ -79,6 +79,8 @@ pub enum Reply {
     /// The kernel carries it out, with the caller's own privileges.
     Continue,
     Done,
+    /// Not yet: it takes long enough for the command's other threads to notice, so it needs a thread of its own.
+    Later,
     /// The caller gets a copy, and its number.
     Descriptor(OwnedFd),
 }
@@ -149,6 +151,7 @@ impl Listener {
         let (result, flags) = match outcome {
             Ok(Reply::Continue) => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Ok(Reply::Done) => (Ok(0), 0),
+            Ok(Reply::Later) => (Err(Errno::AGAIN), 0),
             Ok(Reply::Descriptor(fd)) => (self.give(call, fd), 0),
             Err(errno) => (Err(errno), 0),
         };

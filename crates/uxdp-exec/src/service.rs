@@ -10,7 +10,7 @@ use uxdp::control::{Conversation, Message, Request, Service, map_report, workers
 use uxdp::maps::{Catalogue, Map};
 use uxdp::{Error, Plain};
 use uxdp_core::kernel::sys;
-use uxdp_maps::MapKind;
+use uxdp_maps::{MapKind, flags};
 
 use crate::instance::{Guest, Instance};
 use crate::journal::Reader;
@@ -82,7 +82,7 @@ impl Front {
         report["object"] = "uxdp exec".into();
         report["program"] = Vec::from_iter(shown).join(",").into();
         report["ports"] = format!("{kind} {}", listed("name").join(",")).trim_end().into();
-        report["test_runs"] = instance.test_runs.lock().1.into();
+        report["test_runs"] = instance.own_counters.lock().1.into();
         report["programs"] = programs
             .iter()
             .map(|program| json!({ "id": program.id, "name": program.compiled.name() }))
@@ -132,7 +132,19 @@ impl Service for Front {
             match request {
                 Request::Status => client.reply_status(self.report()),
                 Request::Stop => {
-                    client.linger().and_then(|()| client.agree())?;
+                    let is_stuck = |map: &Arc<ServedMap>| {
+                        map.holding == Holding::Own
+                            && map.raw.is_frozen()
+                            && map.def().flags & flags::RDONLY_PROG == 0
+                    };
+                    let warn = |map| {
+                        format!("{map} is frozen, so what programs wrote in it cannot go back to the kernel")
+                    };
+                    let warnings: Value =
+                        self.0.registry.maps().into_iter().filter(is_stuck).map(warn).collect();
+                    client
+                        .linger()
+                        .and_then(|()| client.reply(Ok((json!({ "warnings": warnings }), &[]))))?;
                     self.0.end();
                     return Ok(());
                 }

@@ -19,9 +19,9 @@ use uxdp_core::netlink::Socket;
 use uxdp_io::{Interface, Netlink, PortList};
 use uxdp_vm::Services;
 
-use crate::caller::in_namespace;
 use crate::instance::Instance;
 use crate::kernel;
+use crate::namespaces::in_namespace;
 use crate::registry::ServedProgram;
 use crate::switchboard::{Connection, Switchboard};
 
@@ -222,6 +222,26 @@ impl Site {
 
     pub fn is_in_use(&self) -> bool {
         self.attachments.try_lock().is_none_or(|attachments| !attachments.by_index.is_empty())
+    }
+
+    pub fn has_workers(&self) -> bool {
+        self.attachments
+            .try_lock()
+            .is_none_or(|attachments| attachments.by_index.values().any(|each| each.ports.is_ok()))
+    }
+
+    /// Whether any interface of a namespace has a program of this instance.
+    pub fn is_needed(instance: &Instance, namespace: &File) -> bool {
+        let look = || {
+            let netlink = Netlink::new().ok()?;
+            let mut programs = netlink
+                .with_programs()
+                .ok()?
+                .into_iter()
+                .filter_map(|index| netlink.interface(index).ok()?.program);
+            programs.find_map(|(id, _)| instance.registry.program(id))
+        };
+        in_namespace(namespace, look).is_ok_and(|found| found.is_some())
     }
 
     pub fn has_failed(&self, ifindex: u32) -> bool {

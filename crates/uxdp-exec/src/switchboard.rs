@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use uxdp_core::asm::{Assembler, memory};
-use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Equal, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
+use uxdp_core::insn::{Alu, Atomic};
 use uxdp_core::kernel::KernelMap;
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
 use uxdp_core::{Action, MapSpec};
@@ -29,6 +30,9 @@ pub struct Switchboard {
     sockets: KernelMap,
     /// Each interface's first slot in `sockets`.
     first_slots: KernelMap,
+    /// How many frames were dropped for an interface that is not connected, and how many of those are known.
+    strays: KernelMap,
+    known_strays: AtomicU64,
     /// The interface in each block of slots.
     blocks: Mutex<BTreeMap<u32, u32>>,
     without_socket: Action,
@@ -42,20 +46,33 @@ pub struct Connection {
 
 impl Switchboard {
     pub fn new(fails_closed: bool) -> io::Result<Self> {
-        let create = |name, kind, entries| {
-            KernelMap::create(&MapSpec::new(name, MapDef::new(kind, 4, 4, entries)), None)
+        let create = |name, kind, value_size, entries| {
+            KernelMap::create(&MapSpec::new(name, MapDef::new(kind, 4, value_size, entries)), None)
                 .map_err(io::Error::other)
         };
         Ok(Self {
-            sockets: create(SOCKETS, MapKind::XskMap, INTERFACES * QUEUES)?,
-            first_slots: create("uxdp_exec_slots", MapKind::Hash, INTERFACES)?,
+            sockets: create(SOCKETS, MapKind::XskMap, 4, INTERFACES * QUEUES)?,
+            first_slots: create("uxdp_exec_slots", MapKind::Hash, 4, INTERFACES)?,
+            strays: create("uxdp_exec_lost", MapKind::Array, 8, 1)?,
+            known_strays: 0.into(),
             blocks: Mutex::default(),
             without_socket: if fails_closed { Action::Drop } else { Action::Pass },
         })
     }
 
+    fn maps(&self) -> [&KernelMap; 3] {
+        [&self.sockets, &self.first_slots, &self.strays]
+    }
+
     pub fn map_ids(&self) -> impl Iterator<Item = u32> {
-        [&self.sockets, &self.first_slots].into_iter().flat_map(kernel::id)
+        self.maps().into_iter().flat_map(kernel::id)
+    }
+
+    /// How many frames stand-ins have dropped since this was last asked.
+    pub fn take_strays(&self) -> u64 {
+        let mut count = [0; 8];
+        let total = self.strays.lookup(&[0; 4], &mut count, 0).map_or(0, |()| u64::from_ne_bytes(count));
+        total.saturating_sub(self.known_strays.fetch_max(total, Relaxed))
     }
 
     /// Loads a stand-in for the program that `real` loaded. It drops an interface's frames until that is connected.
@@ -64,8 +81,9 @@ impl Switchboard {
         const REDIRECT_MAP: i32 = 51;
         const INGRESS_IFINDEX: i16 = 12;
         const QUEUE_INDEX: i16 = 16;
+        const LOOPBACK: i32 = 1;
         let mut code = Assembler::default();
-        let [unknown, has_sockets] = [(); 2].map(|()| code.label());
+        let [unknown, has_sockets, counted] = [(); 3].map(|()| code.label());
         code.copy(6, 1).load(0, memory(6, INGRESS_IFINDEX, 4)).store(memory(10, -4, 4), Reg(0));
         code.map(1, 1).address(2, 10, -4).helper(LOOKUP).branch(0, Equal, Imm(0), unknown);
         code.load(2, memory(0, 0, 4)).branch_sized(2, NotEqual, false, Imm(DIVERTED), has_sockets);
@@ -73,10 +91,13 @@ impl Switchboard {
         code.load(0, memory(6, QUEUE_INDEX, 4)).alu(Alu::Add, 2, Reg(0));
         // A socket leaves the map when it closes, however that comes about.
         code.map(1, 0).set(3, self.without_socket as i32).helper(REDIRECT_MAP).exit();
-        code.place(unknown).set(0, Action::Drop as i32).exit();
+        // A rehearsal of a test run is no frame.
+        code.place(unknown).load(0, memory(6, INGRESS_IFINDEX, 4)).branch(0, Equal, Imm(LOOPBACK), counted);
+        code.map_value(1, 2).set(0, 1).atomic(Atomic::Add, false, memory(1, 0, 8), 0);
+        code.place(counted).set(0, Action::Drop as i32).exit();
 
         let (insns, license) = (code.finish(), format!("{}\0", crate::LICENSE));
-        let maps = [&self.sockets, &self.first_slots].map(|map| map.as_fd().as_raw_fd());
+        let maps = self.maps().map(|map| map.as_fd().as_raw_fd());
         let mut attr = ProgLoad {
             kind: sys::PROG_TYPE_XDP,
             insn_count: insns.len() as u32,

@@ -27,7 +27,11 @@ pub fn build(ir: &Ir<'_>, program: &Verified, options: &Options) -> Result<(), C
         ir.signature(Some(word), [pointer; 2]),
     );
     let params = ir.define(function, if options.tail_callee { Linkage::External } else { Linkage::Internal });
-    Lifter::new(&shared, &graph, ir.ptr(params[0]), ir.ptr(params[1]), None).lift(&params[..1])?;
+    let lifter = Lifter::new(&shared, &graph, ir.ptr(params[0]), ir.ptr(params[1]), None);
+    match &options.source {
+        Some(source) => lifter.lift_source(source),
+        None => lifter.lift(&params[..1])?,
+    }
     if !options.tail_callee {
         ir.attribute(function, AttributeLoc::Function, "alwaysinline", 0);
         burst(&shared, ir.declare(symbol::BURST, ir.signature(Some(word), [pointer, word, pointer])));

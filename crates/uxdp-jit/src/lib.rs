@@ -2,6 +2,7 @@
 //!
 //! [`analysis`] finds what each register points to, [`lift`] turns the program and its helpers
 //! into IR with that knowledge, and [`backend`] optimises the IR and emits an object file.
+//! [`source`] reads the IR that a program was built from, which is then lifted in its place.
 //!
 //! This crate is an implementation detail of `uxdp`.
 
@@ -11,9 +12,15 @@ mod backend;
 mod exports;
 mod forwarding;
 mod ir;
+mod isolation;
 mod lift;
+mod source;
+
+use std::sync::Arc;
 
 use inkwell::context::Context;
+pub use isolation::isolated;
+pub use source::{Source, regenerate};
 use uxdp_core::Verified;
 
 /// How much is compiled together with the program. Each level includes those before it.
@@ -40,6 +47,8 @@ pub struct Options {
     pub cpu: Option<String>,
     /// Whether to make a target of tail calls, rather than a burst loop.
     pub tail_callee: bool,
+    /// What to compile in place of the instructions. Look-ahead and timers' callbacks still come from those.
+    pub source: Option<Arc<Source>>,
 }
 
 /// What to produce.
@@ -60,6 +69,7 @@ pub struct CompileError(String);
 
 /// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
 pub fn compile(program: &Verified, options: &Options, output: Output) -> Result<Vec<u8>, CompileError> {
+    let _no_fork = isolation::use_llvm();
     let machine = backend::target_machine(options.cpu.as_deref())?;
     let context = Context::create();
     let ir = ir::Ir::new(&context, &machine);

@@ -85,6 +85,14 @@ impl Domain {
         })
     }
 
+    /// Waits until every burst that has begun has ended.
+    pub fn synchronise(&self) {
+        let mark = self.mark();
+        while !self.has_passed(mark) {
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+    }
+
     /// Drops `garbage` once no burst can refer to it.
     pub fn defer_drop(&self, garbage: impl Send + 'static) {
         self.deferred.lock().unwrap_or_else(PoisonError::into_inner).push((self.mark(), Box::new(garbage)));

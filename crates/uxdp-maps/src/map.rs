@@ -92,6 +92,14 @@ impl Map {
         Self::create_in(def, template, 0, |size| Region::create("uxdp-map", size))
     }
 
+    /// An empty map like this one, with the same secret, so that the same changes leave both in the same order.
+    pub fn twin(&self) -> std::result::Result<Self, CreateError> {
+        let twin = Self::create(*self.def(), self.0.template)?;
+        // SAFETY: nothing else has the new map yet.
+        unsafe { (*twin.region().base().cast::<Header>().as_ptr()).seeds = self.raw().header().seeds };
+        Ok(twin)
+    }
+
     /// An array whose values are the memory of one in the kernel.
     ///
     /// # Safety

@@ -101,7 +101,7 @@ pub fn generate(name: &str, count: usize, size: usize) -> Option<Workload> {
     let mut flows: Vec<_> = (0..count).map(|_| Flow::to([203, 0, 113, rng.u8(1..=4)], rng)).collect();
     let rules = |value: u64| entries(flows.iter().map(|flow| (flow.source, value.to_le_bytes())));
     let state = match name {
-        "macswap" | "counter" | "ping" | "churn" => state(&[]),
+        "macswap" | "counter" | "ping" | "churn" | "digest" => state(&[]),
         // Every packet is from a blocked source, as in an attack.
         "firewall" => state(&[("blocked", rules(0))]),
         "xdpfilt" => state(&[("filter_ipv4", rules(1))]),

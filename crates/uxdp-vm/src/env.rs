@@ -118,6 +118,14 @@ impl Env {
         })
     }
 
+    /// Stops the clocks and seeds the random numbers, so that two runs can be compared.
+    pub fn make_repeatable(&mut self) {
+        self.random = 1;
+        for clock in &mut self.clocks {
+            (clock.nanoseconds, clock.rate, clock.lease, clock.last) = (1 << 40, 0, u64::MAX, 0);
+        }
+    }
+
     /// Whether any timer of the object is waiting to fire.
     #[inline]
     pub fn has_timers(&self) -> bool {

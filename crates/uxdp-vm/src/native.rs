@@ -3,7 +3,7 @@
 //! The code holds no address and no seed, so the same bytes serve any instance of the maps.
 
 use std::collections::HashMap;
-use std::mem::transmute;
+use std::mem::{offset_of, transmute};
 
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::{ElfFile64, SectionHeader};
@@ -12,8 +12,19 @@ use uxdp_core::{Frame, Tally};
 use uxdp_maps::{Map, RawMap};
 
 use crate::Env;
-use crate::clock::LoopBudget;
+use crate::clock::{Clock, LoopBudget};
 use crate::helpers::Helper;
+
+/// The version of all that compiled code assumes besides the maps' layouts: these symbols, the
+/// helpers' arguments, and the fields of what it is passed. Stored code of another version is not run.
+pub const INTERFACE_VERSION: u32 = 1;
+
+// A change that fails one of these needs a new version.
+const _: () =
+    assert!(size_of::<Frame>() == 88 && offset_of!(Frame, code) == 56 && offset_of!(Frame, redirect) == 72);
+const _: () =
+    assert!(offset_of!(Env, high_half) == 32 && offset_of!(Env, clocks) == 48 && size_of::<Clock>() == 64);
+const _: () = assert!(size_of::<Note>() == 24 && size_of::<Element>() == 32 && size_of::<LoopBudget>() == 16);
 
 /// The names by which compiled code and its loader find each other.
 pub mod symbol {

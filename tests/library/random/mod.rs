@@ -134,7 +134,7 @@ fn compare(first: u64, count: usize) -> usize {
             other => other.unwrap(),
         };
         let level = if seed % 8 == 0 { Level::Plain } else { Level::LookAhead };
-        let options = Options { level, cpu: (seed % 8 == 1).then(|| "x86-64".into()), tail_callee: false };
+        let options = Options { level, cpu: (seed % 8 == 1).then(|| "x86-64".into()), ..Options::default() };
         // SAFETY: the kernel has just loaded it.
         let program = unsafe { Verified::assume(program) };
         assert_eq!(in_uxdp(&program, None, &frames, cpu as u32), expected, "the interpreter, seed {seed}");

@@ -1,5 +1,6 @@
 //! The command, as its users run it.
 
+mod building;
 mod captures;
 mod errors;
 mod exec;

@@ -19,7 +19,12 @@ static int on_event(void *context, void *data, size_t size)
 
 static void on_sample(void *context, int cpu, void *data, __u32 size)
 {
-	sampled += ((const __u32 *)data)[0] == 7;
+	__u64 hits;
+
+	/* The key lies in the perf buffer. */
+	if (bpf_map__lookup_elem(context, data, sizeof(__u32), &hits, sizeof(hits), 0))
+		err(1, "lookup of a sample");
+	sampled++;
 }
 
 int main(int argc, char **argv)
@@ -38,7 +43,8 @@ int main(int argc, char **argv)
 	if (bpf_map__update_elem(skeleton->maps.blocked, &tag, sizeof(tag), &hits, sizeof(hits), BPF_NOEXIST))
 		err(1, "update");
 	struct ring_buffer *ring = ring_buffer__new(bpf_map__fd(skeleton->maps.events), on_event, NULL, NULL);
-	struct perf_buffer *perf = perf_buffer__new(bpf_map__fd(skeleton->maps.samples), 8, on_sample, NULL, NULL, NULL);
+	struct perf_buffer *perf = perf_buffer__new(bpf_map__fd(skeleton->maps.samples), 8, on_sample, NULL,
+						    skeleton->maps.blocked, NULL);
 	if (!ring || !perf || !bpf_program__attach_xdp(skeleton->progs.monitor, if_nametoindex(argv[1])))
 		err(1, "attach");
 	puts("ready");

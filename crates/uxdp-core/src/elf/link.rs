@@ -11,6 +11,10 @@ use crate::{LoadError, MAX_INSNS, MAX_MAPS, Relocated};
 impl ObjectFile {
     /// Links the XDP program `name`, if there is one.
     pub fn relocate(&self, name: &str) -> Option<Result<Relocated, LoadError>> {
+        Some(self.link(name)?.map(|linker| linker.program))
+    }
+
+    pub(super) fn link(&self, name: &str) -> Option<Result<Linker<'_>, LoadError>> {
         let (_, place, flavour) = self.programs.iter().find(|(program, ..)| program == name)?;
         let license = self
             .elf
@@ -31,21 +35,24 @@ impl ObjectFile {
             pending: Vec::new(),
             maps: Vec::new(),
             core: Vec::new(),
+            before_core: Vec::new(),
         };
         Some(linker.link(*place))
     }
 }
 
-struct Linker<'a> {
-    object: &'a ObjectFile,
-    program: Relocated,
+pub(super) struct Linker<'a> {
+    pub object: &'a ObjectFile,
+    pub program: Relocated,
     /// Where each function that is linked so far starts.
-    starts: HashMap<Place, usize>,
+    pub starts: HashMap<Place, usize>,
     /// Functions whose instructions still need relocating, with their lengths.
     pending: Vec<(Place, usize)>,
     /// The object's index of each of the program's maps.
-    maps: Vec<usize>,
-    core: Vec<CoreRelocation>,
+    pub maps: Vec<usize>,
+    /// The CO-RE records, and each one's instruction as it was.
+    pub core: Vec<CoreRelocation>,
+    pub before_core: Vec<Insn>,
 }
 
 /// The records of `section` that lie in `bytes`, moved to `base` and counted in `unit` bytes.
@@ -67,7 +74,7 @@ fn moved<T: Copy>(
 }
 
 impl Linker<'_> {
-    fn link(mut self, main: Place) -> Result<Relocated, LoadError> {
+    fn link(mut self, main: Place) -> Result<Self, LoadError> {
         self.include(main)?;
         while let Some((place, len)) = self.pending.pop() {
             let start = self.starts[&place];
@@ -79,12 +86,15 @@ impl Linker<'_> {
             self.program.lines.clear();
         }
         if let Some(btf) = self.object.btf.as_ref().filter(|_| !self.core.is_empty()) {
+            let original =
+                |record: &CoreRelocation| self.program.insns.get(record.start as usize / 8).copied();
+            self.before_core = self.core.iter().map(|record| original(record).unwrap_or_default()).collect();
             btf::relocate(&mut self.program.insns, &self.core, btf)
                 .map_err(|why| self.unsupported(format!("a CO-RE relocation that fails: {why}")))?;
         }
         self.refuse_kernel_arguments()?;
         self.program.maps = self.maps.iter().map(|index| self.object.maps[*index].clone()).collect();
-        Ok(self.program)
+        Ok(self)
     }
 
     fn unsupported(&self, what: String) -> LoadError {
@@ -154,7 +164,7 @@ impl Linker<'_> {
         }
     }
 
-    fn address_of(&mut self, place: Place) -> Result<(usize, i32, i32), LoadError> {
+    pub fn address_of(&mut self, place: Place) -> Result<(usize, i32, i32), LoadError> {
         let object = self.object;
         let section = &object.elf.sections[place.0].name;
         let is_data = section.starts_with('.') && section != ".maps";
@@ -193,7 +203,11 @@ impl Linker<'_> {
         }
     }
 
-    fn address_of_extern(&mut self, symbol: &Symbol, addend: i32) -> Result<(usize, i32, i32), LoadError> {
+    pub fn address_of_extern(
+        &mut self,
+        symbol: &Symbol,
+        addend: i32,
+    ) -> Result<(usize, i32, i32), LoadError> {
         let name = &symbol.name;
         let is_function =
             self.object.btf.as_ref().is_some_and(|btf| btf.find(Kind::Function, name).is_some());
@@ -229,7 +243,7 @@ impl Linker<'_> {
 }
 
 /// A kfunc's name without the `___flavour` that lets an object declare it several ways.
-fn kfunc_name(symbol: &str) -> &str {
+pub fn kfunc_name(symbol: &str) -> &str {
     symbol.split_once("___").map_or(symbol, |(name, _)| name)
 }
 

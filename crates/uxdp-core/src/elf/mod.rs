@@ -5,6 +5,7 @@ mod link;
 mod maps;
 mod read;
 mod sections;
+mod symbols;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +13,9 @@ use std::sync::Arc;
 use crate::btf::{Btf, Ext, Kind, TypeId};
 use crate::{Flavour, LoadError, MapSpec};
 pub use externs::kernel_config;
+pub use link::kfunc_name;
 use read::{Elf, Place};
+pub use symbols::{Meaning, Symbols};
 
 /// The largest object file.
 pub const MAX_OBJECT_SIZE: usize = 256 << 20;

@@ -15,6 +15,8 @@ use crate::seccomp::Reply;
 
 /// How many bytes are copied at once, which a cache can hold.
 const CHUNK: usize = 256 << 10;
+/// A batch of up to so many takes about as long as starting a thread.
+const SMALL: u32 = 256;
 /// How many keys ahead their buckets are fetched.
 const AHEAD: usize = 8;
 
@@ -45,6 +47,12 @@ impl Call<'_> {
         let (attr, command) = (self.attr::<Batch>(), self.command());
         let is_change = matches!(command, sys::MAP_UPDATE_BATCH | sys::MAP_DELETE_BATCH);
         let (fd, map) = match self.map(attr.fd, command != sys::MAP_LOOKUP_BATCH)? {
+            Some((_, Known::Served(map)))
+                if self.is_urgent && (attr.count > SMALL || map.holding == Holding::Slots) =>
+            {
+                return Ok(Reply::Later);
+            }
+            Some((_, Known::Origin(_))) if self.is_urgent => return Ok(Reply::Later),
             Some((fd, Known::Served(map))) if map.holding == Holding::Own => (fd, map),
             Some((fd, Known::Served(map)))
                 if map.holding == Holding::Slots && command != sys::MAP_LOOKUP_BATCH =>

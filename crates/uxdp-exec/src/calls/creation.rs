@@ -16,6 +16,9 @@ impl Call<'_> {
         let Some(kind) = kind.filter(|kind| kind.holds_maps() || *kind == MapKind::BloomFilter) else {
             return Ok(Reply::Continue);
         };
+        if self.is_urgent {
+            return Ok(Reply::Later);
+        }
         let template = if kind.holds_maps() { self.translate(&mut attr.inner_fd)? } else { None };
         let _types =
             if attr.key_type | attr.value_type == 0 { None } else { self.translate(&mut attr.btf_fd)? };

@@ -98,6 +98,7 @@ impl Call<'_> {
         };
         match known {
             Known::Served(map) => match map.holding {
+                Holding::Slots if is_change && self.is_urgent => return Ok(Reply::Later),
                 Holding::Slots if is_change => {
                     self.rehearse_element(&fd, attr)?;
                     let key = self.caller.read(attr.key, map.def().key_size as usize)?;
@@ -109,9 +110,17 @@ impl Call<'_> {
                     self.add_member(&fd, &map.raw, attr)
                 }
                 Holding::Own if map.def().key_size > 0 || !needs_key => self.own_element(&fd, &map.raw, attr),
+                Holding::Events if is_update => {
+                    let stored = self.caller.read(attr.value, 1).unwrap_or_default();
+                    stored
+                        .iter()
+                        .for_each(|descriptor| self.caller.perf_rings.note(&self.caller, *descriptor));
+                    return Ok(Reply::Continue);
+                }
                 _ => return Ok(Reply::Continue),
             },
             Known::Origin(Origin::Members(twin)) if is_update => self.add_member(&fd, &twin, attr),
+            Known::Origin(Origin::Template(_)) if is_update && self.is_urgent => return Ok(Reply::Later),
             Known::Origin(Origin::Template(_)) if is_update => {
                 return self.check_inner_maps(&fd, attr.value, 1).map(|()| Reply::Continue);
             }

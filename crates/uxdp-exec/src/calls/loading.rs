@@ -4,15 +4,15 @@ use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use uxdp_core::Verified;
 use uxdp_core::kernel::sys::{self, ProgLoad};
+use uxdp_core::{Relocated, Verified};
 use uxdp_maps::{Errno, Result};
 
 use super::Call;
 use super::translation::Submission;
 use crate::errno;
 use crate::kernel::{self, Description};
-use crate::registry::ServedProgram;
+use crate::registry::{ServedProgram, Use};
 use crate::seccomp::Reply;
 use crate::site::Site;
 
@@ -43,7 +43,19 @@ impl Call<'_> {
         }
         let real =
             self.caller.impersonate(|| submission.load(sys::LOG_STATISTICS, Some(&mut statistics)).0)?;
-        let served = self.serve_program(&attr, &submission, real, &statistics, self.site()?);
+        let program = submission.relocated();
+        if let Err(why) = uxdp_vm::helpers::check_support(&program) {
+            // A nameless program is a library's probe, which looks for the verifier's words and number.
+            if !program.name.is_empty() {
+                self.refuse(why.to_string());
+            }
+            self.explain_in_log(
+                &attr,
+                &format!("{why}\nprogram of this type cannot use helper or instruction"),
+            );
+            return Err(Errno::INVAL);
+        }
+        let served = self.serve_program(&attr, &submission, program, real, &statistics, self.site()?);
         served.map(Reply::Descriptor).map_err(|why| self.refuse_program(&attr, &why))
     }
 
@@ -100,9 +112,9 @@ impl Call<'_> {
         let Some(code) = self.copy_code(attr).ok().filter(|code| !code.maps.is_empty()) else {
             return Ok(());
         };
-        let changes = self.registry().changes();
+        let mut changes = self.registry().changes();
         changes.check_kernel_use(&name, &code.maps).map_err(|why| self.refuse_program(attr, &why))?;
-        self.registry().note_call(self.caller.thread(), code.maps);
+        self.registry().note_call(self.caller.thread(), code.maps, Use::Load);
         Ok(())
     }
 
@@ -111,12 +123,11 @@ impl Call<'_> {
         &self,
         attr: &ProgLoad,
         submission: &Submission,
+        mut program: Relocated,
         real: OwnedFd,
         statistics: &[u8],
         site: Arc<Site>,
     ) -> std::result::Result<OwnedFd, String> {
-        let mut program = submission.relocated();
-        uxdp_vm::helpers::check_support(&program).map_err(|why| why.to_string())?;
         let name = program.name.clone();
         let failed = |why: &dyn std::fmt::Display| format!("program `{name}` cannot run: {why}");
         let real_id = kernel::id(&real).map_err(|why| failed(&why))?;

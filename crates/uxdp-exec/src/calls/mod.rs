@@ -26,6 +26,7 @@ use uxdp_maps::{Errno, Result};
 use crate::caller::{Caller, Handles};
 use crate::instance::Instance;
 use crate::journal::Reader;
+use crate::perf_rings::PerfRings;
 use crate::registry::{Registry, ServedProgram};
 use crate::seccomp::{Listener, Notification, Reply};
 use crate::site::Site;
@@ -63,6 +64,7 @@ pub struct Session {
     listener: Arc<Listener>,
     reader: Arc<Reader>,
     handles: Handles,
+    perf_rings: PerfRings,
     /// Where its processes have had programs in hand, and so may attach them.
     sites: Mutex<Vec<Arc<Site>>>,
 }
@@ -72,11 +74,20 @@ struct Call<'a> {
     caller: Caller<'a>,
     /// The `union bpf_attr`.
     bytes: Vec<u8>,
+    /// Whether the command's other calls wait for this one.
+    is_urgent: bool,
 }
 
 impl Session {
     pub fn new(instance: Arc<Instance>, listener: Arc<Listener>, reader: Arc<Reader>) -> Self {
-        Self { instance, listener, reader, handles: Handles::default(), sites: Mutex::default() }
+        Self {
+            instance,
+            listener,
+            reader,
+            handles: Handles::default(),
+            perf_rings: PerfRings::default(),
+            sites: Mutex::default(),
+        }
     }
 
     /// Answers calls until the last process has ended.
@@ -84,22 +95,22 @@ impl Session {
         std::thread::scope(|scope| {
             while let Some(notification) = self.listener.next() {
                 self.instance.registry.end_call(notification.thread);
-                let answer = move || self.answer(notification);
-                // These take long enough for the command's other threads to notice.
-                let is_slow =
-                    matches!(notification.command, PROG_LOAD | PROG_TEST_RUN | LINK_CREATE | LINK_UPDATE);
-                if !is_slow || std::thread::Builder::new().spawn_scoped(scope, answer).is_err() {
-                    answer();
-                }
+                let caller = Caller {
+                    listener: &self.listener,
+                    handles: &self.handles,
+                    perf_rings: &self.perf_rings,
+                    notification,
+                };
+                let later = Call::new(self, caller).and_then(|call| match call.answer() {
+                    true => Ok(()),
+                    false => {
+                        let task = move || Call { is_urgent: false, ..call }.answer();
+                        std::thread::Builder::new().spawn_scoped(scope, task).map(drop).map_err(errno)
+                    }
+                });
+                later.unwrap_or_else(|errno| self.listener.answer(&notification, Err(errno)));
             }
         });
-    }
-
-    fn answer(&self, notification: Notification) {
-        let _serving = self.instance.serving.read();
-        let caller = Caller { listener: &self.listener, handles: &self.handles, notification };
-        let outcome = catch_unwind(AssertUnwindSafe(|| Call::new(self, caller)?.dispatch()));
-        self.listener.answer(&notification, outcome.unwrap_or(Err(Errno::IO)));
     }
 }
 
@@ -117,11 +128,24 @@ impl<'a> Call<'a> {
             return Err(Errno::PERM);
         }
         let bytes = if size > MAX_ATTR { Err(Errno::TOOBIG) } else { caller.read(attr, size as usize) }?;
-        Ok(Self { session, caller, bytes })
+        Ok(Self { session, caller, bytes, is_urgent: true })
+    }
+
+    /// Tells if it has answered, or must [wait](Reply::Later).
+    fn answer(&self) -> bool {
+        let _serving = self.instance().serving.read();
+        match catch_unwind(AssertUnwindSafe(|| self.dispatch())).unwrap_or(Err(Errno::IO)) {
+            Ok(Reply::Later) if self.is_urgent => return false,
+            outcome => self.session.listener.answer(&self.caller.notification, outcome),
+        }
+        true
     }
 
     fn dispatch(&self) -> Result<Reply> {
         match self.command() {
+            PROG_LOAD | PROG_TEST_RUN | LINK_CREATE | LINK_UPDATE | MAP_FREEZE if self.is_urgent => {
+                Ok(Reply::Later)
+            }
             MAP_LOOKUP_BATCH..=MAP_DELETE_BATCH => self.batch(),
             MAP_CREATE => self.create_map(),
             MAP_FREEZE => self.freeze(),

@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 
 use uxdp_core::kernel::sys::{self, Element, address};
-use uxdp_maps::{MapKind, Result};
+use uxdp_maps::{Domain, MapKind, Result};
 
 use super::{Call, number};
 use crate::errno;
@@ -62,7 +62,13 @@ impl Call<'_> {
         } else {
             change()
         }?;
-        changes.mirror(map, key).map_err(|why| self.refuse(why))
+        changes.mirror(map, key).map_err(|why| self.refuse(why))?;
+        drop(changes);
+        // As in the kernel, no program still has the old inner map when the call returns.
+        if kind.holds_maps() {
+            Domain::local().map_err(errno)?.synchronise();
+        }
+        Ok(())
     }
 
     /// Keeps served maps out of a map of maps that a program uses in the kernel.

@@ -58,9 +58,9 @@ impl Call<'_> {
             BurstBuffer::new()
         };
         let (metadata, frame) = input.split_at(context.data as usize);
-        buffer
-            .push_with_metadata(metadata, frame)
-            .map_err(|misfit| self.refuse(format!("in a test run, {misfit}")))?;
+        buffer.push_with_metadata(metadata, frame).map_err(|misfit| {
+            self.refuse(format!("in a test run, {misfit}: without `xdp.frags`, the limit is 3,520 bytes"))
+        })?;
 
         let nanoseconds = self.repeat(&program, &mut buffer, context, attr.repeat.max(1))?;
         // The caller may look for the events at once.
@@ -68,7 +68,7 @@ impl Call<'_> {
             .relayed_maps()
             .iter()
             .filter_map(|map| map.relay.as_ref())
-            .for_each(|relay| while relay.lock().pump() {});
+            .for_each(|relay| relay.lock().flush());
         let packet = buffer.burst().packets().next().ok_or(Errno::INVAL)?;
         let output = [packet.metadata(), &packet.to_vec()].concat();
         context.data = packet.metadata().len() as u32;
@@ -150,7 +150,7 @@ impl Call<'_> {
                 return Err(Errno::INTR);
             }
             // This also keeps two test runs off one CPU's values.
-            let (counters, total) = &mut *self.instance().test_runs.lock();
+            let (counters, total) = &mut *self.instance().own_counters.lock();
             let counters = counters[cpu as usize].get_or_insert_with(|| self.instance().ledger.lend(cpu));
             let mut turn = || {
                 let began = Instant::now();

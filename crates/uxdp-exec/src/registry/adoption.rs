@@ -6,7 +6,7 @@ use std::sync::Arc;
 use uxdp_maps::{Errno, MapDef, MapKind, flags};
 
 use super::sharing::KernelUsers;
-use super::{Changes, Origin, ServedProgram};
+use super::{Changes, Origin, ServedProgram, Use};
 use crate::kernel::{self, Description};
 use crate::maps::{Holding, Mirrored, ServedMap};
 
@@ -63,7 +63,7 @@ impl Adoption<'_> {
             }
             _ if holding.can_be_shared() => return Ok(()),
             _ => {
-                registry.wait_for_calls(map.id);
+                registry.wait_for_calls(map.id, Use::Load);
                 return self
                     .users
                     .get_or_init(|| self.changes.kernel_users(self.loading))
@@ -85,7 +85,7 @@ impl Adoption<'_> {
         }
         self.check(&description)?;
         let mut tables = registry.tables.write();
-        registry.wait_for_calls(id);
+        registry.wait_for_calls(id, Use::Write);
         let origin = tables.origins.get(&id);
         let template = self.template(&description, origin)?;
         let filled = if let Some(Origin::Members(twin)) = origin { Some(twin.clone()) } else { None };

@@ -55,8 +55,8 @@ struct Tables {
 #[derive(Default)]
 pub struct Registry {
     tables: RwLock<Tables>,
-    /// The maps that each thread's last call may have changed in the kernel, and when it began.
-    passed: Mutex<HashMap<u32, (Vec<u32>, Instant)>>,
+    /// The maps that each thread's last call has used in the kernel, how, and when it began.
+    passed: Mutex<HashMap<u32, (Vec<u32>, Use, Instant)>>,
     /// Held by whoever adds or removes anything. It has the dead programs that timers may still call.
     changes: Mutex<Vec<Program>>,
     /// The timers of all maps.
@@ -67,6 +67,14 @@ pub struct Registry {
 pub struct Changes<'a> {
     registry: &'a Registry,
     retired: MutexGuard<'a, Vec<Program>>,
+}
+
+/// What a call that is left to the kernel does with a map.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Write,
+    /// It loads a program that uses it.
+    Load,
 }
 
 /// What uxdp has of a map.
@@ -114,12 +122,12 @@ impl Registry {
         if let Some(map) = tables.maps.get(&id) {
             return Known::Served(map.clone());
         }
-        writer.inspect(|thread| self.note_call(*thread, vec![id]));
+        writer.inspect(|thread| self.note_call(*thread, vec![id], Use::Write));
         tables.origins.get(&id).cloned().map_or(Known::Nothing, Known::Origin)
     }
 
-    pub fn note_call(&self, thread: u32, maps: Vec<u32>) {
-        self.passed.lock().insert(thread, (maps, Instant::now()));
+    pub fn note_call(&self, thread: u32, maps: Vec<u32>, how: Use) {
+        self.passed.lock().insert(thread, (maps, how, Instant::now()));
     }
 
     /// Notes that a thread has come back from its last call.
@@ -127,14 +135,14 @@ impl Registry {
         self.passed.lock().remove(&thread);
     }
 
-    /// Waits until no other thread can be in a call that changes this map in the kernel.
-    fn wait_for_calls(&self, map: u32) {
+    /// Waits until no other thread can be in a call that uses this map so in the kernel.
+    fn wait_for_calls(&self, map: u32, how: Use) {
         let may_be_inside = |thread: &u32| {
             let call = std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
             call.starts_with("running") || call.starts_with(&format!("{} ", libc::SYS_bpf))
         };
-        let is_open = |(thread, (maps, began)): (&u32, &(Vec<u32>, Instant))| {
-            maps.contains(&map) && began.elapsed() < CALL_PATIENCE && may_be_inside(thread)
+        let is_open = |(thread, (maps, own, began)): (&u32, &(Vec<u32>, Use, Instant))| {
+            *own == how && maps.contains(&map) && began.elapsed() < CALL_PATIENCE && may_be_inside(thread)
         };
         while self.passed.lock().iter().any(is_open) {
             std::thread::sleep(Duration::from_millis(1));
@@ -181,8 +189,9 @@ impl Changes<'_> {
 
         for map in registry.maps() {
             // Of any other map the kernel has all, so it is let go once no program or slot holds it.
-            let id = map.description.id;
-            if if map.holding == Holding::Own { is_freed(&id) } else { Arc::strong_count(&map) == 2 } {
+            let (id, is_held) = (map.description.id, Arc::strong_count(&map) > 2);
+            let lingers = map.relay.as_ref().is_some_and(|relay| relay.lock().lingers(is_held));
+            if if map.holding == Holding::Own { is_freed(&id) } else { !is_held && !lingers } {
                 registry.tables.write().maps.remove(&id);
             } else if thoroughly
                 && matches!(map.def().kind, MapKind::ProgArray | MapKind::DevMap | MapKind::DevMapHash)
@@ -194,7 +203,7 @@ impl Changes<'_> {
         }
         let origins: Vec<_> = registry.tables.read().origins.keys().copied().collect();
         origins.into_iter().filter(is_freed).for_each(|id| _ = registry.tables.write().origins.remove(&id));
-        registry.passed.lock().retain(|_, (_, began)| began.elapsed() < CALL_PATIENCE);
+        registry.passed.lock().retain(|_, (.., began)| began.elapsed() < CALL_PATIENCE);
 
         if let Ok(domain) = Domain::local() {
             if !self.retired.is_empty()

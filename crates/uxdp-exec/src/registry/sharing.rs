@@ -1,10 +1,13 @@
 //! Keeps a map from being used on both sides, where it would split in two.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use uxdp_core::kernel::sys;
+use uxdp_maps::MapKind;
 
 use super::Changes;
+use crate::maps::{Holding, ServedMap};
 use crate::{kernel, switchboard};
 
 /// These maps, and all that they hold.
@@ -46,9 +49,29 @@ impl Changes<'_> {
         KernelUsers(users)
     }
 
+    /// Gives a map back to the kernel, if no program, slot or call has it. Tells if it did.
+    fn release(&self, id: u32) -> bool {
+        let mut tables = self.registry.tables.write();
+        let is_free =
+            |map: &Arc<ServedMap>| Arc::strong_count(map) == 1 && map.def().kind != MapKind::BloomFilter;
+        let is_back = tables
+            .maps
+            .get(&id)
+            .is_some_and(|map| is_free(map) && map.holding == Holding::Own && map.write_back().is_ok());
+        is_back && tables.maps.remove(&id).is_some()
+    }
+
     /// An error if `program` cannot use these maps in the kernel.
-    pub fn check_kernel_use(&self, program: &str, maps: &[u32]) -> Result<(), String> {
-        let mut served = with_inner_maps(maps).filter_map(|id| self.registry.map(id));
-        served.find(|map| !map.holding.can_be_shared()).map_or(Ok(()), |map| Err(split(map.name(), program)))
+    pub fn check_kernel_use(&mut self, program: &str, maps: &[u32]) -> Result<(), String> {
+        let registry = self.registry;
+        let conflict = |id: u32| {
+            registry.map(id).filter(|map| !map.holding.can_be_shared()).map(|map| (id, map.name().to_owned()))
+        };
+        if with_inner_maps(maps).any(|id| conflict(id).is_some()) {
+            // Its programs may just have gone.
+            self.collect(false);
+        }
+        let held = with_inner_maps(maps).filter_map(conflict).find(|(id, _)| !self.release(*id));
+        held.map_or(Ok(()), |(_, name)| Err(split(&name, program)))
     }
 }

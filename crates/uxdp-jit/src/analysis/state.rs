@@ -31,6 +31,11 @@ impl State {
         Self::new(Abstract::ANYTHING).entering(&[Abstract::ANYTHING; 5])
     }
 
+    /// At a call with these arguments, and nothing else known.
+    pub fn of_call(args: &[Abstract]) -> Self {
+        Self::new(Abstract::ANYTHING).entering(args)
+    }
+
     fn new(outside: Abstract) -> Self {
         Self { frames: Vec::new(), spills: BTreeMap::new(), anywhere: Abstract::NUMBER, outside }
     }
@@ -193,7 +198,7 @@ impl State {
         }
     }
 
-    fn helper_result(&self, helper: Helper, program: &Relocated) -> Abstract {
+    pub fn helper_result(&self, helper: Helper, program: &Relocated) -> Abstract {
         let maps = self.reg(1).maps;
         match helper.returns() {
             Returns::Scalar => Abstract::NUMBER,

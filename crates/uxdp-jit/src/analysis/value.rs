@@ -18,6 +18,8 @@ impl Kinds {
     /// Memory that may alias anything.
     pub const MEMORY: Self = Self(32);
     pub const FUNCTION: Self = Self(64);
+    /// Constant data that only the source refers to.
+    pub const CONSTANT: Self = Self(128);
 
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -70,6 +72,10 @@ pub enum Detail {
     Function {
         start: usize,
     },
+    /// An offset into the context, which only the source has. Instructions must keep it at zero.
+    Context {
+        offset: i64,
+    },
     /// `data_end`.
     PacketEnd,
 }
@@ -96,6 +102,7 @@ impl Abstract {
         let kinds = match detail {
             Detail::Stack { .. } => Kinds::STACK,
             Detail::Function { .. } => Kinds::FUNCTION,
+            Detail::Context { .. } => Kinds::CONTEXT,
             Detail::PacketEnd => Kinds::PACKET,
             Detail::Unknown | Detail::Constant(_) => Kinds::NONE,
         };
@@ -142,6 +149,7 @@ impl Abstract {
             (Detail::Stack { depth, offset }, Some(by)) => {
                 Detail::Stack { depth, offset: offset.wrapping_add(by) }
             }
+            (Detail::Context { offset }, Some(by)) => Detail::Context { offset: offset.wrapping_add(by) },
             _ => Detail::Unknown,
         };
         Self { detail, ..self }

@@ -30,7 +30,7 @@ impl<'c> Lifter<'_, 'c> {
         }
     }
 
-    fn arithmetic(&self, op: Alu, left: Int<'c>, right: Int<'c>, bits: u32) -> Int<'c> {
+    pub(super) fn arithmetic(&self, op: Alu, left: Int<'c>, right: Int<'c>, bits: u32) -> Int<'c> {
         let ir = self.ir;
         let shift = || ir.and(right, u64::from(bits - 1));
         match op {

@@ -6,7 +6,7 @@
 use uxdp_vm::helpers::{Arg, Helper, Len};
 
 use super::Lifter;
-use crate::analysis::{Detail, State};
+use crate::analysis::{Kinds, State};
 use crate::ir::{Int, Load, Ptr, result};
 
 /// A larger buffer is passed in place.
@@ -33,7 +33,7 @@ impl<'c> Lifter<'_, 'c> {
         for (index, arg) in helper.args().iter().enumerate() {
             let (known, value) = (state.reg(index + 1), self.reg(state, index + 1));
             let copy = arg.borrows().and_then(|(len, writes)| Some((self.known_len(state, len)?, writes)));
-            let copy = copy.filter(|_| matches!(known.detail, Detail::Stack { .. }));
+            let copy = copy.filter(|_| known.pointees() == Kinds::STACK);
             all_copied &= copy.is_some() || arg.borrows().is_none();
             args[index] = match (arg, copy) {
                 (Arg::Context | Arg::Frame, _) => ir.int(self.frame),

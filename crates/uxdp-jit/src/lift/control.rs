@@ -17,7 +17,7 @@ use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value, result};
 
 /// Packets are rarely too short. Without this LLVM would take each bounds check for a coin toss,
 /// and give the code behind a few of them neither registers nor a straight path.
-fn odds(condition: Condition, left: Abstract, right: Abstract) -> Odds {
+pub(super) fn odds(condition: Condition, left: Abstract, right: Abstract) -> Odds {
     let taken_if_left_is_greater = match condition {
         Condition::Greater | Condition::GreaterOrEqual => true,
         Condition::Less | Condition::LessOrEqual => false,
@@ -28,6 +28,13 @@ fn odds(condition: Condition, left: Abstract, right: Abstract) -> Odds {
         [left_is_end, _] if left_is_end == taken_if_left_is_greater => Odds::Usual,
         _ => Odds::Rare,
     }
+}
+
+/// An open loop around a callback.
+pub(super) struct Iteration<'c> {
+    outcome: Ptr<'c>,
+    head: Block<'c>,
+    done: Block<'c>,
 }
 
 impl<'c> Lifter<'_, 'c> {
@@ -173,16 +180,28 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     fn tail_call(&mut self, state: &State, next: Point) {
-        let (ir, aliases) = (self.ir, &self.shared.aliases);
-        let (array, index) = (self.reg(state, 2), ir.low_half(self.reg(state, 3)));
-        let (entries, array) = match self.site(state.reg(2), array) {
+        let (array, index) = (self.reg(state, 2), self.reg(state, 3));
+        self.set_result(self.ir.word(0));
+        self.flush();
+        self.stop_scouting();
+        let failed = self.block(next);
+        self.leave(self.call_slot(state.reg(2), array, index, failed).into());
+    }
+
+    /// Calls the program in a slot of an array and returns its result, or goes to `failed`.
+    pub(super) fn call_slot(
+        &self,
+        known: Abstract,
+        array: Value<'c>,
+        index: Value<'c>,
+        failed: Block<'c>,
+    ) -> Int<'c> {
+        let (ir, aliases, index) = (self.ir, &self.shared.aliases, self.ir.low_half(index));
+        let (entries, array) = match self.site(known, array) {
             Some(site) => (self.max_entries(&site), site.base),
             None => (self.header_entries(ir.ptr(array)), ir.ptr(array)),
         };
-        self.set_result(ir.word(0));
-        self.flush();
-        self.stop_scouting();
-        let (failed, calls) = (self.block(next), ir.field(self.env, offset_of!(Env, tail_calls)));
+        let calls = ir.field(self.env, offset_of!(Env, tail_calls));
         let made = ir.load(32, calls, Load::Private, aliases.env());
         ir.leave_if(
             ir.or(ir.compare(index, UGE, entries), ir.compare(made, UGE, u64::from(MAX_TAIL_CALLS))),
@@ -196,13 +215,13 @@ impl<'c> Lifter<'_, 'c> {
         );
         ir.leave_if(ir.is_null(target), failed, Odds::Unknown);
         ir.store(calls, ir.add(made, 1), aliases.env());
-        self.leave(self.call_address(target, &[self.frame.into(), self.env.into()]).into());
+        self.call_address(target, &[self.frame.into(), self.env.into()])
     }
 
     /// `bpf_loop` and `bpf_for_each_map_elem`, as a native loop around the callback.
     fn iterate(&mut self, here: Point, state: &State, helper: Helper) {
         let ir = self.ir;
-        let [first, _, context, flags, _] = self.args(state);
+        let registers = self.args(state);
         let expansion = if let Detail::Function { start } = state.reg(2).detail {
             self.graph.expansion(here, start)
         } else {
@@ -212,38 +231,9 @@ impl<'c> Lifter<'_, 'c> {
         self.set_result(ir.word(0));
         self.flush();
 
-        let (outcome, element) = (ir.variable(ir.int_type(64)), ir.buffer(size_of::<Element>()));
-        let [head, returned, done]: [Block<'c>; 3] =
-            ["iterate", "returned", "iterated"].map(|name| ir.block(name));
-        let refuse = |condition, errno| {
-            ir.store(outcome, ir.errno(errno), None);
-            ir.leave_if(condition, done, Odds::Rare);
-        };
-        refuse(ir.compare(ir.int(flags), NE, 0), Errno::INVAL);
-        if helper == Helper::Loop {
-            refuse(ir.compare(ir.low_half(first), UGT, u64::from(MAX_LOOPS)), Errno::TOOBIG);
-        }
-        ir.store(outcome, ir.word(0), None);
-        ir.zero(element, size_of::<Element>() as u64);
-        ir.jump(head);
-
-        ir.enter(head);
+        let (iteration, args) = self.begin_iteration(helper, registers);
+        let returned = ir.block("returned");
         self.count_loop(here, here.pc);
-        let step = ir.load(64, outcome, Load::Private, None);
-        let args = if helper == Helper::Loop {
-            ir.leave_if(ir.compare(step, UGE, ir.low_half(first)), done, Odds::Unknown);
-            vec![step.into(), context]
-        } else {
-            let found = ir.call(
-                symbol::NEXT_ELEMENT,
-                64,
-                &[ir.ptr(first).into(), element.into(), self.setting(offset_of!(Env, cpu)).into()],
-            );
-            ir.leave_if(ir.is_zero(result(found)), done, Odds::Unknown);
-            let field = |offset| ir.load_ptr(ir.field(element, offset), Load::Private, None).into();
-            vec![first, field(offset_of!(Element, key)), field(offset_of!(Element, value)), context]
-        };
-        ir.store(outcome, ir.add(step, 1), None);
         match expansion {
             Some(entry) => {
                 self.after_callback.insert(entry.activation, returned);
@@ -259,9 +249,58 @@ impl<'c> Lifter<'_, 'c> {
 
         ir.enter(returned);
         let verdict = ir.load(64, self.locals[self.activation].regs[0].0, Load::Private, None);
-        ir.branch(ir.is_zero(verdict), head, done, Odds::Unknown);
-        ir.enter(done);
-        self.set(0, ir.load(64, outcome, Load::Private, None));
+        self.set(0, self.end_iteration(iteration, verdict));
         self.go(here.at(here.pc + 1));
+    }
+
+    /// Opens the loop of a helper with these arguments, and returns those of its callback.
+    pub(super) fn begin_iteration(
+        &self,
+        helper: Helper,
+        args: [Value<'c>; 5],
+    ) -> (Iteration<'c>, Vec<Value<'c>>) {
+        let (ir, [first, _, context, flags, _]) = (self.ir, args);
+        let (outcome, element) = (ir.variable(ir.int_type(64)), ir.buffer(size_of::<Element>()));
+        let [head, done] = ["iterate", "iterated"].map(|name| ir.block(name));
+        let refuse = |condition, errno| {
+            ir.store(outcome, ir.errno(errno), None);
+            ir.leave_if(condition, done, Odds::Rare);
+        };
+        refuse(ir.compare(ir.int(flags), NE, 0), Errno::INVAL);
+        if helper == Helper::Loop {
+            refuse(ir.compare(ir.low_half(first), UGT, u64::from(MAX_LOOPS)), Errno::TOOBIG);
+        }
+        ir.store(outcome, ir.word(0), None);
+        ir.zero(element, size_of::<Element>() as u64);
+        ir.jump(head);
+
+        ir.enter(head);
+        let step = ir.load(64, outcome, Load::Private, None);
+        let args = if helper == Helper::Loop {
+            ir.leave_if(ir.compare(step, UGE, ir.low_half(first)), done, Odds::Unknown);
+            vec![step.into(), context]
+        } else {
+            let found = ir.call(
+                symbol::NEXT_ELEMENT,
+                64,
+                &[ir.ptr(first).into(), element.into(), self.setting(offset_of!(Env, cpu)).into()],
+            );
+            ir.leave_if(ir.is_zero(result(found)), done, Odds::Unknown);
+            let field = |offset| ir.load_ptr(ir.field(element, offset), Load::Private, None).into();
+            vec![first, field(offset_of!(Element, key)), field(offset_of!(Element, value)), context]
+        };
+        ir.store(outcome, ir.add(step, 1), None);
+        (Iteration { outcome, head, done }, args)
+    }
+
+    /// Goes round again unless the callback has said to stop. Returns the helper's result.
+    pub(super) fn end_iteration(
+        &self,
+        Iteration { outcome, head, done }: Iteration<'c>,
+        verdict: Int<'c>,
+    ) -> Int<'c> {
+        self.ir.branch(self.ir.is_zero(verdict), head, done, Odds::Unknown);
+        self.ir.enter(done);
+        self.ir.load(64, outcome, Load::Private, None)
     }
 }

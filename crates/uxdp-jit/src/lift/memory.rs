@@ -58,7 +58,8 @@ impl<'c> Lifter<'_, 'c> {
     pub(super) fn load_mode(&self, pointer: Abstract) -> Load {
         let is_constant = pointer.pointees() == Kinds::VALUE
             && pointer.maps.only_named().is_some_and(|map| self.program().maps[map].frozen);
-        if is_constant || pointer.pointees().is_within(Kinds::STACK.with(Kinds::PACKET)) {
+        if is_constant || pointer.pointees().is_within(Kinds::STACK.with(Kinds::PACKET).with(Kinds::CONSTANT))
+        {
             Load::Private
         } else {
             self.racy()
@@ -77,7 +78,7 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.load_ptr(self.ir.field(self.frame, offset), Load::Private, self.shared.aliases.frame())
     }
 
-    fn context_field(&self, index: usize, signed: bool) -> Value<'c> {
+    pub(super) fn context_field(&self, index: usize, signed: bool) -> Value<'c> {
         match CONTEXT_FIELDS.get(index) {
             Some(offset) if index < 3 => self.frame_pointer(*offset).into(),
             Some(offset) if signed => self.ir.sign_extend(self.setting(*offset), 32, 64).into(),

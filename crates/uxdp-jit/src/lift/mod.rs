@@ -11,6 +11,7 @@ mod lookup;
 mod memory;
 mod packet;
 pub mod scout;
+mod source;
 mod table;
 mod trie;
 

@@ -162,3 +162,18 @@ fn interfaces_have_programs_of_their_own_and_come_and_go() {
     ));
     assert_eq!(machine.stats()["interfaces"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+fn an_interface_is_followed_into_another_namespace() {
+    needs_root!();
+    let machine = Machine::with(&["macswap"]);
+    machine.shell(
+        "x ip link set dev near xdp obj macswap.o sec xdp
+        ip netns add away; ip link set dev near netns away; ip -n away link set dev near up",
+    );
+    eventually(|| {
+        machine.wire.send(&tagged(1, 64));
+        count(&machine.stats()["sent"]) > 0
+    });
+    assert_eq!(machine.wire.receive()[..6], tagged(1, 64)[6..12]);
+}

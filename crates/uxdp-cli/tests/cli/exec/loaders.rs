@@ -108,3 +108,13 @@ fn random_calls_have_the_kernels_results() {
         assert_eq!(in_uxdp.0.finish().status, 0);
     }
 }
+
+#[test]
+fn nothing_is_lost_when_a_map_is_swapped_or_a_program_closed() {
+    needs_root!();
+    let machine = Machine::with(&[]);
+    machine.compile_object("handovers");
+    machine.shell(&format!(
+        "cc -Wall -Werror {SOURCES}/handovers.c -o handovers -lbpf -pthread; ./handovers; x ./handovers"
+    ));
+}

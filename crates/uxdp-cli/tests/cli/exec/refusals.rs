@@ -57,6 +57,19 @@ fn a_map_is_shared_with_the_kernel_or_refused() {
         );
         assert_eq!(results, "Return value: 1\nReturn value: 2\nReturn value: 3\n");
     }
+
+    // Once its XDP program is gone, a map goes back to the kernel with what it holds.
+    [("xdp.o", XDP), ("tc.o", TC)].iter().for_each(|(name, program)| {
+        machine.compile(name, &format!("#define FLAGS 0\n{COUNTERS}\n{program}"))
+    });
+    let result = machine.shell(
+        "x bpftool prog load xdp.o /sys/fs/bpf/first pinmaps /sys/fs/bpf/maps
+        x bpftool prog run pinned /sys/fs/bpf/first data_in frame repeat 5 > /dev/null; rm /sys/fs/bpf/first
+        until uxdp stats --json | grep -q '\"programs\":\\[\\]'; do sleep 0.01; done
+        x bpftool prog load tc.o /sys/fs/bpf/second map name counts pinned /sys/fs/bpf/maps/counts
+        bpftool prog run pinned /sys/fs/bpf/second data_in frame",
+    );
+    assert!(result.starts_with("Return value: 6,"), "{result}");
 }
 
 #[test]
