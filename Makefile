@@ -11,9 +11,11 @@ OBJECTS := $(patsubst examples/xdp/%.c,$(TARGET)/xdp/%.o,$(wildcard examples/xdp
 # Cargo builds as the user, and runs tests and benchmarks as root.
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo -E"')
 
-.PHONY: build setup examples demo lint test bench performance
+.PHONY: build binaries setup examples demo lint test bench performance
 
-build: setup examples
+build: examples
+
+binaries: setup
 	cargo build --release -p uxdp-cli -p uxdp-testkit
 
 setup:
@@ -21,9 +23,9 @@ setup:
 
 examples: $(OBJECTS)
 
-$(TARGET)/xdp/%.o: examples/xdp/%.c examples/xdp/common.h | setup
+$(TARGET)/xdp/%.o: examples/xdp/%.c examples/xdp/common.h | binaries
 	@mkdir -p $(@D)
-	$(CLANG) -O2 -g -target bpf -mcpu=v3 -Wall -I/usr/include/$(shell uname -m)-linux-gnu -c $< -o $@
+	$(UXDP) build $< -o $@ -- -mcpu=v3 -Wall
 
 demo: build
 	$(TARGET)/release/workload balancer 10000 64 $(TARGET)/demo

@@ -66,7 +66,7 @@ fn engines(object: &Object) -> [Object; 3] {
     all
 }
 
-/// The object for the JIT from IR, unless the program has assembly, and as a compiled file.
+/// The object for the JIT from IR, unless the program has assembly or is huge, and as a compiled file.
 fn other_origins(object: &Object, program: &str) -> Vec<Object> {
     let mut object = object.clone();
     object.select([program]);
@@ -77,7 +77,7 @@ fn other_origins(object: &Object, program: &str) -> Vec<Object> {
     assert_eq!(origin(&file).unwrap(), Some(CompiledFrom::File));
     match origin(&from_ir) {
         Ok(Some(CompiledFrom::Ir)) => vec![from_ir, file],
-        Err(uxdp::Error::Unsupported(why)) if why.contains("inline BPF assembly") => vec![file],
+        Err(uxdp::Error::Unsupported(why)) if why.contains("inline BPF assembly") || why.contains("too large") => vec![file],
         other => panic!("`{program}`: {other:?}"),
     }
 }
