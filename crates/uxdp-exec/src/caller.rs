@@ -67,6 +67,20 @@ impl Caller<'_> {
         self.read_into(address, bytemuck::cast_slice_mut(&mut items)).map(|()| items)
     }
 
+    /// Copies two ranges, each an address and a length, with one system call if it can.
+    pub fn read_both(&self, ranges: [(u64, usize); 2]) -> Result<[Vec<u8>; 2]> {
+        let mut copies = ranges.map(|(_, len)| vec![0u8; len]);
+        let vector = |start: u64, iov_len| libc::iovec { iov_base: start as _, iov_len };
+        let local = copies.each_mut().map(|copy| vector(copy.as_mut_ptr() as u64, copy.len()));
+        let remote = ranges.map(|(address, len)| vector(address, len));
+        // SAFETY: the local buffers have these sizes, and the others are not this process's.
+        let count = unsafe { libc::process_vm_readv(self.thread() as i32, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        if count != (ranges[0].1 + ranges[1].1) as isize {
+            ranges.iter().zip(&mut copies).try_for_each(|(range, copy)| self.read_into(range.0, copy))?;
+        }
+        self.check_alive().map(|()| copies)
+    }
+
     /// Like the kernel, it writes only where the caller could.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };

@@ -85,27 +85,31 @@ pub enum Reply {
     Descriptor(OwnedFd),
 }
 
-pub struct Listener(OwnedFd);
+pub struct Listener {
+    fd: OwnedFd,
+    /// Before Linux 6.11 a wait for a call outlasts the last process, so a poll must come first.
+    must_poll: bool,
+}
 
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
         // SAFETY: the argument is a number. Since Linux 6.6, this hands the caller's CPU straight over.
         unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Self(fd)
+        Self { fd, must_poll: !uxdp_core::kernel::is_at_least(6, 11) }
     }
 
     /// # Safety
     /// `argument` must be of the type that `request` takes.
     unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32, Errno> {
         // SAFETY: the caller's promise.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
+        match unsafe { libc::ioctl(self.fd.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
             ..0 => Err(crate::errno(io::Error::last_os_error())),
             result => Ok(result),
         }
     }
 
     fn events(&self, timeout: Option<&Timespec>) -> PollFlags {
-        let mut waited = [PollFd::new(&self.0, PollFlags::IN)];
+        let mut waited = [PollFd::new(&self.fd, PollFlags::IN)];
         poll(&mut waited, timeout).map_or(PollFlags::empty(), |_| waited[0].revents())
     }
 
@@ -116,8 +120,9 @@ impl Listener {
 
     /// Waits for a call, unless there can be no more.
     pub fn next(&self) -> Option<Notification> {
+        let mut polls = self.must_poll;
         loop {
-            let events = self.events(None);
+            let events = if std::mem::replace(&mut polls, true) { self.events(None) } else { PollFlags::IN };
             if events.contains(PollFlags::HUP) {
                 return None;
             }

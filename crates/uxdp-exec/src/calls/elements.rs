@@ -144,7 +144,11 @@ impl Call<'_> {
         let (access, caller) = (Access { map, flags: attr.flags }, &self.caller);
         let key = || caller.read(attr.key, access.key_len());
         match self.command() {
-            sys::MAP_UPDATE_ELEM => access.update(&key()?, &caller.read(attr.value, access.value_len())?),
+            sys::MAP_UPDATE_ELEM => {
+                let [key, value] =
+                    caller.read_both([(attr.key, access.key_len()), (attr.value, access.value_len())])?;
+                access.update(&key, &value)
+            }
             sys::MAP_DELETE_ELEM => map.delete(&key()?),
             sys::MAP_GET_NEXT_KEY => {
                 let (after, mut next) = ((attr.key != 0).then(key).transpose()?, vec![0; access.key_len()]);

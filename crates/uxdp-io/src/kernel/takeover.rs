@@ -71,13 +71,6 @@ fn lock_interface(interface: &Interface) -> Result<Option<Tap>, PortError> {
     }
 }
 
-/// Whether generic XDP lets frames be that a classifier has sent on.
-fn generic_hook_skips_relayed() -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    release.split('.').take(2).map(|part| part.parse().unwrap_or(0)).ge([6, 4])
-}
-
 impl Takeover {
     /// Claims the interface, whatever XDP program it has. Frames still go where they did.
     pub fn claim(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
@@ -214,7 +207,7 @@ impl Takeover {
             let to_interface = programs::relay(tap, self.interface.index, towards)?;
             if !generic {
                 self.netlink.set_filter(tap, Ingress, to_interface)?;
-            } else if generic_hook_skips_relayed() {
+            } else if uxdp_core::kernel::is_at_least(6, 4) {
                 // The generic hook would take the frame again, unless it has been through an egress.
                 self.netlink.set_filter(tap, Ingress, programs::relay(tap, tap, Towards::Wire)?)?;
                 self.netlink.set_filter(tap, Egress, to_interface)?;
