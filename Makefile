@@ -13,7 +13,7 @@ AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo -E"')
 
 .PHONY: build binaries setup examples demo lint test bench performance
 
-build: examples
+build: $(OBJECTS)
 
 binaries: setup
 	cargo build --release -p uxdp-cli -p uxdp-testkit
@@ -22,6 +22,7 @@ setup:
 	@scripts/setup
 
 examples: $(OBJECTS)
+	cargo build --release --examples --features quinn -p uxdp
 
 $(TARGET)/xdp/%.o: examples/xdp/%.c examples/xdp/common.h | binaries
 	@mkdir -p $(@D)
@@ -36,9 +37,10 @@ demo: build
 lint: setup
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	for features in "" jit af-xdp dpdk jit,af-xdp; do \
+	for features in "" jit af-xdp dpdk tokio quinn jit,af-xdp; do \
 		cargo check --locked -p uxdp --no-default-features --features "$$features" || exit; \
 	done
+	scripts/public-api $(TARGET) | diff -u tests/public-api.txt -
 
 test: lint
 	cargo $(AS_ROOT) test --locked --workspace --all-features

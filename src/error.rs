@@ -41,6 +41,9 @@ pub enum Error {
         /// The error number.
         error: io::Error,
     },
+    /// A socket's workers were stopped, or its ports have ended.
+    #[error("the workers have stopped")]
+    Stopped,
     /// A port failed.
     #[error(transparent)]
     Port(#[from] PortError),
@@ -100,5 +103,19 @@ impl Error {
             LoadError::Privileges => Self::Privileges,
             LoadError::System { action, source } => Self::system(action)(source),
         }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Map { error, .. } | Error::System { error, .. } => error.kind(),
+            Error::Privileges | Error::Port(PortError::Privileges(_)) => io::ErrorKind::PermissionDenied,
+            Error::NotFound(_) => io::ErrorKind::NotFound,
+            Error::Invalid(_) => io::ErrorKind::InvalidInput,
+            Error::Stopped => io::ErrorKind::NotConnected,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

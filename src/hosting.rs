@@ -3,7 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use uxdp_core::btf::Btf;
+pub use uxdp_core::kernel::is_at_least as kernel_is_at_least;
 use uxdp_core::{MapSpec, ObjectFile, Verified};
+#[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+pub use uxdp_io::Interface;
 use uxdp_maps::Target;
 use uxdp_vm::Services;
 
@@ -16,6 +19,15 @@ use crate::{Error, Loaded, Object, Program, Result, Runner};
 fn assemble(file: ObjectFile, maps: Vec<uxdp_maps::Map>) -> Loaded {
     let maps = maps.into_iter().map(Ok).collect();
     Loaded::assemble(Object::new(file, &[]), maps, Arc::default(), None, Vec::new())
+}
+
+/// Has the kernel verify the simplest program, to learn if it would any.
+pub fn try_verifier() -> Result<()> {
+    let mut code = uxdp_core::asm::Assembler::default();
+    code.set(0, crate::Action::Pass as i32).exit();
+    let program =
+        uxdp_core::Relocated { name: "uxdp_probe".into(), insns: code.finish(), ..Default::default() };
+    uxdp_core::kernel::verify(program).map(drop).map_err(Error::from_load)
 }
 
 /// Compiles a program, with one of `maps` for each of its own.
@@ -54,5 +66,5 @@ pub fn destination(program: &Program) -> Target {
 pub fn typed(spec: MapSpec, btf: Option<Arc<Btf>>, raw: uxdp_maps::Map) -> Map {
     let mut file = ObjectFile::default();
     (file.maps, file.btf) = (vec![spec], btf);
-    Map { loaded: assemble(file, vec![raw.clone()]), raw, spec: 0, is_inner: false }
+    Map::named(assemble(file, vec![raw.clone()]), raw, 0)
 }

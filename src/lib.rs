@@ -20,6 +20,8 @@
 //! [`Program::attach`] starts workers on a device. [`Engine::Checked`] needs neither privileges nor
 //! LLVM, which suits tests. [`compare`] runs a program in the kernel too.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 pub mod compare;
 mod compiled;
 #[doc(hidden)]
@@ -37,14 +39,21 @@ mod program;
 mod runner;
 mod state;
 mod succession;
+mod udp;
+mod wiretap;
 mod workers;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::Async;
 pub use bytemuck::{Pod, Zeroable};
 pub use error::{Error, Result};
 pub use loaded::Loaded;
 pub use object::{CompileFrom, Engine, Object, Optimisation};
 pub use program::{CompiledFrom, Emit, Program};
 pub use runner::Runner;
+#[cfg(feature = "quinn")]
+pub use udp::QuinnSocket;
+pub use udp::{Datagram, Datagrams, Ecn, UdpSocket};
 pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Plain, Rejection, Tally};
 #[cfg(feature = "af-xdp")]
 pub use uxdp_io::AfXdp;
@@ -55,4 +64,4 @@ pub use uxdp_io::{
     PortError, Replay, Stats, Steer, SteerError,
 };
 pub use uxdp_vm::Fault;
-pub use workers::{Attachment, Workers};
+pub use workers::{Attachment, Socket, WorkerHandle, Workers};

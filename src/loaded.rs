@@ -8,11 +8,11 @@ use uxdp_maps::{MapDef, Target};
 use uxdp_vm::Services;
 
 use crate::engine::Executable;
-use crate::maps::Map;
+use crate::maps::{Map, Resident};
 use crate::object::check_size;
 use crate::pins::{Pins, Staged};
 use crate::succession::Source;
-use crate::{Error, Object, Pod, Program, Result};
+use crate::{Engine, Error, Object, Pod, Program, Result};
 
 /// A loaded object. It clones cheaply, and lives while any of its programs, maps or runners does.
 #[derive(Clone)]
@@ -23,6 +23,8 @@ pub(crate) struct Instance {
     /// One for each of the object's, or why it could not be made. That matters only once it is used.
     maps: Vec<Result<uxdp_maps::Map, String>>,
     programs: Mutex<HashMap<String, Arc<Prepared>>>,
+    /// The kernel's maps, if the programs stay there.
+    pub resident: OnceLock<Resident>,
     pub services: Arc<Services>,
     pub pins: Option<Arc<Pins>>,
     /// The files that take their maps' names once this instance is sure to run.
@@ -94,6 +96,7 @@ impl Loaded {
             object,
             maps,
             programs: Mutex::default(),
+            resident: OnceLock::new(),
             services,
             pins,
             staged: staged.into(),
@@ -113,6 +116,9 @@ impl Loaded {
                 Plain(format!("the object has no XDP program{}", others.collect::<String>())).to_string(),
             ));
         }
+        if object.pin_folder.is_some() {
+            object.outside_kernel("have its maps pinned")?;
+        }
         let (services, pins) = match predecessor {
             Some(old) => (old.0.services.clone(), old.0.pins.clone()),
             None => (Arc::default(), object.pin_folder.as_deref().map(Pins::open).transpose()?.map(Arc::new)),
@@ -128,6 +134,9 @@ impl Loaded {
         }
         let loaded = Self::assemble(object, maps, services, pins, staged);
         let object = &loaded.0.object;
+        if object.engine == Engine::Kernel {
+            let _new = loaded.0.resident.set(Resident::new(object, &loaded.0.maps)?);
+        }
         let all = || object.programs().map(String::from).collect();
         object
             .selected
@@ -168,8 +177,14 @@ impl Loaded {
         {
             return Err(Error::Damaged("not a valid BPF object: two of its maps have one name".into()));
         }
-        let executable = Executable::new(object, source.clone(), maps.clone())?;
-        self.0.services.prepare(&source).map_err(Error::system("read this namespace's routes"))?;
+        let executable = match self.0.resident.get() {
+            Some(resident) => Executable::Kernel(resident.load(self, &source)?),
+            None => {
+                let executable = Executable::new(object, source.clone(), maps.clone())?;
+                self.0.services.prepare(&source).map_err(Error::system("read this namespace's routes"))?;
+                executable
+            }
+        };
         Ok(Prepared { source, maps, executable, callee: OnceLock::new() })
     }
 
@@ -193,13 +208,13 @@ impl Loaded {
             });
         };
         let raw = self.0.maps[index].clone().map_err(|why| Error::invalid(format!("map `{name}`: {why}")))?;
-        Ok(Map { loaded: self.clone(), raw, spec: index, is_inner: false })
+        Ok(Map::named(self.clone(), raw, index))
     }
 
     /// Every map.
     pub fn maps(&self) -> impl Iterator<Item = Map> {
         let made = self.0.maps.iter().enumerate().filter_map(|(spec, raw)| Some((spec, raw.clone().ok()?)));
-        made.map(|(spec, raw)| Map { loaded: self.clone(), raw, spec, is_inner: false })
+        made.map(|(spec, raw)| Map::named(self.clone(), raw, spec))
     }
 
     /// The present value of a global variable.
@@ -211,7 +226,7 @@ impl Loaded {
     /// Changes a variable in `.data` or `.bss`, and nothing around it, while programs run.
     pub fn set_global<T: Pod>(&self, name: &str, value: T) -> Result<()> {
         let (map, range) = self.locate::<T>(name)?;
-        map.raw.write_part(range.start, bytemuck::bytes_of(&value)).map_err(map.failed())
+        map.store().write_part(range.start, bytemuck::bytes_of(&value)).map_err(map.failed())
     }
 
     fn locate<T>(&self, name: &str) -> Result<(Map, std::ops::Range<usize>)> {

@@ -19,6 +19,10 @@ pub enum Engine {
     /// An interpreter that checks every access and has an instruction budget. It needs no kernel
     /// and no privileges. A fault aborts the packet; see [`Runner::take_fault`](crate::Runner::take_fault).
     Checked,
+    /// The kernel itself, which also holds the maps. Such a program has no [`Runner`](crate::Runner). On an `AfXdp`
+    /// device it feeds [`on_xsk`](crate::Attachment::on_xsk) and [sockets](crate::Attachment::start_sockets),
+    /// and its other traffic never leaves the kernel.
+    Kernel,
 }
 
 /// How much the JIT compiles together with a program. Each level includes those before it, and
@@ -224,6 +228,16 @@ impl Object {
     pub fn set_engine(&mut self, engine: Engine) -> &mut Self {
         self.engine = engine;
         self
+    }
+
+    /// Refuses what cannot be done with [`Engine::Kernel`].
+    pub(crate) fn outside_kernel(&self, what: &str) -> Result<()> {
+        match self.engine {
+            Engine::Kernel => Err(Error::Unsupported(format!(
+                "a program that stays in the kernel cannot {what}; use another engine"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Holds the JIT back, to measure what each level is worth.

@@ -105,13 +105,17 @@ impl Program {
     /// that one. Otherwise it takes the lowest that the fewest of this object's runners have.
     pub fn runner(&self) -> Result<Runner> {
         let allowed = crate::workers::allowed_cpus();
-        let cpu = if let [only] = allowed[..] { Some(only) } else { None };
-        Runner::new(self.clone(), cpu, self.loaded.0.services.clone())
+        self.own_runner(if let [only] = allowed[..] { Some(only) } else { None })
     }
 
     /// A runner that counts as `cpu`, for `bpf_get_smp_processor_id` and per-CPU maps.
     pub fn runner_on(&self, cpu: u32) -> Result<Runner> {
-        Runner::new(self.clone(), Some(cpu), self.loaded.0.services.clone())
+        self.own_runner(Some(cpu))
+    }
+
+    fn own_runner(&self, cpu: Option<u32>) -> Result<Runner> {
+        self.loaded.0.object.outside_kernel("have a runner")?;
+        Runner::new(self.clone(), cpu, self.loaded.0.services.clone())
     }
 
     /// Prepares to run on a device, in workers of its own.

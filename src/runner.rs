@@ -42,6 +42,12 @@ impl Machine<'_> {
                     None => (native.run)(start, count, env),
                 }
             },
+            // It has run already, and these are the frames that it redirected.
+            Executable::Kernel(_) => frames.iter_mut().fold(Tally::default(), |mut tally, frame| {
+                frame.code = Action::Redirect as u32;
+                tally.add(frame.code);
+                tally
+            }),
             Executable::Checked(interpreter) => {
                 frames.iter_mut().fold(Tally::default(), |mut tally, frame: &mut Frame| {
                     // SAFETY: the frame is valid, and this is inside the reader's burst.

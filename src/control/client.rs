@@ -13,7 +13,7 @@ use serde_json::Value;
 use uxdp_core::{Plain, name_list};
 
 use super::wire::{self, Message};
-use super::{MapCommand, Request, Settings};
+use super::{MapCommand, Request, Settings, Wanted};
 use crate::{Error, Loaded, Object, Result};
 
 /// How long an instance may take over a question that needs no work.
@@ -189,6 +189,13 @@ impl Client {
         self.ask(&Request::Events { map: map.into(), type_name: type_name.map(Into::into) }, &[], PATIENCE)?;
         self.stream.set_read_timeout(None).map_err(self.failed())?;
         Ok(BufReader::new(self.stream))
+    }
+
+    /// A pcapng file of its packets, which ends once this side of the stream is shut down for writing.
+    pub fn dump(self, wanted: Wanted) -> Result<UnixStream> {
+        self.ask(&Request::Dump(wanted), &[], PATIENCE)?;
+        self.stream.set_read_timeout(None).map_err(self.failed())?;
+        Ok(self.stream)
     }
 
     /// Runs a command in this process, on the instance's own memory. The instance runs it instead

@@ -1,6 +1,7 @@
 //! Lets the `uxdp` command reach a running instance, through a socket in a private folder.
 
 mod client;
+mod dump;
 mod events;
 mod maps;
 mod report;
@@ -17,6 +18,8 @@ pub use running::Running;
 pub use server::{Conversation, Listener, Server, Service};
 pub use settings::Settings;
 pub use wire::Message;
+
+pub use crate::wiretap::{Block, Filter, Point, Wanted, read_block};
 
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -48,6 +51,8 @@ pub enum Request {
         map: String,
         type_name: Option<String>,
     },
+    /// A pcapng file follows the answer.
+    Dump(Wanted),
     /// Asks an instance that serves control planes to stay, with the options of `uxdp exec`.
     Join(serde_json::Value),
     /// Comes with a command's seccomp listener. Lines of log follow, until the client hangs up.

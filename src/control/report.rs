@@ -19,6 +19,8 @@ fn counts(stats: &Stats) -> Value {
         "passed": stats.passed,
         "copies": stats.copies,
         "from_host": stats.from_host,
+        "delivered": stats.delivered,
+        "from_application": stats.from_application,
         "seconds": stats.elapsed.as_secs_f64(),
         "actions": Action::ALL.iter().map(|action| (action.name(), stats.count(*action))).collect::<Value>(),
         "drops": drops.filter(|(_, count)| *count > 0).collect::<Value>(),

@@ -24,6 +24,8 @@ pub struct Running {
     ports: String,
     /// Read-locked by whoever may write maps, other than the workers.
     writers: RwLock<()>,
+    /// Whether the process ends with the workers.
+    owns_process: bool,
 }
 
 /// What a client has been given.
@@ -44,12 +46,22 @@ impl Service for Running {
 impl Running {
     /// `object` and `ports` tell people what the workers run.
     pub fn new(workers: &Workers, object: String, ports: String) -> Arc<Self> {
-        Arc::new(Self {
-            team: workers.team.clone(),
-            object: object.into(),
+        Self::with(workers, object, ports, true)
+    }
+
+    /// For workers that are part of a larger program.
+    pub(crate) fn in_application(workers: &Workers, ports: String) -> Arc<Self> {
+        Self::with(
+            workers,
+            std::env::args_os().next().unwrap_or_default().display().to_string(),
             ports,
-            writers: RwLock::default(),
-        })
+            false,
+        )
+    }
+
+    fn with(workers: &Workers, object: String, ports: String, owns_process: bool) -> Arc<Self> {
+        let team = workers.team.clone();
+        Arc::new(Self { team, object: object.into(), ports, writers: RwLock::default(), owns_process })
     }
 
     fn answer(&self, client: &Conversation<'_>) -> io::Result<()> {
@@ -66,8 +78,16 @@ impl Running {
                 Request::Status => client.reply_status(self.report()),
                 Request::Stop => {
                     self.team.stop();
-                    return client.linger().and_then(|()| client.agree());
+                    if self.owns_process {
+                        client.linger()?;
+                    }
+                    client.agree()?;
+                    while !self.owns_process && !client.is_ending() && !self.team.wait(Duration::from_millis(50)) {}
+                    return Ok(());
                 }
+                Request::Dump(wanted) => return client.dump(&self.team.wiretap, wanted),
+                // The kernel's maps are not in shared memory.
+                Request::Object if present.0.resident.get().is_some() => client.agree(),
                 Request::Replace { path, settings, whole_log } => match self.replace(path, &settings, &parts) {
                     Ok(()) => client.reply_status(self.report()),
                     Err(Error::Rejected(why)) if whole_log => {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 pub(crate) use cpu::{check_cpu_level, cpu_name, host_cpu_level};
 pub(crate) use recipe::{Form, Recipe};
 use uxdp_core::Relocated;
+use uxdp_core::kernel::KernelProgram;
 use uxdp_maps::{Map, Target};
 use uxdp_vm::native::{Code, LookAhead, RunBurst, symbol};
 use uxdp_vm::{INSTRUCTION_BUDGET, Interpreter};
@@ -40,6 +41,7 @@ impl Native {
 pub(crate) enum Executable {
     Native(Box<Recipe>, Native),
     Checked(Arc<Interpreter>),
+    Kernel(KernelProgram),
 }
 
 impl Executable {
@@ -72,6 +74,8 @@ impl Executable {
     pub fn callee(&self, object: &Object, maps: Vec<Map>) -> Result<(usize, Target)> {
         match self {
             Self::Checked(interpreter) => Ok((Arc::as_ptr(interpreter) as usize, interpreter.clone())),
+            // Nothing here calls it.
+            Self::Kernel(_) => Ok((usize::MAX, Arc::new(()))),
             Self::Native(recipe, _) => {
                 let code = link(&recipe.make(object, Form::Callee)?, maps)?;
                 let entry = code.export(symbol::ENTRY);
@@ -83,9 +87,14 @@ impl Executable {
         }
     }
 
+    pub fn in_kernel(&self) -> Option<&KernelProgram> {
+        if let Self::Kernel(program) = self { Some(program) } else { None }
+    }
+
     pub fn recipe(&self) -> Result<&Recipe> {
         match self {
             Self::Checked(_) => Err(Error::invalid("the checked engine compiles nothing")),
+            Self::Kernel(_) => Err(Error::invalid("a program that stays in the kernel is not compiled here")),
             Self::Native(recipe, _) => Ok(recipe),
         }
     }

@@ -1,6 +1,10 @@
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::Map;
+use uxdp_core::kernel::KernelEvents;
+
+use super::{Map, MapKind};
+use crate::{Error, Result};
 
 /// What a program sent to a ring buffer or a perf event array.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,13 +20,31 @@ pub struct Event {
 ///
 /// As in the kernel, a ring buffer fills up whether or not anyone reads it, while a perf event
 /// array refuses output unless one of these exists.
-#[derive(Debug)]
-pub struct Events(Map);
+pub struct Events {
+    map: Map,
+    /// If the programs stay in the kernel: its buffers by CPU, and what was last taken from them.
+    kernel: Vec<(u32, KernelEvents)>,
+    taken: VecDeque<Event>,
+}
 
 impl Events {
-    pub(super) fn new(map: Map) -> Self {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        let open = |kernel: &std::sync::Arc<_>| {
+            let cpus = if map.kind() == MapKind::RingBuf {
+                1
+            } else {
+                map.max_entries().min(super::possible_cpus())
+            };
+            let buffers = (0..cpus).map(|cpu| KernelEvents::open(kernel, cpu).map(|buffer| (cpu, buffer)));
+            let is_offline = |error: &std::io::Error| {
+                uxdp_maps::Errno::from_io_error(error) == Some(uxdp_maps::Errno::NODEV)
+            };
+            buffers.filter(|buffer| !buffer.as_ref().is_err_and(is_offline)).collect::<std::io::Result<_>>()
+        };
+        let kernel =
+            map.kernel.as_ref().map(open).transpose().map_err(Error::system("read the kernel's events"))?;
         map.raw.count_consumer(true);
-        Self(map)
+        Ok(Self { map, kernel: kernel.unwrap_or_default(), taken: VecDeque::new() })
     }
 
     /// The next event, if one comes within `timeout`. It polls, so that workers never make a
@@ -39,7 +61,8 @@ impl Events {
 
     /// How many events found the buffer full, since the map was made.
     pub fn lost(&self) -> u64 {
-        self.0.raw.raw().ring().map_or(0, |ring| ring.lost())
+        let in_kernel: u64 = self.kernel.iter().map(|(_, buffer)| buffer.lost).sum();
+        in_kernel + self.map.raw.raw().ring().map_or(0, |ring| ring.lost())
     }
 }
 
@@ -47,12 +70,24 @@ impl Iterator for Events {
     type Item = Event;
 
     fn next(&mut self) -> Option<Event> {
-        self.0.raw.next_record().map(|record| Event { cpu: record.cpu, data: record.data })
+        if self.taken.is_empty() {
+            for (cpu, buffer) in &mut self.kernel {
+                self.taken.extend(buffer.drain().into_iter().map(|data| Event { cpu: *cpu, data }));
+            }
+        }
+        let own = || self.map.raw.next_record().map(|record| Event { cpu: record.cpu, data: record.data });
+        self.taken.pop_front().or_else(own)
     }
 }
 
 impl Drop for Events {
     fn drop(&mut self) {
-        self.0.raw.count_consumer(false);
+        self.map.raw.count_consumer(false);
+    }
+}
+
+impl std::fmt::Debug for Events {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Events").field(&self.map).finish()
     }
 }

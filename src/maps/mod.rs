@@ -4,14 +4,19 @@
 //! copies, never references into memory that workers write.
 
 mod events;
+mod resident;
 mod slots;
 mod typed;
 
 pub use events::{Event, Events};
+pub(crate) use resident::Resident;
 pub(crate) use slots::{Content, Slot};
 pub use typed::{Array, BloomFilter, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, Queue};
 pub use uxdp_maps::{MapKind, possible_cpus};
 
+use std::sync::Arc;
+
+use uxdp_core::kernel::KernelMap;
 use uxdp_core::{MapSpec, Shape};
 use uxdp_maps::{Errno, Storage, flags};
 
@@ -48,6 +53,8 @@ impl UpdateFlags {
 pub struct Map {
     pub(crate) loaded: Loaded,
     pub(crate) raw: uxdp_maps::Map,
+    /// What has its contents, if the programs stay in the kernel.
+    pub(crate) kernel: Option<Arc<KernelMap>>,
     /// Which of the object's maps it is, or is an inner map of.
     pub(crate) spec: usize,
     pub(crate) is_inner: bool,
@@ -78,6 +85,11 @@ fn optional<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<Option<T>> {
 }
 
 impl Map {
+    pub(crate) fn named(loaded: Loaded, raw: uxdp_maps::Map, spec: usize) -> Self {
+        let kernel = loaded.0.resident.get().and_then(|resident| resident.map(spec));
+        Self { loaded, raw, kernel, spec, is_inner: false }
+    }
+
     pub(crate) fn spec(&self) -> &MapSpec {
         &self.loaded.specs()[self.spec]
     }
@@ -118,9 +130,9 @@ impl Map {
         self.raw.def().max_entries
     }
 
-    /// How many entries it holds, unless it is of a type that does not count them, such as an array.
+    /// How many entries it holds, unless it is the kernel's, or of a type that does not count them, such as an array.
     pub fn count(&self) -> Option<u32> {
-        self.raw.count()
+        self.raw.count().filter(|_| self.kernel.is_none())
     }
 
     /// The bytes of memory that it has touched so far.
@@ -136,24 +148,24 @@ impl Map {
     /// A key's value, or the next of a queue or stack. It does not count as a use of an LRU entry.
     #[doc(alias = "BPF_MAP_LOOKUP_ELEM")]
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.read(|value| self.raw.lookup(key, value, 0))
+        self.read(|value| self.store().lookup(key, value, 0))
     }
 
     /// Like [`Self::get`], under the value's spin lock.
     pub fn get_locked(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.read(|value| self.raw.lookup(key, value, flags::LOCK))
+        self.read(|value| self.store().lookup(key, value, flags::LOCK))
     }
 
     /// Removes a key of a hash map, or the next of a queue or stack, and returns its value.
     #[doc(alias = "BPF_MAP_LOOKUP_AND_DELETE_ELEM")]
     pub fn take(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.read(|value| self.raw.take(key, value, 0))
+        self.read(|value| self.store().take(key, value, 0))
     }
 
     /// Sets a key's value, or pushes a value.
     #[doc(alias = "BPF_MAP_UPDATE_ELEM")]
     pub fn update(&self, key: &[u8], value: &[u8], flags: UpdateFlags) -> Result<()> {
-        self.raw.update(key, value, flags.0).map_err(self.failed())?;
+        self.store().update(key, value, flags.0).map_err(self.failed())?;
         if self.kind() == MapKind::BloomFilter && self.loaded.0.object.controls.is_some() {
             lock(&self.loaded.0.bloom_members).push((self.raw.id(), value.into()));
         }
@@ -163,7 +175,7 @@ impl Map {
     /// Removes a key, and tells if it was there.
     #[doc(alias = "BPF_MAP_DELETE_ELEM")]
     pub fn remove(&self, key: &[u8]) -> Result<bool> {
-        let was_there = optional(self.raw.delete(key)).map_err(self.failed())?.is_some();
+        let was_there = optional(self.store().delete(key)).map_err(self.failed())?.is_some();
         self.record(key).map(|()| was_there)
     }
 
@@ -197,14 +209,14 @@ impl Map {
     #[doc(alias = "BPF_MAP_LOOKUP_BATCH", alias = "BPF_MAP_GET_NEXT_KEY")]
     pub fn entries(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
         let mut entries = Vec::new();
-        self.raw.for_each(|key, value| entries.push((key.to_vec(), value.to_vec())));
+        self.store().for_each(|key, value| entries.push((key.to_vec(), value.to_vec())));
         entries
     }
 
     /// Refuses the control plane's changes from now on.
     #[doc(alias = "BPF_MAP_FREEZE")]
     pub fn freeze(&self) -> Result<()> {
-        self.raw.freeze().map_err(self.failed())
+        self.store().freeze().map_err(self.failed())
     }
 
     fn require(&self, holds: bool, what: &str) -> Result<()> {
@@ -222,8 +234,8 @@ impl Map {
     /// Starts reading this ring buffer or perf event array.
     #[doc(alias = "BPF_MAP_TYPE_RINGBUF", alias = "BPF_MAP_TYPE_PERF_EVENT_ARRAY")]
     pub fn events(&self) -> Result<Events> {
-        self.require(self.kind().storage() == Storage::Ring, "a ring buffer or a perf event array")
-            .map(|()| Events::new(self.clone()))
+        self.require(self.kind().storage() == Storage::Ring, "a ring buffer or a perf event array")?;
+        Events::new(self.clone())
     }
 }
 

@@ -48,7 +48,7 @@ impl Map {
             }
             None => uxdp_maps::Map::create(def, None).map_err(|error| refused(error.to_string()))?,
         };
-        Ok(Map { raw, is_inner: true, ..self.clone() })
+        Ok(Map { raw, kernel: self.new_kernel_inner(def)?, is_inner: true, ..self.clone() })
     }
 
     /// Stores a map in this map of maps.
@@ -61,6 +61,14 @@ impl Map {
                 self.name()
             )));
         }
+        if self.kernel.is_some() != inner.kernel.is_some() {
+            return Err(Error::invalid(format!(
+                "only one of `{}` and `{}` is in the kernel",
+                self.name(),
+                inner.name()
+            )));
+        }
+        self.fill_kernel_slot(key, None, inner.kernel.as_ref())?;
         self.raw.set_inner(key, &inner.raw, flags::ANY).map_err(self.failed())?;
         self.record(key)
     }
@@ -68,11 +76,10 @@ impl Map {
     /// The map that this map of maps holds at `key`.
     pub fn inner(&self, key: &[u8]) -> Option<Map> {
         let raw = self.raw.inner(key)?;
-        Some(self.loaded.maps().find(|named| named.raw.id() == raw.id()).unwrap_or_else(|| Map {
-            raw,
-            is_inner: true,
-            ..self.clone()
-        }))
+        self.loaded.maps().find(|named| named.raw.id() == raw.id()).or_else(|| {
+            let kernel = self.kernel_inner(key, *raw.def()).ok()?;
+            Some(Map { raw, kernel, is_inner: true, ..self.clone() })
+        })
     }
 
     /// Stores a program of the same object in this program array. The next tail call goes to it.
@@ -89,6 +96,7 @@ impl Map {
             return Err(self.refuse(program, "its section is not of the same kind as its callers'"));
         }
         let (address, target) = program.callee()?;
+        self.fill_kernel_slot(&index.to_ne_bytes(), None, program.in_kernel())?;
         // SAFETY: all of an object's programs have one engine, which made this address for its tail calls.
         unsafe { self.raw.set_slot(&index.to_ne_bytes(), &id.to_ne_bytes(), address, target, flags::ANY) }
             .map_err(self.failed())?;
@@ -133,9 +141,10 @@ impl Map {
             }
             id => Ok((id, program.prepared.clone() as _)),
         };
-        let (value, program) = (u64::from(number).to_le_bytes(), program.map(check).transpose()?);
+        let (value, target) = (u64::from(number).to_le_bytes(), program.map(check).transpose()?);
+        self.fill_kernel_slot(key, Some(number), program.and_then(Program::in_kernel))?;
         self.raw
-            .set_destination(key, &value[..self.value_size()], program, flags::ANY)
+            .set_destination(key, &value[..self.value_size()], target, flags::ANY)
             .map_err(self.failed())?;
         self.record(key)
     }

@@ -225,6 +225,6 @@ impl<V: Pod> BloomFilter<V> {
 
     /// False if the value was never added.
     pub fn may_contain(&self, value: &V) -> bool {
-        self.0.raw.raw().may_contain(bytes_of(value)).is_ok()
+        self.0.store().lookup(&[], &mut bytes_of(value).to_vec(), 0).is_ok()
     }
 }

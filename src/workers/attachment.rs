@@ -1,12 +1,17 @@
 //! From a program and its devices to running workers.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use uxdp_io::PortList;
 
-use super::{Team, Worker, Workers, cpus};
-use crate::{Device, DropReason, Error, Needs, Polling, Port, Program, Result};
+use super::application::{Handler, open_slots, socket_map};
+use super::{Socket, Team, Worker, WorkerHandle, Workers, cpus};
+use crate::loaded::lock;
+use crate::{Burst, Device, DropReason, Error, Needs, Polling, Port, Program, Result, Runner};
+
+/// Makes a worker's handler.
+type Factory = Box<dyn FnMut(WorkerHandle) -> Handler>;
 
 /// A program and its devices, before the workers start.
 #[must_use = "nothing runs until `start` is called"]
@@ -15,11 +20,18 @@ pub struct Attachment {
     devices: Vec<Box<dyn Device>>,
     cpus: Vec<u32>,
     polling: Polling,
+    applications: Vec<(String, Factory)>,
 }
 
 impl Attachment {
     pub(crate) fn new(program: Program) -> Self {
-        Self { program, devices: Vec::new(), cpus: Vec::new(), polling: Polling::default() }
+        Self {
+            program,
+            devices: Vec::new(),
+            cpus: Vec::new(),
+            polling: Polling::default(),
+            applications: Vec::new(),
+        }
     }
 
     /// Adds another device. Programs can redirect frames between all of them.
@@ -39,6 +51,37 @@ impl Attachment {
         Self { polling, ..self }
     }
 
+    /// Gives the application the packets that the program redirects to this `XSKMAP`, at whatever key.
+    ///
+    /// `new_handler` is called once for each worker. The handler is lent that worker's packets, a
+    /// burst at a time, where the port received them. Each is dropped afterwards, unless the handler
+    /// [sets another action](crate::Packet::set_action) or [forwards](crate::Packet::forward) it.
+    /// New frames go through the [`WorkerHandle`].
+    ///
+    /// ```no_run
+    /// # use uxdp::{Action, Burst};
+    /// # fn start(program: uxdp::Program, device: impl uxdp::Device + 'static) -> uxdp::Result<()> {
+    /// let workers = program
+    ///     .attach(device)
+    ///     .on_xsk("xsks", |_worker| {
+    ///         |burst: &mut Burst| {
+    ///             for mut packet in burst.packets().filter(|packet| packet.size() < 100) {
+    ///                 packet.set_action(Action::Pass);
+    ///             }
+    ///         }
+    ///     })
+    ///     .start()?;
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "BPF_MAP_TYPE_XSKMAP")]
+    pub fn on_xsk<H>(mut self, map: &str, mut new_handler: impl FnMut(WorkerHandle) -> H + 'static) -> Self
+    where
+        H: FnMut(&mut Burst) + Send + 'static,
+    {
+        self.applications.push((map.into(), Box::new(move |worker| Box::new(new_handler(worker)))));
+        self
+    }
+
     fn checked_cpus(&self) -> Result<Vec<u32>> {
         if self.cpus.is_empty() {
             let queues = self.devices.iter().map(|device| device.queues()).max().unwrap_or(1);
@@ -50,13 +93,62 @@ impl Attachment {
     }
 
     /// Opens the devices, shares all their ports out among the workers, and starts those.
-    pub fn start(self) -> Result<Workers> {
-        let cpus = self.checked_cpus()?;
-        let runners = cpus.iter().map(|cpu| self.program.runner_on(*cpu)).collect::<Result<Vec<_>>>()?;
+    pub fn start(mut self) -> Result<Workers> {
+        let (maps, mut factories): (_, Vec<_>) = std::mem::take(&mut self.applications).into_iter().unzip();
+        let (mut workers, crew) = self.assemble(maps)?;
+        for mut worker in crew {
+            let handle = WorkerHandle::new(&workers.team, worker.index);
+            worker.handlers = factories.iter_mut().map(|new_handler| new_handler(handle.clone())).collect();
+            workers.spawn(format!("uxdp-worker-{}", handle.cpu()), move || worker.work(handle.cpu()))?;
+        }
+        workers.keep_tidy().map(|()| workers)
+    }
+
+    /// Like [`Self::start`], but the workers have no threads. Each is a [`Socket`] for a thread of
+    /// yours, and gives it the packets that the program redirects to this `XSKMAP`.
+    pub fn start_sockets(self, map: &str) -> Result<(Workers, Vec<Socket>)> {
+        if !self.applications.is_empty() {
+            return Err(Error::invalid(
+                "sockets take the place of handlers; leave out `on_xsk`, or use `start`",
+            ));
+        }
+        let (mut workers, crew) = self.assemble(vec![map.into()])?;
+        lock(&workers.team.progress).began = Some(Instant::now());
+        let sockets = crew.into_iter().map(Socket::new).collect::<Result<_>>()?;
+        workers.keep_tidy().map(|()| (workers, sockets))
+    }
+
+    fn open(
+        program: &Program,
+        devices: Vec<Box<dyn Device>>,
+        needs: Needs,
+        maps: &[String],
+    ) -> Result<PortList> {
+        let Some(kernel) = program.in_kernel() else {
+            let ports = devices.into_iter().map(|device| device.open(needs));
+            return Ok(ports.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect());
+        };
+        match (<[_; 1]>::try_from(devices), maps) {
+            (Ok([device]), [map]) if let Some(sockets) = socket_map(&program.loaded, map)?.kernel => {
+                Ok(device.open_behind(needs, kernel, &sockets)?)
+            }
+            _ => Err(Error::invalid(
+                "a program that stays in the kernel needs exactly one device, and one XSKMAP for the application",
+            )),
+        }
+    }
+
+    fn assemble(self, maps: Vec<String>) -> Result<(Workers, Vec<Worker>)> {
+        let (cpus, loaded) = (self.checked_cpus()?, self.program.loaded.clone());
+        for (place, name) in maps.iter().enumerate() {
+            if maps[..place].contains(&socket_map(&loaded, name)?.name().into()) {
+                return Err(Error::invalid(format!("map `{name}` is given two handlers")));
+            }
+        }
+        let runner = |cpu: &u32| Runner::new(self.program.clone(), Some(*cpu), loaded.0.services.clone());
+        let runners = cpus.iter().map(runner).collect::<Result<Vec<_>>>()?;
         let needs = Needs::new(cpus.len(), self.program.takes_fragments(), self.polling);
-        let ports =
-            self.devices.into_iter().map(|device| device.open(needs)).collect::<Result<Vec<_>, _>>()?;
-        let shares = share(ports.into_iter().flatten(), cpus.len());
+        let shares = share(Self::open(&self.program, self.devices, needs, &maps)?, cpus.len());
         for (cpu, ports) in cpus.iter().zip(&shares) {
             let own = uxdp_maps::numa_node(*cpu);
             if let Some(node) = ports.iter().filter_map(|port| port.numa_node()).find(|node| *node != own) {
@@ -68,16 +160,39 @@ impl Attachment {
             }
         }
 
-        let team = Arc::new(Team::new(self.program, runners, &shares, self.polling)?);
-        let crew: Vec<_> =
-            (0..).zip(shares).map(|(index, ports)| Worker::new(team.clone(), index, ports)).collect();
-        let mut workers = Workers { team: team.clone(), threads: Vec::new() };
-        for (mut worker, cpu) in crew.into_iter().zip(cpus) {
-            workers.spawn(format!("uxdp-worker-{cpu}"), move || worker.work(cpu))?;
-        }
-        workers.spawn("uxdp-tidy".into(), move || {
+        let mut team = Team::new(self.program, runners, &shares, self.polling)?;
+        open_slots(&loaded, &maps)?;
+        team.socket_maps = maps;
+        let (team, count) = (Arc::new(team), shares.iter().map(Vec::len).sum::<usize>());
+        let crew = (0..).zip(shares).map(|(index, ports)| Worker::new(team.clone(), index, ports)).collect();
+        let ports = format!("{count} port{}", if count == 1 { "" } else { "s" });
+        Ok((Workers { team, threads: Vec::new(), ports, server: None }, crew))
+    }
+}
+
+impl std::fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Attachment")
+            .field("program", &self.program)
+            .field("cpus", &self.cpus)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Deals ports out to this many workers.
+pub(super) fn share(ports: impl IntoIterator<Item = Box<dyn Port>>, workers: usize) -> Vec<PortList> {
+    let mut shares: Vec<_> = (0..workers).map(|_| PortList::new()).collect();
+    ports.into_iter().enumerate().for_each(|(index, port)| shares[index % workers].push(port));
+    shares
+}
+
+impl Workers {
+    /// Starts the thread that tidies maps and warns of losses.
+    fn keep_tidy(&mut self) -> Result<()> {
+        let team = self.team.clone();
+        self.spawn("uxdp-tidy".into(), move || {
             let (mut pause, mut unseen) = (Duration::from_millis(20), DropReason::ALL.to_vec());
-            while !team.wait(pause) {
+            while !team.wait_for_stop(pause) {
                 team.program().loaded.tidy();
                 let stats = team.stats();
                 for reason in
@@ -90,19 +205,9 @@ impl Attachment {
                 }
                 pause = (2 * pause).min(Duration::from_secs(2));
             }
-        })?;
-        Ok(workers)
+        })
     }
-}
 
-/// Deals ports out to this many workers.
-pub(super) fn share(ports: impl IntoIterator<Item = Box<dyn Port>>, workers: usize) -> Vec<PortList> {
-    let mut shares: Vec<_> = (0..workers).map(|_| PortList::new()).collect();
-    ports.into_iter().enumerate().for_each(|(index, port)| shares[index % workers].push(port));
-    shares
-}
-
-impl Workers {
     fn spawn(&mut self, name: String, task: impl FnOnce() + Send + 'static) -> Result<()> {
         let thread = std::thread::Builder::new().name(name).spawn(task);
         self.threads.push(thread.map_err(Error::system("start a thread"))?);

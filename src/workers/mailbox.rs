@@ -26,6 +26,10 @@ pub(super) enum Errand {
     Pass {
         ifindex: u32,
     },
+    /// Send frames that the application made.
+    Originate {
+        ifindex: u32,
+    },
     /// Act as `cpu`, for frames that came in through `ifindex`.
     Run {
         ifindex: u32,
@@ -39,6 +43,7 @@ pub(super) enum Errand {
 pub(super) enum Wish<'a> {
     Send { ifindex: u32 },
     Pass { ifindex: u32 },
+    Originate { ifindex: u32 },
     Run { ifindex: u32, cpu: u32, program: &'a Target },
 }
 
@@ -47,6 +52,7 @@ impl Wish<'_> {
         match self {
             Self::Send { ifindex } => Errand::Send { ifindex },
             Self::Pass { ifindex } => Errand::Pass { ifindex },
+            Self::Originate { ifindex } => Errand::Originate { ifindex },
             Self::Run { ifindex, cpu, program } => Errand::Run { ifindex, cpu, program: program.clone() },
         }
     }
@@ -155,6 +161,16 @@ impl Mailbox {
         if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
             let _cannot_overflow = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
         }
+    }
+
+    /// What [`Self::wake`] makes readable.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    /// Has the next [`Self::wake`] ring. Returns false if that was so already.
+    pub fn arm(&self) -> bool {
+        !self.is_asleep.swap(true, SeqCst)
     }
 
     /// Runs `sleep` with a descriptor that [`Self::wake`] makes readable, unless there is mail. It

@@ -1,17 +1,21 @@
 //! Pinned threads that feed a program from ports.
 
+mod application;
 mod attachment;
 mod cpus;
 mod mailbox;
 mod plane;
 mod router;
+mod socket;
 mod team;
 mod worker;
 
+pub use application::WorkerHandle;
 pub use attachment::Attachment;
 pub use cpus::check as check_cpus;
 pub(crate) use cpus::{allowed_cpus, default_cpu, on_cpu, pin};
 pub use plane::{Ledger, Plane};
+pub use socket::Socket;
 pub(crate) use team::Team;
 pub(crate) use worker::Worker;
 
@@ -19,12 +23,16 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::control::{Listener, Running, Server};
 use crate::{Loaded, Object, Program, Result, Stats};
 
 /// Running workers. Dropping this stops them, joins them and closes their ports.
 pub struct Workers {
     pub(crate) team: Arc<Team>,
     threads: Vec<JoinHandle<()>>,
+    /// What their ports are, for `uxdp list`.
+    ports: String,
+    server: Option<Server>,
 }
 
 impl Workers {
@@ -61,6 +69,14 @@ impl Workers {
         self.team.replace(object, program, prepare)
     }
 
+    /// Makes the workers an instance of this name, which `uxdp stats`, `map`, `dump`, `replace` and
+    /// `stop` can reach until they are stopped here. Only this user and root can.
+    pub fn listen(&mut self, name: &str) -> Result<()> {
+        let service = Running::in_application(self, self.ports.clone());
+        self.server = Some(Listener::bind(name)?.serve(service)?);
+        Ok(())
+    }
+
     /// Waits until every port has ended or one has failed, and tells if that came before `timeout`.
     pub fn wait(&self, timeout: Duration) -> bool {
         self.team.wait(timeout)
@@ -68,9 +84,13 @@ impl Workers {
 
     /// Returns the interfaces to the kernel, serves the frames that had already arrived, and closes
     /// the ports. Returns the first error that any worker met. [`Self::stats`] is final after this.
+    ///
+    /// [`Socket`]s do their part in their next call, or when they are dropped.
     pub fn stop(&mut self) -> Result<()> {
         self.team.stop();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.server = None;
+        self.team.close_slots();
         self.team.conclude()
     }
 
@@ -86,5 +106,14 @@ impl Drop for Workers {
         if let Err(error) = self.stop() {
             log::error!("{error}");
         }
+    }
+}
+
+impl std::fmt::Debug for Workers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Workers")
+            .field("program", &self.program())
+            .field("ports", &self.ports)
+            .finish_non_exhaustive()
     }
 }

@@ -15,14 +15,15 @@ use super::attachment::share;
 use super::team::Seat;
 use super::{Team, Worker, cpus};
 use crate::loaded::lock;
+use crate::wiretap::Wiretap;
 use crate::{Counters, Error, Polling, Port, Program, Result, Runner, Stats};
 
 /// How long the frames of a leaving interface get to be served.
 const LAST_FRAMES: Duration = Duration::from_millis(5);
 
-/// The counters of all the workers that there have been, by CPU.
+/// The counters of all the workers that there have been, by CPU, and their wiretap.
 #[derive(Default)]
-pub struct Ledger(Mutex<Vec<(u32, Arc<Counters>)>>);
+pub struct Ledger(Mutex<Vec<(u32, Arc<Counters>)>>, pub(crate) Arc<Wiretap>);
 
 impl Ledger {
     /// Counters that nobody else adds to while the caller has them.
@@ -158,6 +159,7 @@ impl Plane {
         };
         let (seats, shares) = (cpus.iter().map(seat).collect::<Result<_>>()?, share(ports, cpus.len()));
         let mut team = Team::seated(first, seats, &shares, self.polling);
+        team.wiretap = self.ledger.1.clone();
         team.plane = Some(self.programs.keys().copied().collect());
         let (team, threads) = self.crew.insert((Arc::new(team), Vec::new()));
         let crew: Vec<_> =

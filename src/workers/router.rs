@@ -1,14 +1,14 @@
 //! Carries out `XDP_REDIRECT`: to another port, to every port of a map, or to another worker.
 
-use std::sync::atomic::Ordering::SeqCst;
-
-use uxdp_core::Redirect;
+use uxdp_core::{Frame, Redirect};
 use uxdp_maps::{Destination, MapKind, RawMap, Target};
 
+use super::application::Application;
 use super::mailbox::{Errand, Parcel, Wish};
 use super::team::Team;
 use crate::loaded::Prepared;
 use crate::runner::Machine;
+use crate::wiretap::{Point, Spot};
 use crate::{Action, Burst, BurstBuffer, Counters, DropReason, Packet, Port, PortError, Tally};
 
 /// The way to an interface.
@@ -42,6 +42,8 @@ pub(super) struct Router {
     /// For the frames of a parcel, and for a broadcast's copy.
     inbox: Option<BurstBuffer>,
     copy: Option<BurstBuffer>,
+    /// The descriptors that the application has.
+    pub lent: Vec<Frame>,
     has_warned: bool,
 }
 
@@ -58,6 +60,7 @@ impl Router {
             touched: vec![false; ports.len()],
             inbox: None,
             copy: None,
+            lent: Vec::new(),
             has_warned: false,
         }
     }
@@ -80,15 +83,21 @@ fn prepared(program: &Target) -> &Prepared {
 }
 
 impl<'a> Routing<'a, '_> {
-    fn counters(&self) -> &'a Counters {
+    pub fn counters(&self) -> &'a Counters {
         &self.team.seats[self.worker].counters
     }
 
+    pub fn spot(&self, point: Point, ifindex: u32) -> Spot {
+        Spot { point, worker: self.worker, cpu: self.team.seats[self.worker].cpu, ifindex }
+    }
+
     /// Delivers the redirected frames, and marks each as done with or to be sent back. Returns the new tally.
-    pub fn route(mut self, burst: &mut Burst) -> Result<Tally, PortError> {
+    /// A lender with no interface keeps the redirects that are not for the application.
+    pub fn route(mut self, burst: &mut Burst, application: &mut Application<'_>) -> Result<Tally, PortError> {
+        self.consult(burst, application);
         let mut tally = Tally::default();
         for mut packet in burst.packets() {
-            if packet.action() == Action::Redirect {
+            if packet.action() == Action::Redirect && self.lender.is_some() {
                 let action = self.redirect(&mut packet);
                 packet.set_action(action);
             }
@@ -107,6 +116,7 @@ impl<'a> Routing<'a, '_> {
                 burst.packets().for_each(|mut packet| _ = self.send(*ifindex, &mut packet, false))
             }
             Errand::Pass { ifindex } => burst.packets().for_each(|packet| self.pass(*ifindex, &packet)),
+            Errand::Originate { ifindex } => _ = self.originate(*ifindex, burst, false),
             Errand::Run { ifindex, cpu, program } => {
                 let env = &mut *self.machine.env;
                 let own = std::mem::replace(&mut env.cpu, *cpu);
@@ -127,7 +137,7 @@ impl<'a> Routing<'a, '_> {
         self.finish()
     }
 
-    fn finish(mut self) -> Result<(), PortError> {
+    pub fn finish(mut self) -> Result<(), PortError> {
         (0..self.router.outbox.len()).for_each(|worker| self.dispatch(worker));
         let counters = self.counters();
         for (index, touched) in self.router.touched.iter_mut().enumerate().filter(|(_, touched)| **touched) {
@@ -228,8 +238,20 @@ impl<'a> Routing<'a, '_> {
         found.ok().map(|place| self.router.exits[place].1)
     }
 
+    /// How many frames the way to an interface takes now.
+    pub fn room(&mut self, ifindex: u32) -> usize {
+        let (exit, counters) = (self.exit(ifindex), self.counters());
+        let Some(Exit::Port(index)) = exit else { return usize::MAX };
+        self.ports.get(index).map_or(usize::MAX, |port| {
+            if port.room() < uxdp_core::BURST {
+                let _met_again_in_finish = port.flush(counters);
+            }
+            port.room()
+        })
+    }
+
     /// `is_last_use` says that nothing else needs the frame, so its own buffer may go.
-    fn send(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
+    pub fn send(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
         if is_last_use && self.lender == Some(ifindex) {
             return Action::Tx;
         }
@@ -272,9 +294,7 @@ impl<'a> Routing<'a, '_> {
     fn dispatch(&mut self, worker: usize) {
         let Some(parcel) = self.router.outbox[worker].take() else { return };
         let frames = parcel.len() as u64;
-        self.team.unfinished.fetch_add(1, SeqCst);
-        if !self.team.seats[worker].mailbox.post(parcel) {
-            self.team.unfinished.fetch_sub(1, SeqCst);
+        if !self.team.post(worker, parcel) {
             self.counters().add_drops(DropReason::QueueFull, frames);
         }
     }

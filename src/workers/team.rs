@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use uxdp_io::PortList;
 
-use super::mailbox::Mailbox;
+use super::application::open_slots;
+use super::mailbox::{Errand, Mailbox, Parcel};
 use crate::loaded::lock;
+use crate::wiretap::Wiretap;
 use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Program, Result, Runner, Stats};
 
 /// Orders that workers look for between bursts.
@@ -51,6 +53,11 @@ pub(crate) struct Team {
     pub(super) unfinished: AtomicUsize,
     pub(super) progress: Mutex<Progress>,
     pub(super) changed: Condvar,
+    /// The `XSKMAP`s whose frames go to the application.
+    pub(super) socket_maps: Vec<String>,
+    /// Whether the program has run before the ports get its frames.
+    pub(super) is_in_kernel: bool,
+    pub(crate) wiretap: Arc<Wiretap>,
     orders: AtomicU8,
     /// Held for as long as a pause lasts.
     pause: Mutex<()>,
@@ -86,6 +93,9 @@ impl Team {
             unfinished: 0.into(),
             progress: Mutex::default(),
             changed: Condvar::new(),
+            socket_maps: Vec::new(),
+            is_in_kernel: program.in_kernel().is_some(),
+            wiretap: Arc::default(),
             orders: 0.into(),
             pause: Mutex::default(),
             program: program.into(),
@@ -114,9 +124,29 @@ impl Team {
     }
 
     pub fn wait(&self, timeout: Duration) -> bool {
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.progress), timeout, |progress| progress.running > 0);
+        self.wait_while(timeout, || true)
+    }
+
+    /// Like [`Self::wait`], but an order to stop is enough.
+    pub(super) fn wait_for_stop(&self, timeout: Duration) -> bool {
+        self.wait_while(timeout, || !self.is_stopping())
+    }
+
+    fn wait_while(&self, timeout: Duration, holds: impl Fn() -> bool) -> bool {
+        let waited = self
+            .changed
+            .wait_timeout_while(lock(&self.progress), timeout, |progress| progress.running > 0 && holds());
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    /// Queues a parcel for a worker, and tells if there was room.
+    pub(super) fn post(&self, worker: usize, parcel: Parcel) -> bool {
+        self.unfinished.fetch_add(1, SeqCst);
+        let is_posted = self.seats[worker].mailbox.post(parcel);
+        if !is_posted {
+            self.unfinished.fetch_sub(1, SeqCst);
+        }
+        is_posted
     }
 
     pub(super) fn wake_all(&self) {
@@ -126,15 +156,22 @@ impl Team {
     pub fn stop(&self) {
         self.orders.fetch_or(STOP, SeqCst);
         self.wake_all();
+        drop(lock(&self.progress));
+        self.changed.notify_all();
     }
 
     /// After the workers have ended: counts what a failed one left in its queue, and gives up its error.
     pub(super) fn conclude(&self) -> Result<()> {
-        for Seat { mailbox, counters, .. } in &self.seats {
-            std::iter::from_fn(|| mailbox.take())
-                .for_each(|parcel| counters.add_drops(DropReason::QueueFull, parcel.len() as u64));
+        let mut progress = lock(&self.progress);
+        for Seat { mailbox, counters, .. } in self.seats.iter().filter(|_| progress.running == 0) {
+            for parcel in std::iter::from_fn(|| mailbox.take()) {
+                let (frames, is_new) =
+                    (parcel.len() as u64, matches!(parcel.errand, Errand::Originate { .. }));
+                counters.add_application(0, if is_new { frames } else { 0 });
+                counters.add_drops(DropReason::QueueFull, frames);
+            }
         }
-        lock(&self.progress).error.take().map_or(Ok(()), Err)
+        progress.error.take().map_or(Ok(()), Err)
     }
 
     #[inline]
@@ -148,7 +185,7 @@ impl Team {
 
     /// A worker's runners, once any pause is over.
     pub(super) fn runners(&self, worker: usize) -> MutexGuard<'_, Vec<Runner>> {
-        let _after_pause = lock(&self.pause);
+        let _after_pause = self.has_orders().then(|| lock(&self.pause));
         lock(&self.seats[worker].runners)
     }
 
@@ -176,7 +213,11 @@ impl Team {
     ) -> Result<Loaded> {
         let _one_at_a_time = lock(&self.replacing);
         let old = self.program().loaded;
+        [&old.0.object, object]
+            .iter()
+            .try_for_each(|object| object.outside_kernel("take part in a replacement"))?;
         let loaded = old.successor(object)?;
+        open_slots(&loaded, &self.socket_maps)?;
         let program = loaded.program(name)?;
         if self.has_fragments && !program.takes_fragments() {
             return Err(Error::invalid(format!(

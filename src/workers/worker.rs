@@ -1,5 +1,6 @@
 //! One worker's loop.
 
+use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -7,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
+use super::application::{Application, Handler};
 use super::router::{Others, Router, Routing};
 use super::team::Team;
 use crate::loaded::lock;
-use crate::{Action, Activity, Counters, Error, Polling, Port, PortError, Runner};
+use crate::wiretap::{Point, Spot};
+use crate::{Action, Activity, Burst, Counters, Error, Polling, Port, PortError, Runner};
 
 /// How long an adaptive worker polls empty ports before it sleeps.
 const SPIN: Duration = Duration::from_millis(1);
@@ -38,8 +41,12 @@ struct Intake {
 }
 
 pub(crate) struct Worker {
-    team: Arc<Team>,
-    index: usize,
+    pub(super) team: Arc<Team>,
+    pub(super) index: usize,
+    /// One for each of the team's `XSKMAP`s, unless a socket drives this worker.
+    pub(super) handlers: Vec<Handler>,
+    /// Whether it ends without waiting for the others, because its thread may be theirs too.
+    pub(super) is_alone: bool,
     ports: Vec<Box<dyn Port>>,
     intakes: Vec<Intake>,
     router: Router,
@@ -73,6 +80,8 @@ impl Worker {
             team,
             index,
             ports,
+            handlers: Vec::new(),
+            is_alone: false,
             is_receiving: true,
             busy_rounds: 0,
             counted: now,
@@ -101,34 +110,59 @@ impl Worker {
 
     /// Runs until every worker's ports have ended, or the team is stopped and has drained.
     pub fn serve(&mut self) -> Result<(), PortError> {
-        let team = self.team.clone();
+        let (team, mut handlers) = (self.team.clone(), std::mem::take(&mut self.handlers));
+        let application = &mut |place: usize, burst: &mut Burst| handlers[place](burst);
         self.counted = Instant::now();
         while !team.is_stopping() && !self.is_done() {
             let mut runners = team.runners(self.index);
             while !team.has_orders() {
-                if self.round(&mut runners)? {
-                    self.busy_rounds += 1;
-                    if self.busy_rounds == CLOCK_EVERY {
-                        self.keep_time(&mut runners)?;
-                    }
-                } else if self.is_done() {
-                    break;
-                } else {
-                    self.idle(&mut runners)?;
+                if self.timed_round(&mut runners, application)? {
+                    continue;
                 }
+                if self.is_done() {
+                    break;
+                }
+                self.idle(&mut runners)?;
             }
         }
-        let mut runners = team.runners(self.index);
-        if team.is_stopping() {
-            self.drain(&mut runners)?;
+        self.wind_up(&mut team.runners(self.index), application)
+    }
+
+    /// The last of its work.
+    pub(super) fn wind_up(
+        &mut self,
+        runners: &mut [Runner],
+        application: &mut Application<'_>,
+    ) -> Result<(), PortError> {
+        if self.team.is_stopping() {
+            self.drain(runners, application)?;
         }
-        self.keep_time(&mut runners)?;
-        self.tend(&mut runners)
+        self.keep_time(runners)?;
+        self.tend(runners)
+    }
+
+    /// A round, with the clock read now and then.
+    #[inline]
+    pub(super) fn timed_round(
+        &mut self,
+        runners: &mut [Runner],
+        application: &mut Application<'_>,
+    ) -> Result<bool, PortError> {
+        let busy = self.round(runners, application)?;
+        self.busy_rounds += u32::from(busy);
+        if self.busy_rounds >= CLOCK_EVERY {
+            self.keep_time(runners)?;
+        }
+        Ok(busy)
     }
 
     /// Gives each port and the mailbox a turn, and tells if there was any frame.
     #[inline]
-    fn round(&mut self, runners: &mut [Runner]) -> Result<bool, PortError> {
+    fn round(
+        &mut self,
+        runners: &mut [Runner],
+        application: &mut Application<'_>,
+    ) -> Result<bool, PortError> {
         let Self { team, index: worker, ports, intakes, router, .. } = self;
         let (seat, mut busy) = (&team.seats[*worker], false);
         for (index, intake) in intakes.iter_mut().enumerate().filter(|(_, intake)| intake.budget > 0) {
@@ -145,32 +179,46 @@ impl Worker {
             let (ifindex, queue) = intake.origin.unwrap_or((1, 0));
             let runner = &mut runners[intake.runner];
             runner.set_origin(ifindex, queue);
+            let spot = Spot { point: Point::Before, worker: *worker, cpu: seat.cpu, ifindex };
+            let arrivals = team.wiretap.is_on().then(|| team.wiretap.before(spot, burst));
             let tally = runner.run_burst_then(burst, |machine, burst, tally| {
                 seat.counters.add_verdicts(tally);
-                if tally.count(Action::Redirect) == 0 || intake.origin.is_none() {
+                arrivals.into_iter().for_each(|arrivals| arrivals.after(burst));
+                if tally.count(Action::Redirect) == 0
+                    || intake.origin.is_none() && team.socket_maps.is_empty()
+                {
                     return Ok(tally);
                 }
-                let (ports, lends_mbufs) = (Others(before, after), intake.lends_mbufs);
-                Routing { router, team, worker: *worker, machine, ports, lender: Some(ifindex), lends_mbufs }
-                    .route(burst)
+                let (ports, lends_mbufs, lender) =
+                    (Others(before, after), intake.lends_mbufs, intake.origin.map(|_| ifindex));
+                Routing { router, team, worker: *worker, machine, ports, lender, lends_mbufs }
+                    .route(burst, application)
             })?;
             port.complete(tally, &seat.counters)?;
         }
         Ok(if seat.mailbox.is_empty() { busy } else { self.open_mail(runners).map(|()| true)? })
     }
 
+    /// Lends the router, for frames that come from no port.
+    pub(super) fn with_router<T>(
+        &mut self,
+        runners: &mut [Runner],
+        task: impl FnOnce(Routing<'_, '_>) -> T,
+    ) -> T {
+        let Self { team, index: worker, ports, router, .. } = self;
+        runners[0].with_machine(|machine| {
+            let ports = Others(ports, &mut []);
+            task(Routing { router, team, worker: *worker, machine, ports, lender: None, lends_mbufs: false })
+        })
+    }
+
     #[inline(never)]
     fn open_mail(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
-        let Self { team, index: worker, ports, router, .. } = self;
-        let mailbox = &team.seats[*worker].mailbox;
-        for parcel in std::iter::from_fn(|| mailbox.take()).take(PARCELS) {
-            let delivered = runners[0].with_machine(|machine| {
-                let ports = Others(ports, &mut []);
-                Routing { router, team, worker: *worker, machine, ports, lender: None, lends_mbufs: false }
-                    .deliver(&parcel)
-            });
-            mailbox.recycle(parcel);
-            finish_one(team);
+        for _ in 0..PARCELS {
+            let Some(parcel) = self.team.seats[self.index].mailbox.take() else { break };
+            let delivered = self.with_router(runners, |routing| routing.deliver(&parcel));
+            self.team.seats[self.index].mailbox.recycle(parcel);
+            finish_one(&self.team);
             delivered?;
         }
         Ok(())
@@ -187,16 +235,20 @@ impl Worker {
     }
 
     /// Whether no frame can come any more, from a port or from another worker.
-    fn is_done(&mut self) -> bool {
+    pub(super) fn is_done(&mut self) -> bool {
         if self.intakes.iter().all(|intake| intake.budget == 0) {
             self.stop_receiving();
         }
         !self.is_receiving && self.team.unfinished.load(SeqCst) == 0
     }
 
+    fn is_drained(&self) -> bool {
+        !self.is_receiving && self.team.seats[self.index].mailbox.is_empty()
+    }
+
     /// Books the time since it was last booked. The clock is read only in rounds without frames,
     /// and now and then under load.
-    fn book(&mut self, activity: Activity) {
+    pub(super) fn book(&mut self, activity: Activity) {
         let now = Instant::now();
         let time = now - std::mem::replace(&mut self.counted, now);
         self.counters().add_time(activity, time);
@@ -219,31 +271,43 @@ impl Worker {
         self.ports.iter_mut().try_for_each(|port| port.tend(&self.team.seats[self.index].counters))
     }
 
-    fn idle(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
+    /// What is done after a round without frames. Returns for how long there have been none.
+    pub(super) fn rest(&mut self, runners: &mut [Runner]) -> Result<Duration, PortError> {
         runners[0].run_timers();
-        self.keep_time(runners)?;
-        let quiet = self.counted - self.last_busy;
+        self.keep_time(runners).map(|()| self.counted - self.last_busy)
+    }
+
+    fn idle(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
+        let quiet = self.rest(runners)?;
         match self.team.polling {
             Polling::Busy => {}
             Polling::Adaptive if quiet < SPIN => {}
-            _ => self.sleep((quiet / 16).clamp(NAPS.0, NAPS.1)),
+            _ => self.sleep(quiet),
         }
         Ok(())
     }
 
-    /// Sleeps until there may be work, or for `nap` if some port has no way to tell.
-    fn sleep(&mut self, nap: Duration) {
+    /// For each port that is open, what tells of its frames.
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = Option<BorrowedFd<'_>>> {
+        let open = self.ports.iter().zip(&self.intakes).filter(|(_, intake)| intake.budget > 0);
+        open.map(|(port, _)| port.descriptor())
+    }
+
+    /// How long it may sleep, which is only briefly if some port has no way to wake it.
+    pub(super) fn longest_sleep(&self, quiet: Duration) -> Duration {
+        if self.descriptors().all(|descriptor| descriptor.is_some()) {
+            SLEEP
+        } else {
+            (quiet / 16).clamp(NAPS.0, NAPS.1)
+        }
+    }
+
+    /// Sleeps until there may be work.
+    fn sleep(&mut self, quiet: Duration) {
         let team = &*self.team;
         team.seats[self.index].mailbox.doze(|bell| {
-            let open = || {
-                self.ports
-                    .iter()
-                    .zip(&self.intakes)
-                    .filter(|(_, intake)| intake.budget > 0)
-                    .map(|(port, _)| port.descriptor())
-            };
-            let timeout = if open().all(|descriptor| descriptor.is_some()) { SLEEP } else { nap };
-            let descriptors = [bell].into_iter().chain(open().flatten());
+            let timeout = self.longest_sleep(quiet);
+            let descriptors = [bell].into_iter().chain(self.descriptors().flatten());
             let mut waited: Vec<_> =
                 descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             let stays_awake = team.has_orders() || team.unfinished.load(SeqCst) == 0;
@@ -255,7 +319,7 @@ impl Worker {
     }
 
     /// Turns new frames away, and serves those that have already come. A plane leaves them for its next team.
-    fn drain(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
+    fn drain(&mut self, runners: &mut [Runner], application: &mut Application<'_>) -> Result<(), PortError> {
         for (port, intake) in self.ports.iter_mut().zip(&mut self.intakes) {
             intake.budget =
                 if self.team.plane.is_some() { 0 } else { intake.budget.min(port.close_intake()) };
@@ -263,8 +327,11 @@ impl Worker {
         self.keep_time(runners)?;
         let began = Instant::now();
         self.last_busy = began;
-        while !self.is_done() && self.counted.saturating_duration_since(began) < DRAIN {
-            if self.round(runners)? {
+        while !self.is_done()
+            && !(self.is_alone && self.is_drained())
+            && self.counted.saturating_duration_since(began) < DRAIN
+        {
+            if self.round(runners, application)? {
                 self.busy_rounds += 1;
             } else if self.counted.saturating_duration_since(self.last_busy) < SETTLE {
                 std::thread::sleep(NAPS.0);

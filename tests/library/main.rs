@@ -1,6 +1,7 @@
 //! The library against the running kernel. One binary, because each links LLVM.
 
 mod api;
+mod application;
 mod checked;
 mod compiled;
 mod from_ir;
@@ -10,6 +11,8 @@ mod pins;
 mod programs;
 mod random;
 mod routing;
+#[cfg(feature = "af-xdp")]
+mod sockets;
 mod state;
 
 use uxdp::compare::{Comparison, Verdict};
@@ -77,7 +80,11 @@ fn other_origins(object: &Object, program: &str) -> Vec<Object> {
     assert_eq!(origin(&file).unwrap(), Some(CompiledFrom::File));
     match origin(&from_ir) {
         Ok(Some(CompiledFrom::Ir)) => vec![from_ir, file],
-        Err(uxdp::Error::Unsupported(why)) if why.contains("inline BPF assembly") || why.contains("too large") => vec![file],
+        Err(uxdp::Error::Unsupported(why))
+            if why.contains("inline BPF assembly") || why.contains("too large") =>
+        {
+            vec![file]
+        }
         other => panic!("`{program}`: {other:?}"),
     }
 }

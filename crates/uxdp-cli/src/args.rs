@@ -42,6 +42,21 @@ pub enum Command {
     /// Work with a running instance's maps
     #[command(subcommand)]
     Map(MapCommand),
+    /// Capture a running instance's packets, with their verdicts, as pcapng
+    Dump(crate::dump::Dump),
+    /// Check that this machine can run uxdp, and say what to do if not
+    Doctor(crate::doctor::Doctor),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, or write one for every command
+    Man {
+        /// The folder for the pages
+        #[arg(long, short, value_name = "DIR")]
+        output: Option<PathBuf>,
+    },
     /// Run an unmodified control plane, whose XDP programs then run in uxdp
     #[cfg(feature = "af-xdp")]
     Exec(crate::exec::Exec),
@@ -390,7 +405,7 @@ fn listening_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).map_err(|error| error.to_string()),
         Err(_) => humantime::parse_duration(text).map_err(|error| error.to_string()),

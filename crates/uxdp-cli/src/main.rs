@@ -6,12 +6,15 @@ mod args;
 mod build;
 mod check;
 mod compare;
+mod doctor;
+mod dump;
 #[cfg(feature = "af-xdp")]
 mod exec;
 mod files;
 mod input;
 mod instance;
 mod load;
+mod manual;
 mod map;
 mod metrics;
 mod progress;
@@ -52,6 +55,10 @@ fn main() -> ExitCode {
         Command::Stop(args) => instance::stop(args),
         Command::Replace(args) => instance::replace(args, cli.verifier_log),
         Command::Map(command) => map::run(command),
+        Command::Dump(args) => dump::dump(args),
+        Command::Doctor(args) => doctor::doctor(args),
+        Command::Completions { shell } => manual::completions(*shell),
+        Command::Man { output } => manual::pages(output.as_deref()),
         #[cfg(feature = "af-xdp")]
         Command::Exec(args) => exec::exec(args),
         #[cfg(feature = "af-xdp")]

@@ -19,13 +19,20 @@ const MAX_REQUEST: usize = 16 << 10;
 const MAX_CLIENTS: usize = 64;
 
 /// Each metric of a worker: its name, its key in the report, the label that tells its parts apart, and its help.
-const OF_WORKERS: [(&str, &str, &str, &str); 8] = [
+const OF_WORKERS: [(&str, &str, &str, &str); 10] = [
     ("packets_total", "packets", "", "Packets that the program ran on."),
     ("actions_total", "actions", "action", "Packets by the program's verdict."),
     ("sent_total", "sent", "", "Frames that left through a port."),
     ("passed_total", "passed", "", "Frames that were handed to the host."),
     ("copies_total", "copies", "", "Further frames that broadcasts made."),
     ("from_host_total", "from_host", "", "Frames that the host sent through a DPDK port."),
+    ("delivered_total", "delivered", "", "Frames that reached the application."),
+    (
+        "from_application_total",
+        "from_application",
+        "",
+        "Frames that the application answered, passed, forwarded or made.",
+    ),
     ("drops_total", "drops", "reason", "Frames that were lost other than by the program's verdict."),
     (
         "worker_seconds_total",

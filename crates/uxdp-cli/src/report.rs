@@ -81,8 +81,11 @@ pub fn summary(report: &Value, saturated: bool, out: &mut dyn Write) -> io::Resu
         _ => writeln!(out, " ({})", rate(packets / seconds)),
     }?;
     writeln!(out, "verdicts  {}\nsent      {}", counts(&report["actions"]), text(&report["sent"]))?;
-    for key in ["passed", "copies", "from_host"].into_iter().filter(|key| count(&report[key]) > 0) {
-        writeln!(out, "{:10}{}", key.replace('_', " "), text(&report[key]))?;
+    for key in ["passed", "copies", "from_host", "delivered", "from_application"]
+        .into_iter()
+        .filter(|key| count(&report[key]) > 0)
+    {
+        writeln!(out, "{:9} {}", key.replace('_', " "), text(&report[key]))?;
     }
     writeln!(out, "lost      {}", counts(&report["drops"]))
 }

@@ -22,10 +22,10 @@ use crate::report;
 /// How often the live line is drawn.
 const REDRAW: Duration = Duration::from_millis(400);
 /// How soon a signal is noticed.
-const TICK: Duration = Duration::from_millis(50);
+pub const TICK: Duration = Duration::from_millis(50);
 
 /// Set by Ctrl-C or SIGTERM. A second one ends the process at once.
-fn interruption() -> io::Result<Arc<AtomicBool>> {
+pub fn interruption() -> io::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())?;

@@ -134,6 +134,22 @@ impl BurstBuffer {
         Ok(())
     }
 
+    /// Like [`Self::push`], for a frame of one buffer whose headers and payload lie apart.
+    pub fn push_parts(&mut self, parts: &[&[u8]]) -> Result<(), Misfit> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        Misfit::check(len, false)?;
+        let frame = self.frames.get_mut(self.len).ok_or(Misfit::Full)?;
+        let mut next = reset(frame, len);
+        for part in parts {
+            // SAFETY: a frame has room for all the parts.
+            unsafe { next.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            next = next.wrapping_add(part.len());
+        }
+        (frame.fragments, frame.redirect.map) = (std::ptr::null_mut(), 0);
+        self.len += 1;
+        Ok(())
+    }
+
     /// Like [`Self::push`], with what a program put before the frame.
     #[doc(hidden)]
     pub fn push_with_metadata(&mut self, metadata: &[u8], bytes: &[u8]) -> Result<(), Misfit> {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Misfit;
+
 /// The most frames in a burst.
 pub const BURST: usize = 64;
 /// How far a program can move a frame's head back: the kernel's 256 bytes, less its own record.
@@ -141,6 +143,7 @@ impl Redirect {
 /// A frame's descriptor. Its address is also the program's `struct xdp_md *`.
 ///
 /// `floor <= lowest <= meta <= data <= end <= ceiling` always holds.
+#[derive(Clone)]
 #[repr(C)]
 pub struct Frame {
     /// The first byte.
@@ -159,6 +162,8 @@ pub struct Frame {
     pub fragments: *mut Fragments,
     /// The program's return value.
     pub code: u32,
+    /// The interface that it came in through. It is set only for applications.
+    pub ifindex: u32,
     /// The port's name for the buffer. Whoever holds it may keep or send the buffer without a copy.
     pub token: u64,
     /// The target, when the action is [`Action::Redirect`].
@@ -182,6 +187,7 @@ impl Frame {
             ceiling: null,
             fragments: null.cast(),
             code: 0,
+            ifindex: 0,
             token: 0,
             redirect,
         }
@@ -199,6 +205,17 @@ impl Frame {
     #[inline]
     pub fn prefetch(&self) {
         uxdp_maps::prefetch(self.data);
+    }
+
+    /// Moves the metadata and the first `carried` bytes of the frame, and with them its start.
+    ///
+    /// # Safety
+    /// The frame must be valid, and what moves must stay between its floor and its end.
+    pub unsafe fn move_head(&mut self, by: isize, carried: usize) {
+        let meta = self.meta.wrapping_offset(by);
+        // SAFETY: the caller's promise.
+        unsafe { meta.copy_from(self.meta, self.data as usize - self.meta as usize + carried) };
+        (self.meta, self.data, self.lowest) = (meta, self.data.wrapping_offset(by), self.lowest.min(meta));
     }
 
     /// The bytes in the first buffer.
@@ -326,5 +343,45 @@ impl<'a> Packet<'a> {
     #[inline]
     pub fn set_action(&mut self, action: Action) {
         self.0.code = action as u32;
+    }
+
+    /// The index of the interface that a packet came in through, once it is delivered to an application.
+    pub fn interface(&self) -> u32 {
+        self.0.ifindex
+    }
+
+    /// Has an application's packet leave through the interface with this index.
+    #[doc(alias = "bpf_redirect")]
+    pub fn forward(&mut self, interface: u32) {
+        self.0.redirect = Redirect { map: Redirect::DEVICE, key: interface, flags: 0 };
+        self.set_action(Action::Redirect);
+    }
+
+    /// Removes `by` bytes from the front, or adds that many zeros if it is negative. There is room for 216.
+    #[doc(alias = "bpf_xdp_adjust_head")]
+    pub fn adjust_head(&mut self, by: isize) -> Result<(), Misfit> {
+        if by < self.0.floor as isize - self.0.meta as isize {
+            return Err(Misfit::TooLarge);
+        } else if by > self.0.linear_len() as isize - MIN_FRAME as isize {
+            return Err(Misfit::TooShort);
+        }
+        // SAFETY: the burst vouches for the frame, and both limits were checked.
+        unsafe { self.0.move_head(by, 0) };
+        self.data_mut()[..by.min(0).unsigned_abs()].fill(0);
+        Ok(())
+    }
+
+    /// Makes the packet one buffer of `len` bytes, by cutting its end off or adding zeros.
+    #[doc(alias = "bpf_xdp_adjust_tail")]
+    pub fn resize(&mut self, len: usize) -> Result<(), Misfit> {
+        let (old, room) = (self.0.linear_len(), self.0.ceiling as usize - self.0.data as usize);
+        if len < MIN_FRAME {
+            return Err(Misfit::TooShort);
+        } else if len > if self.0.fragments.is_null() { room } else { old } {
+            return Err(Misfit::TooLarge);
+        }
+        (self.0.end, self.0.fragments) = (self.0.data.wrapping_add(len), std::ptr::null_mut());
+        self.data_mut()[old.min(len)..].fill(0);
+        Ok(())
     }
 }

@@ -5,6 +5,7 @@
 pub mod asm;
 pub mod btf;
 mod buffer;
+pub mod checksum;
 mod elf;
 mod error;
 mod frame;

@@ -74,7 +74,8 @@ impl Caller<'_> {
         let local = copies.each_mut().map(|copy| vector(copy.as_mut_ptr() as u64, copy.len()));
         let remote = ranges.map(|(address, len)| vector(address, len));
         // SAFETY: the local buffers have these sizes, and the others are not this process's.
-        let count = unsafe { libc::process_vm_readv(self.thread() as i32, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        let count =
+            unsafe { libc::process_vm_readv(self.thread() as i32, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
         if count != (ranges[0].1 + ranges[1].1) as isize {
             ranges.iter().zip(&mut copies).try_for_each(|(range, copy)| self.read_into(range.0, copy))?;
         }

@@ -157,6 +157,7 @@ impl Service for Front {
                         guest.zip(descriptors.pop()).ok_or(io::ErrorKind::InvalidInput)?;
                     return self.supervise(client, guest, listener);
                 }
+                Request::Dump(wanted) => return client.dump_all(&self.0.ledger, wanted),
                 Request::Object | Request::Share { .. } => client.agree(),
                 Request::Map(command) => {
                     let (maps, mut output) = (Labelled::new(self.0.registry.maps()), Vec::new());

@@ -114,6 +114,8 @@ pub struct Counters {
     passed: Count,
     copies: Count,
     from_host: Count,
+    delivered: Count,
+    from_application: Count,
     drops: [Count; REASONS],
     nanoseconds: [Count; Activity::ALL.len()],
 }
@@ -158,6 +160,12 @@ impl Counters {
         self.copies.add(frames);
     }
 
+    #[doc(hidden)]
+    pub fn add_application(&self, delivered: u64, sent: u64) {
+        self.delivered.add(delivered);
+        self.from_application.add(sent);
+    }
+
     #[cfg(feature = "dpdk")]
     pub(crate) fn add_from_host(&self, frames: u64) {
         self.from_host.add(frames);
@@ -175,7 +183,7 @@ impl Counters {
 
     /// Counts a burst whose frames all go where the program says.
     #[inline]
-    pub(crate) fn add_delivered(&self, tally: Tally) {
+    pub(crate) fn add_outcomes(&self, tally: Tally) {
         self.add_sent((tally.count(Action::Tx) + tally.count(Action::Redirect)) as u64);
         self.add_passed(tally.count(Action::Pass) as u64);
     }
@@ -195,6 +203,10 @@ pub struct Stats {
     pub copies: u64,
     /// Frames that the host sent through a DPDK port. They are not in [`Self::sent`].
     pub from_host: u64,
+    /// Frames that were redirected to an `XSKMAP`, and reached the application.
+    pub delivered: u64,
+    /// Frames that the application answered, passed, forwarded or made.
+    pub from_application: u64,
     /// For how long packets were processed.
     pub elapsed: Duration,
     actions: [u64; 5],
@@ -215,6 +227,8 @@ impl Stats {
             passed: total(&|worker| &worker.passed),
             copies: total(&|worker| &worker.copies),
             from_host: total(&|worker| &worker.from_host),
+            delivered: total(&|worker| &worker.delivered),
+            from_application: total(&|worker| &worker.from_application),
             nanoseconds: std::array::from_fn(|index| total(&|worker| &worker.nanoseconds[index])),
             elapsed,
             actions,

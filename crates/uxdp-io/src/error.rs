@@ -41,7 +41,6 @@ impl PortError {
     }
 
     /// An error that reads "cannot `action`: `why`".
-    #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
     pub(crate) fn because(action: impl Into<String>, why: impl Into<String>) -> Self {
         Self::system(action, io::Error::other(why.into()))
     }

@@ -169,7 +169,7 @@ impl Port for Player {
     }
 
     fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError> {
-        counters.add_delivered(tally);
+        counters.add_outcomes(tally);
         observe(&mut self.observer, self.buffer.burst(), &self.frames.times[self.next.0 - self.lent..])
     }
 

@@ -1,5 +1,6 @@
 use std::os::fd::BorrowedFd;
 
+use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Burst, Packet, Tally};
 
 use crate::{Counters, DropReason, Polling, PortError};
@@ -38,6 +39,11 @@ pub trait Port: Send {
     /// Queues a copy of a frame that was redirected here, and counts it as sent or lost.
     fn send(&mut self, _packet: &Packet<'_>, counters: &Counters) {
         counters.add_drops(DropReason::NoTarget, 1);
+    }
+
+    /// How many more frames [`Self::send`] can take now. A socket sends no more than that.
+    fn room(&self) -> usize {
+        usize::MAX
     }
 
     /// Transmits what [`Self::send`] has queued.
@@ -108,6 +114,20 @@ impl Needs {
 pub trait Device {
     /// Opens every port. They are shared out among the workers.
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError>;
+
+    /// Like [`Self::open`], behind a program that stays in the kernel and redirects to `sockets`.
+    #[doc(hidden)]
+    fn open_behind(
+        self: Box<Self>,
+        _: Needs,
+        _: &KernelProgram,
+        _sockets: &KernelMap,
+    ) -> Result<PortList, PortError> {
+        Err(PortError::because(
+            "feed a program that stays in the kernel",
+            "only an `AfXdp` can; use another engine",
+        ))
+    }
 
     /// How many workers it can keep busy, which decides their number unless CPUs are named.
     fn queues(&self) -> usize {

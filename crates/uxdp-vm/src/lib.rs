@@ -13,3 +13,4 @@ mod timers;
 
 pub use checked::{Fault, INSTRUCTION_BUDGET, Interpreter};
 pub use env::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services};
+pub use network::{NextHop, Routes};

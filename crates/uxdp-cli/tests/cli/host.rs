@@ -20,7 +20,7 @@ pub fn give_addresses(near: &str, far: &Namespace) {
 }
 
 /// Sends a seeded stream from the far side, and checks every byte of it here.
-fn transfer(far: &Namespace, host: &str, megabytes: usize) {
+pub fn transfer(far: &Namespace, host: &str, megabytes: usize) {
     let listener = TcpListener::bind((host, 0)).unwrap();
     let mut sender =
         far.run(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE.unwrap())).unwrap();

@@ -2,11 +2,14 @@
 
 mod building;
 mod captures;
+mod dumps;
 mod errors;
+mod examples;
 mod exec;
 mod host;
 mod instances;
 mod live;
+mod machine;
 mod redirects;
 mod restarts;
 mod running;

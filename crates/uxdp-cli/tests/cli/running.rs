@@ -84,7 +84,7 @@ pub fn count(json: &Value) -> u64 {
 }
 
 #[track_caller]
-fn assert_balanced(stats: &Value) {
+pub fn assert_balanced(stats: &Value) {
     let after = [
         "tx_ring_full",
         "tx_no_buffer",
@@ -96,11 +96,16 @@ fn assert_balanced(stats: &Value) {
         "no_host",
     ];
     let lost: u64 = after.iter().map(|reason| count(&stats["drops"][reason])).sum();
-    let outcomes =
-        [&stats["actions"]["aborted"], &stats["actions"]["drop"], &stats["sent"], &stats["passed"]]
-            .map(count);
+    let outcomes = [
+        &stats["actions"]["aborted"],
+        &stats["actions"]["drop"],
+        &stats["sent"],
+        &stats["passed"],
+        &stats["delivered"],
+    ]
+    .map(count);
     assert_eq!(
-        count(&stats["packets"]) + count(&stats["copies"]),
+        count(&stats["packets"]) + count(&stats["copies"]) + count(&stats["from_application"]),
         lost + outcomes.iter().sum::<u64>(),
         "{stats}"
     );

@@ -13,7 +13,10 @@ use super::KernelMap;
 const PAGE: usize = 4096;
 const PERF_HEAD: usize = 1024;
 const PERF_TAIL: usize = 1032;
+const PERF_RECORD_LOST: u32 = 2;
 const PERF_RECORD_SAMPLE: u32 = 9;
+/// A ring buffer's record is still being written.
+const BUSY: u32 = 1 << 31;
 
 /// The consumer of one kernel map's events.
 pub struct KernelEvents {
@@ -22,6 +25,8 @@ pub struct KernelEvents {
     /// A ring buffer's page with the producer's position, then its data.
     readable: Option<MmapRaw>,
     size: usize,
+    /// How many perf events the kernel has said that it lost.
+    pub lost: u64,
     _event: Option<OwnedFd>,
 }
 
@@ -41,6 +46,7 @@ impl KernelEvents {
                 writable: MmapOptions::new().len(PAGE).map_raw(fd)?,
                 readable,
                 size,
+                lost: 0,
                 _event: None,
             });
         }
@@ -57,7 +63,7 @@ impl KernelEvents {
         if cpu < map.def().max_entries {
             map.store_fd(&cpu.to_ne_bytes(), &event)?;
         }
-        Ok(Self { writable, readable: None, size, _event: Some(event) })
+        Ok(Self { writable, readable: None, size, lost: 0, _event: Some(event) })
     }
 
     fn bytes(&self, position: u64, len: usize) -> Vec<u8> {
@@ -69,19 +75,27 @@ impl KernelEvents {
     }
 
     fn word(&self, position: u64) -> u32 {
-        crate::btf::words_of(&self.bytes(position, 4))[0]
+        let data = self.readable.as_ref().unwrap_or(&self.writable).as_ptr();
+        // SAFETY: records and their words are aligned, and the position is reduced to the ring.
+        let word = unsafe { data.add(PAGE + position as usize % self.size).cast::<u32>().read_volatile() };
+        std::sync::atomic::fence(Acquire);
+        word
     }
 
-    /// Takes every event, while no program runs. The kernel pads perf events with stale bytes.
+    /// Takes every finished event. The kernel pads perf events with stale bytes.
     pub fn drain(&mut self) -> Vec<Vec<u8>> {
         let (consumer, producer) = match &self.readable {
             Some(readable) => (counter(&self.writable, 0), counter(readable, 0)),
             None => (counter(&self.writable, PERF_TAIL), counter(&self.writable, PERF_HEAD)),
         };
         let (mut position, mut events) = (consumer.load(Relaxed), Vec::new());
-        while position < producer.load(Relaxed) {
+        let end = producer.load(Acquire);
+        while position < end {
             let first = self.word(position);
             if self.readable.is_some() {
+                if first & BUSY != 0 {
+                    break;
+                }
                 let (len, discarded) = (first & ((1 << 30) - 1), first >> 30 != 0);
                 events.extend((!discarded).then(|| self.bytes(position + 8, len as usize)));
                 position += 8 + u64::from(len).next_multiple_of(8);
@@ -90,6 +104,9 @@ impl KernelEvents {
                     (first == PERF_RECORD_SAMPLE)
                         .then(|| self.bytes(position + 12, self.word(position + 8) as usize)),
                 );
+                if first == PERF_RECORD_LOST {
+                    self.lost += u64::from(self.word(position + 16));
+                }
                 position += u64::from(self.word(position + 4) >> 16).max(8);
             }
         }

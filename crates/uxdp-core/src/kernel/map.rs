@@ -116,7 +116,9 @@ impl KernelMap {
         expected: usize,
         flags: u64,
     ) -> io::Result<()> {
-        assert!(second.len() == expected && (key.is_empty() || key.len() == self.def.key_size as usize));
+        if second.len() != expected || !(key.is_empty() || key.len() == self.def.key_size as usize) {
+            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+        }
         let fd = self.fd.as_raw_fd() as u32;
         let mut attr = sys::Element { fd, padding: 0, key: address(key), value: address(second), flags };
         // SAFETY: both buffers have the sizes that this map's commands use.
@@ -151,6 +153,15 @@ impl KernelMap {
     /// `BPF_MAP_GET_NEXT_KEY`. An empty key asks for the first.
     pub fn next_key(&self, key: &[u8], next: &mut [u8]) -> io::Result<()> {
         self.element(sys::MAP_GET_NEXT_KEY, key, std::ptr::from_mut(next), self.def.key_size as usize, 0)
+    }
+
+    /// Changes some bytes of the first value of an array that has `BPF_F_MMAPABLE`, and nothing around them.
+    pub fn write_part(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        assert!(offset + bytes.len() <= self.value_len());
+        let memory = memmap2::MmapOptions::new().len(self.value_len()).map_raw(&self.fd)?;
+        // SAFETY: the range lies in the mapping.
+        unsafe { memory.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
     }
 
     /// `BPF_MAP_FREEZE`.

@@ -6,6 +6,8 @@ mod socket;
 
 use std::sync::Arc;
 
+use uxdp_core::kernel::{KernelMap, KernelProgram};
+
 use crate::kernel::{Interface, Policy, Takeover};
 use crate::{Device, Needs, OnExit, Port, PortError, PortList, Steer};
 use queue::Queue;
@@ -77,6 +79,35 @@ impl Device for AfXdp {
         let mut takeover = Takeover::begin(Interface::find(&self.interface)?, &self.policy)?;
         let sockets = bind(&takeover.interface, needs)?;
         let is_generic = takeover.steer(&sockets)?;
+        Ok(ports(takeover, sockets, is_generic, needs))
+    }
+
+    fn open_behind(
+        self: Box<Self>,
+        needs: Needs,
+        program: &KernelProgram,
+        map: &KernelMap,
+    ) -> Result<PortList, PortError> {
+        let interface = Interface::find(&self.interface)?;
+        let action = format!("attach to {interface}");
+        if self.policy.steer.is_some() || self.policy.on_exit != OnExit::Open {
+            return Err(PortError::because(
+                action,
+                "a program in the kernel does its own steering; leave out `steer` and `on_exit`",
+            ));
+        } else if interface.queues > map.def().max_entries {
+            let why = format!(
+                "it has {} queues, and the XSKMAP has fewer entries; raise its max_entries",
+                interface.queues
+            );
+            return Err(PortError::because(action, why));
+        }
+        let mut takeover = Takeover::begin(interface, &self.policy)?;
+        let sockets = bind(&takeover.interface, needs)?;
+        let stored =
+            (0u32..).zip(&sockets).try_for_each(|(queue, socket)| map.store_fd(&queue.to_ne_bytes(), socket));
+        stored.map_err(|error| PortError::system(action, error))?;
+        let is_generic = takeover.link(program)?;
         Ok(ports(takeover, sockets, is_generic, needs))
     }
 

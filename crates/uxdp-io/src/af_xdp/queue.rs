@@ -236,6 +236,10 @@ impl Port for Queue {
         }
     }
 
+    fn room(&self) -> usize {
+        self.spare.len().min(self.socket.transmit.ring.room().saturating_sub(self.outgoing.len()))
+    }
+
     fn flush(&mut self, counters: &Counters) -> Result<(), PortError> {
         if !self.outgoing.is_empty() {
             self.socket.transmit.ring.push(&self.outgoing);

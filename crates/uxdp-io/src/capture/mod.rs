@@ -104,7 +104,7 @@ impl Port for Stream {
     }
 
     fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError> {
-        counters.add_delivered(tally);
+        counters.add_outcomes(tally);
         observe(&mut self.capture.observer, self.buffer.burst(), &self.times)
     }
 

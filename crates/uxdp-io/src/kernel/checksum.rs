@@ -5,23 +5,10 @@
 //! happens to equal that, it comes out the same.
 
 use uxdp_core::Burst;
+use uxdp_core::checksum::{fold, sum};
 
 fn word(bytes: &[u8], at: usize) -> Option<usize> {
     bytes.get(at..)?.first_chunk().map(|word| u16::from_be_bytes(*word).into())
-}
-
-fn fold(mut sum: u64) -> u16 {
-    while sum >> 16 != 0 {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
-}
-
-/// The one's complement sum of big-endian words.
-fn sum(bytes: &[u8]) -> u16 {
-    let (words, rest) = bytes.as_chunks();
-    let last = rest.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    fold(words.iter().map(|word| u64::from(u32::from_le_bytes(*word))).sum::<u64>() + last).swap_bytes()
 }
 
 /// The bytes that an unfinished checksum covers, and where it lies.

@@ -141,21 +141,33 @@ impl Takeover {
         let index = self.interface.index;
         let program = programs::steer(&self.policy, sockets).map_err(|error| self.refused(error))?;
         if self.policy.on_exit == OnExit::Open {
-            self.clear_program()?;
+            return self.link(&program);
         }
         let old = self.present_program()?;
-        let attach = |generic| match self.policy.on_exit {
-            OnExit::Open => program.attach(index, generic).map(|link| (Some(link), generic)),
-            OnExit::Closed => {
-                let programs = [old.as_ref().map(|(old, ..)| old.as_fd()), Some(program.as_fd())];
-                self.netlink.swap_program(index, generic, programs).map(|()| (None, generic))
-            }
-        };
-        let (link, generic) = attach(false).or_else(|_| attach(true)).map_err(|error| self.refused(error))?;
-        self.attached = Some(link.map_or(Attached::Program { program, generic }, Attached::Link)).into();
-        self.netlink.clear_filter(index);
+        let programs = [old.as_ref().map(|(old, ..)| old.as_fd()), Some(program.as_fd())];
+        let ((), generic) =
+            self.on_either_hook(|generic| self.netlink.swap_program(index, generic, programs))?;
+        Ok(self.hold(Attached::Program { program, generic }, generic))
+    }
+
+    /// Attaches a program until the release. Returns whether the driver has no XDP of its own.
+    pub fn link(&mut self, program: &KernelProgram) -> Result<bool, PortError> {
+        self.clear_program()?;
+        let (link, generic) = self.on_either_hook(|generic| program.attach(self.interface.index, generic))?;
+        Ok(self.hold(Attached::Link(link), generic))
+    }
+
+    /// Tries the driver's hook, then the generic one.
+    fn on_either_hook<T>(&self, attach: impl Fn(bool) -> io::Result<T>) -> Result<(T, bool), PortError> {
+        let on = |generic| attach(generic).map(|attached| (attached, generic));
+        on(false).or_else(|_| on(true)).map_err(|error| self.refused(error))
+    }
+
+    fn hold(&mut self, attached: Attached, generic: bool) -> bool {
+        self.attached = Some(attached).into();
+        self.netlink.clear_filter(self.interface.index);
         self.open_host(Towards::Host, generic);
-        Ok(generic)
+        generic
     }
 
     /// Opens the way to the host, where the interface's own XDP program does the steering.

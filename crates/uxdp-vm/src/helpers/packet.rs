@@ -84,14 +84,6 @@ pub fn buffer_len(mut call: Call<'_>) -> Outcome {
     Ok(total_len(call.frame(0)) as u64)
 }
 
-/// Moves the metadata and the first `carried` bytes of the frame, and with them its start.
-fn move_head(frame: &mut Frame, by: isize, carried: usize) {
-    let meta = frame.meta.wrapping_offset(by);
-    // SAFETY: callers keep the new range between the floor and the end.
-    unsafe { meta.copy_from(frame.meta, frame.data as usize - frame.meta as usize + carried) };
-    (frame.meta, frame.data, frame.lowest) = (meta, frame.data.wrapping_offset(by), frame.lowest.min(meta));
-}
-
 pub fn adjust_head(mut call: Call<'_>) -> Outcome {
     let (by, frame) = (call.args[1] as i32 as isize, call.frame(0));
     if by < frame.floor as isize - frame.meta as isize
@@ -99,7 +91,8 @@ pub fn adjust_head(mut call: Call<'_>) -> Outcome {
     {
         return Err(Errno::INVAL);
     }
-    move_head(frame, by, 0);
+    // SAFETY: both limits were checked.
+    unsafe { frame.move_head(by, 0) };
     Ok(0)
 }
 
@@ -156,7 +149,8 @@ pub fn pull_data(mut call: Call<'_>) -> Outcome {
     if wanted > total_len(frame) || shift > frame.meta as usize - frame.floor as usize {
         return Err(Errno::INVAL);
     }
-    move_head(frame, -(shift as isize), frame.linear_len());
+    // SAFETY: the headroom was checked.
+    unsafe { frame.move_head(-(shift as isize), frame.linear_len()) };
     let mut end = frame.end.wrapping_sub(shift);
     for part in fragments(frame) {
         let taken = missing.min(part.len as usize);

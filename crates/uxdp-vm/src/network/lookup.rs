@@ -1,8 +1,11 @@
-//! `bpf_fib_lookup` on a view.
+//! `bpf_fib_lookup` on a view, and the same for this host's own datagrams.
 
-use libc::{RTN_BLACKHOLE, RTN_PROHIBIT, RTN_THROW, RTN_UNICAST, RTN_UNREACHABLE};
+use std::net::{IpAddr, SocketAddr};
+
+use libc::{RTN_BLACKHOLE, RTN_LOCAL, RTN_PROHIBIT, RTN_THROW, RTN_UNICAST, RTN_UNREACHABLE};
 use uxdp_maps::{Errno, Result};
 
+use super::sending::NextHop;
 use super::view::{Address, Hop, MAIN_TABLE, Route, Rule, View};
 
 const DIRECT: u32 = 1;
@@ -48,6 +51,7 @@ pub(crate) enum Verdict {
 }
 
 /// What routes and rules select on.
+#[derive(Default)]
 struct Flow {
     source: Address,
     destination: Address,
@@ -115,6 +119,45 @@ impl View {
             (RTN_UNREACHABLE, _) => Verdict::Unreachable,
             (RTN_PROHIBIT, _) => Verdict::Prohibit,
             _ => Verdict::NotForwarded,
+        })
+    }
+
+    /// Whether the address is one of this host's.
+    pub(super) fn is_local(&self, address: IpAddr) -> bool {
+        let destination = Address::from_ip(address);
+        let flow = Flow {
+            destination,
+            source: Address { v6: destination.v6, ..Address::default() },
+            ..Flow::default()
+        };
+        self.by_rules(&flow).is_ok_and(|route| route.kind == RTN_LOCAL)
+    }
+
+    /// The way for a UDP datagram of this host, if it is a plain one to a known neighbour.
+    pub(super) fn next_hop(&self, source: SocketAddr, destination: SocketAddr) -> Option<NextHop> {
+        let flow = Flow {
+            source: Address::from_ip(source.ip()),
+            destination: Address::from_ip(destination.ip()),
+            devices: [LOOPBACK, 0],
+            protocol: libc::IPPROTO_UDP as u8,
+            ports: [source.port(), destination.port()],
+            ..Flow::default()
+        };
+        let v6 = flow.destination.v6;
+        if destination.ip().is_multicast() || v6 && (is_scoped(flow.source) || is_scoped(flow.destination)) {
+            return None;
+        }
+        let route = self.by_rules(&flow).ok().filter(|route| route.kind == RTN_UNICAST)?;
+        let hop = choose_hop(route, &flow).filter(|hop| !hop.tunnel)?;
+        let (link, next) = (self.routing.links.get(&hop.device)?, hop.gateway.unwrap_or(flow.destination));
+        let chosen =
+            || route.preferred_source.or_else(|| self.choose_source(hop, next, v6)).map(Address::to_ip);
+        Some(NextHop {
+            interface: hop.device,
+            macs: [self.neighbour(hop.device, next)?, link.mac],
+            mtu: route.locked_mtu.unwrap_or(link.mtu[usize::from(v6)]) as usize,
+            source: if source.ip().is_unspecified() { chosen()? } else { source.ip() },
+            stale: self.is_stale(hop.device, next).then_some(next),
         })
     }
 

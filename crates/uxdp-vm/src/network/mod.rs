@@ -5,8 +5,10 @@
 //! dump rather than applied.
 
 mod lookup;
+mod sending;
 mod view;
 
+pub use sending::{NextHop, Routes};
 pub(crate) use view::View;
 
 use std::io;

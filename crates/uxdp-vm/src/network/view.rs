@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -29,6 +30,18 @@ impl Address {
         let mut bytes = [0; 16];
         bytes.iter_mut().zip(given).for_each(|(byte, given)| *byte = *given);
         Self { v6: given.len() > 4, bytes }
+    }
+
+    pub fn from_ip(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => Self::new(&address.octets()),
+            IpAddr::V6(address) => Self::new(&address.octets()),
+        }
+    }
+
+    pub fn to_ip(self) -> IpAddr {
+        let [a, b, c, d, ..] = self.bytes;
+        if self.v6 { self.bytes.into() } else { [a, b, c, d].into() }
     }
 
     /// How many leading bits it shares with `other`.
@@ -138,7 +151,7 @@ pub(crate) struct View {
 }
 
 fn read<const N: usize>(map: &Map, key: &[u8]) -> Option<[u8; N]> {
-    // SAFETY: the map's values have `N` bytes, and never change once the view is published.
+    // SAFETY: the map's values have at least `N` bytes, and never change once the view is published.
     std::ptr::NonNull::new(map.raw().lookup(key, 0)).map(|value| unsafe { value.cast().read() })
 }
 
@@ -186,18 +199,23 @@ impl View {
     pub(super) fn neighbour(&self, device: u32, address: Address) -> Option<[u8; 6]> {
         read(&self.neighbours, &neighbour_key(device, address))
     }
+
+    /// Whether the kernel would check on a neighbour, if it sent to it.
+    pub(super) fn is_stale(&self, device: u32, address: Address) -> bool {
+        read(&self.neighbours, &neighbour_key(device, address)).is_some_and(|[.., stale]: [u8; 7]| stale != 0)
+    }
 }
 
 fn read_neighbours(socket: &Socket) -> io::Result<Map> {
     let mut entries = Vec::new();
     socket.dump::<12>(RTM_GETNEIGH, |fixed, attributes| {
-        let valid = is_v6(fixed[0]).is_some() && number(&fixed[8..10]) as u16 & NUD_VALID != 0;
-        let address = attributes.get(NDA_DST).filter(|_| valid).map(Address::new);
-        entries.extend(
-            address.map(|address| {
-                (neighbour_key(number(&fixed[4..]), address), mac(attributes.get(NDA_LLADDR)))
-            }),
-        );
+        let state = number(&fixed[8..10]) as u16;
+        let valid = is_v6(fixed[0]).is_some() && state & NUD_VALID != 0;
+        if let Some(address) = attributes.get(NDA_DST).filter(|_| valid).map(Address::new) {
+            let mut value = [u8::from(state == NUD_STALE); 7];
+            value[..6].copy_from_slice(&mac(attributes.get(NDA_LLADDR)));
+            entries.push((neighbour_key(number(&fixed[4..]), address), value));
+        }
     })?;
     build(MapKind::Hash, entries.into_iter())
 }

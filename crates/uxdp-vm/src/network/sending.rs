@@ -1,0 +1,96 @@
+//! Routes and neighbours, for an application that makes its own frames.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use uxdp_core::netlink::{Socket, attribute};
+
+use super::view::Address;
+use super::{Cached, Network};
+
+/// How a datagram leaves.
+#[derive(Clone, Copy)]
+pub struct NextHop {
+    /// The interface's index.
+    pub interface: u32,
+    /// The destination and the source.
+    pub macs: [[u8; 6]; 2],
+    /// The largest IP packet.
+    pub mtu: usize,
+    /// The address that it is from.
+    pub source: IpAddr,
+    /// The neighbour, if it has not been heard of for a while.
+    pub(super) stale: Option<Address>,
+}
+
+/// One thread's handle on the mirror of a network namespace.
+pub struct Routes {
+    shared: Arc<(Network, Mutex<Socket>)>,
+    cached: Cached,
+    /// What the rest was learnt from.
+    generation: u64,
+    /// Datagrams come in runs, so the last answers are kept.
+    last_hop: Option<([SocketAddr; 2], Option<NextHop>)>,
+    last_local: Option<IpAddr>,
+    probed: HashSet<(u32, Address)>,
+}
+
+impl Routes {
+    /// Follows the calling thread's namespace.
+    pub fn follow() -> io::Result<Self> {
+        Ok(Self::of(Arc::new((Network::follow()?, Socket::new()?.into()))))
+    }
+
+    fn of(shared: Arc<(Network, Mutex<Socket>)>) -> Self {
+        Self { shared, cached: None, generation: 0, last_hop: None, last_local: None, probed: HashSet::new() }
+    }
+
+    /// A handle for another thread.
+    pub fn another(&self) -> Self {
+        Self::of(self.shared.clone())
+    }
+
+    fn forget_if_changed(&mut self) {
+        let generation = self.shared.0.0.generation.load(std::sync::atomic::Ordering::Acquire);
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            (self.last_hop, self.last_local) = (None, None);
+            self.probed.clear();
+        }
+    }
+
+    /// Whether the address is one of this host's.
+    pub fn is_local(&mut self, address: IpAddr) -> bool {
+        self.forget_if_changed();
+        let is_local =
+            self.last_local == Some(address) || self.shared.0.view(&mut self.cached).is_local(address);
+        self.last_local = is_local.then_some(address).or(self.last_local);
+        is_local
+    }
+
+    /// The way for a UDP datagram, unless only the kernel can send it. The source may be unspecified.
+    pub fn next_hop(&mut self, source: SocketAddr, destination: SocketAddr) -> Option<NextHop> {
+        self.forget_if_changed();
+        if let Some((_, hop)) = self.last_hop.filter(|(known, _)| *known == [source, destination]) {
+            return hop;
+        }
+        let hop = self.shared.0.view(&mut self.cached).next_hop(source, destination);
+        if let Some(NextHop { interface, stale: Some(neighbour), .. }) = hop
+            && self.probed.insert((interface, neighbour))
+        {
+            let _or_used_as_it_is = self.report_use(interface, neighbour);
+        }
+        self.last_hop.insert(([source, destination], hop)).1
+    }
+
+    /// The kernel checks only on neighbours that it knows to be in use.
+    fn report_use(&self, interface: u32, neighbour: Address) -> io::Result<()> {
+        let (family, len) = if neighbour.v6 { (libc::AF_INET6, 16) } else { (libc::AF_INET, 4) };
+        let header =
+            bytemuck::cast_slice(&[family as u32, interface, u32::from(libc::NTF_USE) << 16]).to_vec();
+        let address = attribute(libc::NDA_DST, &neighbour.bytes[..len]);
+        let requests = self.shared.1.lock().unwrap_or_else(PoisonError::into_inner);
+        requests.request(libc::RTM_NEWNEIGH, 0, &[header, address]).map(drop)
+    }
+}
