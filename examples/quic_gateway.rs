@@ -49,8 +49,11 @@ fn server_config(pem: Option<&Path>) -> Result<ServerConfig> {
             (vec![own.cert.der().clone()], PrivatePkcs8KeyDer::from(own.signing_key.serialize_der()).into())
         }
     };
-    let mut tls =
-        quinn::rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?;
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
+    let provider = Arc::new(quinn::rustls::crypto::ring::default_provider());
+    let builder =
+        quinn::rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let mut tls = builder.with_no_client_auth().with_single_cert(chain, key)?;
     tls.alpn_protocols = vec![b"h3".into()];
     Ok(ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?)))
 }

@@ -24,7 +24,7 @@ fn echo(mut socket: UdpSocket) -> anyhow::Result<()> {
     loop {
         match socket.receive(&mut batch) {
             Ok(0) => socket.wait(Duration::from_secs(1))?,
-            // A peer that cannot be answered is no reason to stop.
+            // What a full port does not take goes unanswered.
             Ok(_) => _ = socket.send(batch.iter()),
             Err(Error::Stopped) => return Ok(()),
             Err(error) => return Err(error.into()),

@@ -1,8 +1,9 @@
 //! Sockets in a tokio runtime.
 
 use std::future::poll_fn;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -30,8 +31,25 @@ pub struct Async<S> {
     readiness: AsyncFd<OwnedFd>,
 }
 
-impl<S: AsFd> Async<S> {
-    /// Registers a socket with the calling task's runtime, which must have its I/O driver enabled.
+mod sealed {
+    pub trait Source: std::os::fd::AsFd {}
+
+    impl Source for crate::Socket {}
+    impl Source for crate::UdpSocket {}
+}
+
+/// Waits for a full port, which does not tell when it has room again.
+async fn back_off(tries: &mut u32) {
+    *tries += 1;
+    if *tries < 64 {
+        tokio::task::yield_now().await
+    } else {
+        tokio::time::sleep(Duration::from_millis(1)).await
+    }
+}
+
+impl<S: sealed::Source> Async<S> {
+    /// Registers a socket with the calling task's runtime, which must have its I/O and time drivers enabled.
     pub fn new(socket: S) -> Result<Self> {
         tokio::runtime::Handle::try_current().map_err(Error::invalid)?;
         let readiness =
@@ -44,6 +62,11 @@ impl<S: AsFd> Async<S> {
     /// The socket.
     pub fn get_ref(&self) -> &S {
         &self.socket
+    }
+
+    /// The socket, which is no longer registered.
+    pub fn into_inner(self) -> S {
+        self.socket
     }
 
     /// Calls `receive` until it has something.
@@ -69,15 +92,16 @@ impl Async<Socket> {
         poll_fn(|context| self.poll_with(context, |socket| socket.receive(&mut handler))).await
     }
 
-    /// Like [`Socket::send`], but waits until the port takes some of the frames.
-    pub async fn send(&mut self, interface: u32, frames: &mut Burst) -> Result<usize> {
-        loop {
+    /// Like [`Socket::send`], but waits until the port has taken all the frames.
+    pub async fn send(&mut self, interface: u32, mut frames: &mut Burst) -> Result<()> {
+        let mut tries = 0;
+        while !frames.is_empty() {
             match self.socket.send(interface, frames)? {
-                // A port does not tell when it has room again.
-                0 if !frames.is_empty() => tokio::task::yield_now().await,
-                count => return Ok(count),
+                0 => back_off(&mut tries).await,
+                count => frames = frames.after(count),
             }
         }
+        Ok(())
     }
 }
 
@@ -87,15 +111,15 @@ impl Async<UdpSocket> {
         poll_fn(|context| self.poll_with(context, |socket| socket.receive(batch))).await
     }
 
-    /// Like [`UdpSocket::send`], but waits until all the datagrams are sent, or one fails.
+    /// Like [`UdpSocket::send`], but waits until the port has taken all the datagrams.
     pub async fn send<'a>(
         &mut self,
         datagrams: impl IntoIterator<Item = Datagram<'a>, IntoIter: Clone>,
     ) -> Result<()> {
-        let mut left = datagrams.into_iter().peekable();
+        let (mut left, mut tries) = (datagrams.into_iter().peekable(), 0);
         while left.peek().is_some() {
             match self.socket.send(left.clone())? {
-                0 => tokio::task::yield_now().await,
+                0 => back_off(&mut tries).await,
                 count => _ = left.nth(count - 1),
             }
         }

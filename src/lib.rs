@@ -17,8 +17,22 @@
 //! # Ok::<(), uxdp::Error>(())
 //! ```
 //!
-//! [`Program::attach`] starts workers on a device. [`Engine::Checked`] needs neither privileges nor
-//! LLVM, which suits tests. [`compare`] runs a program in the kernel too.
+//! [`Program::attach`] starts workers on a device. Frames that the program redirects to an `XSKMAP`
+//! reach your [handlers](Attachment::on_xsk), or your threads' [`Socket`]s and [`UdpSocket`]s.
+//! [`compare`] runs a program in the kernel too.
+//!
+//! [`Engine::Checked`] needs neither privileges nor LLVM, which suits tests:
+//!
+//! ```
+//! use uxdp::{Action, Engine, Object};
+//! # let bytes = uxdp_testkit::clang::example("macswap");
+//!
+//! let loaded = Object::from_bytes(&bytes)?.set_engine(Engine::Checked).load()?;
+//! let mut packet = [[1; 6], [2; 6], [0; 6]].concat();
+//! assert_eq!(loaded.program("macswap")?.runner()?.run(&mut packet), Action::Tx);
+//! assert_eq!(packet, [[2; 6], [1; 6], [0; 6]].concat());
+//! # Ok::<(), uxdp::Error>(())
+//! ```
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
@@ -45,6 +59,11 @@ mod workers;
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::Async;
+#[cfg(all(doctest, feature = "af-xdp"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[doc(no_inline)]
 pub use bytemuck::{Pod, Zeroable};
 pub use error::{Error, Result};
 pub use loaded::Loaded;
@@ -54,7 +73,9 @@ pub use runner::Runner;
 #[cfg(feature = "quinn")]
 pub use udp::QuinnSocket;
 pub use udp::{Datagram, Datagrams, Ecn, UdpSocket};
-pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Plain, Rejection, Tally};
+#[doc(hidden)]
+pub use uxdp_core::Plain;
+pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Rejection, Tally};
 #[cfg(feature = "af-xdp")]
 pub use uxdp_io::AfXdp;
 #[cfg(feature = "dpdk")]

@@ -58,3 +58,5 @@ impl<'a> Comparison<'a> {
         loaded.program(&self.program)
     }
 }
+
+uxdp_core::opaque_debug!(Comparison<'_>);

@@ -15,9 +15,10 @@ pub use datagram::{Datagram, Datagrams, Ecn};
 use fallback::Fallback;
 #[cfg(feature = "quinn")]
 pub use quic::QuinnSocket;
+use rustix::io::Errno;
 use uxdp_vm::Routes;
 
-use crate::{Action, BurstBuffer, Error, Result, Socket};
+use crate::{Action, BurstBuffer, DropReason, Error, Result, Socket};
 
 /// Under load, how many calls pass between two looks at the kernel's socket.
 const FALLBACK_EVERY: u32 = 64;
@@ -58,6 +59,7 @@ pub struct UdpSocket {
 impl UdpSocket {
     /// Gives each worker's socket the same address. An unspecified one means all of the host's, and
     /// `[::]` includes IPv4, as mapped addresses. Call it in the network namespace of the interfaces.
+    /// An error drops the sockets, which stops the workers.
     pub fn bind(sockets: Vec<Socket>, mut address: SocketAddr) -> Result<Vec<Self>> {
         let (failed, is_shared) = (Error::system(format!("bind to {address}")), sockets.len() > 1);
         let routes = Routes::follow().map_err(Error::system("read this namespace's routes"))?;
@@ -113,8 +115,10 @@ impl UdpSocket {
         Ok(batch.len())
     }
 
-    /// Sends datagrams, and returns how many of the first it took. As with `sendmmsg`, that is fewer
-    /// if the port is full or one cannot be sent, and only the first one's error is returned.
+    /// Sends datagrams, and returns how many of the first it took, which is fewer while the port is full.
+    ///
+    /// One that cannot be sent is no error, since any peer can bring that about. It is taken, and
+    /// [counted](crate::Stats::drops) as too large or as failed.
     pub fn send<'a>(&mut self, datagrams: impl IntoIterator<Item = Datagram<'a>>) -> Result<usize> {
         let mut sent = 0;
         for datagram in datagrams {
@@ -133,11 +137,15 @@ impl UdpSocket {
                 self.outgoing.push_parts(&[headers, datagram.payload]).map_err(Error::invalid)?;
                 continue;
             }
-            match self.fallback.send(&datagram) {
-                Ok(()) => sent += 1,
-                Err(error) if sent > 0 || error.kind() == io::ErrorKind::WouldBlock => return Ok(sent),
-                Err(error) => return Err(Error::system(format_args!("send to {}", datagram.peer))(error)),
+            if let Err(error) = self.fallback.send(&datagram) {
+                let reason = match Errno::from_io_error(&error) {
+                    Some(Errno::MSGSIZE) => DropReason::TxTooLarge,
+                    Some(Errno::AGAIN) => DropReason::TxRingFull,
+                    _ => DropReason::TxFailed,
+                };
+                self.socket.count_unsent(reason, 1);
             }
+            sent += 1;
         }
         Ok(sent + self.flush()?)
     }

@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
@@ -12,7 +12,10 @@ use quinn::{AsyncUdpSocket, UdpPoller};
 
 use super::{Datagram, Datagrams, Ecn, UdpSocket};
 use crate::loaded::lock;
-use crate::{Async, Error, Result};
+use crate::{Async, DropReason, Result};
+
+/// How often in a row a transmit waits for room. After that it is lost, which slows the sender down.
+const MAX_REFUSALS: u32 = 64;
 
 /// A [`UdpSocket`] for an endpoint of quinn 0.11.
 ///
@@ -28,6 +31,7 @@ pub struct QuinnSocket {
     state: Mutex<State>,
     /// Whether the last transmit found no room.
     was_full: AtomicBool,
+    refusals: AtomicU32,
 }
 
 #[derive(Debug)]
@@ -42,7 +46,7 @@ impl QuinnSocket {
     /// Registers the socket with the calling task's tokio runtime.
     pub fn new(socket: UdpSocket) -> Result<Self> {
         let state = State { socket: Async::new(socket)?, received: Datagrams::new(), taken: 0 };
-        Ok(Self { state: state.into(), was_full: false.into() })
+        Ok(Self { state: state.into(), was_full: false.into(), refusals: 0.into() })
     }
 }
 
@@ -71,16 +75,15 @@ impl AsyncUdpSocket for QuinnSocket {
         let payloads = transmit.contents.chunks(transmit.segment_size.unwrap_or(usize::MAX).max(1));
         let mut state = lock(&self.state);
         let socket = &mut state.socket.socket;
-        // A transmit goes whole or not at all.
-        if socket.socket.room()? < payloads.len() {
+        let count = payloads.len();
+        if socket.socket.room()? < count && self.refusals.fetch_add(1, Relaxed) < MAX_REFUSALS {
             self.was_full.store(true, Relaxed);
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        match socket.send(payloads.map(|payload| Datagram { peer, local, ecn, payload })) {
-            // To QUIC a datagram that the kernel refuses, such as a probe beyond the MTU, is one that was lost.
-            Ok(_) | Err(Error::System { .. }) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+        self.refusals.store(0, Relaxed);
+        let taken = socket.send(payloads.map(|payload| Datagram { peer, local, ecn, payload }))?;
+        socket.socket.count_unsent(DropReason::TxRingFull, count - taken);
+        Ok(())
     }
 
     fn poll_recv(

@@ -171,13 +171,13 @@ impl Wiretap {
     }
 
     #[cold]
-    pub fn before(&self, spot: Spot, burst: &mut Burst) -> Box<Arrivals> {
+    pub fn before(&self, spot: Spot, burst: &mut Burst) -> Arrivals {
         let time = SystemTime::now();
         let copy = |listener: Arc<Listener>| {
             let batch = listener.capture(spot, time, burst.packets());
             (listener, batch)
         };
-        Box::new(Arrivals { spot, time, copies: self.listeners().into_iter().map(copy).collect() })
+        Arrivals { spot, time, copies: self.listeners().into_iter().map(copy).collect() }
     }
 
     /// Captures the packets that `is_chosen`, which gets their places too.
@@ -192,7 +192,7 @@ impl Wiretap {
 
 impl Arrivals {
     #[cold]
-    pub fn after(self: Box<Self>, burst: &mut Burst) {
+    pub fn after(self, burst: &mut Burst) {
         let codes: Vec<_> = burst.packets().map(|packet| packet.code()).collect();
         for (listener, mut before) in self.copies {
             before

@@ -1,9 +1,10 @@
 //! Frames that a program redirects to an `XSKMAP`, and those that the application sends.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use uxdp_core::Redirect;
-use uxdp_maps::{MapKind, RawMap, flags};
+use uxdp_maps::{Destination, MapKind, RawMap, flags};
 
 use super::mailbox::Wish;
 use super::router::Routing;
@@ -19,8 +20,8 @@ const MAX_SLOTS: u32 = 4096;
 pub(super) type Application<'a> = dyn FnMut(usize, &mut Burst) + 'a;
 pub(super) type Handler = Box<dyn FnMut(&mut Burst) + Send>;
 
-/// What an `XSKMAP`'s slots hold: its place in the team's list.
-struct Place(usize);
+/// What an `XSKMAP`'s slots hold: a team's list of such maps, and its place there.
+struct Place(Arc<[String]>, usize);
 
 pub(super) fn socket_map(loaded: &Loaded, name: &str) -> Result<Map> {
     let map = loaded.map(name)?;
@@ -36,17 +37,37 @@ fn keys(map: &Map) -> impl Iterator<Item = [u8; 4]> + use<> {
     (0..map.max_entries().min(MAX_SLOTS)).map(u32::to_ne_bytes)
 }
 
-/// Makes every slot of these maps lead to the application.
-pub(super) fn open_slots(loaded: &Loaded, names: &[String]) -> Result<()> {
-    names.iter().enumerate().try_for_each(|(place, name)| {
-        let (map, target) = (socket_map(loaded, name)?, Arc::new(Place(place)));
-        keys(&map)
-            .try_for_each(|key| map.raw.set_destination(&key, &key, Some((0, target.clone())), flags::ANY))
-            .map_err(map.failed())
-    })
-}
-
 impl Team {
+    pub(super) fn has_application(&self) -> bool {
+        !self.socket_maps.is_empty()
+    }
+
+    /// Makes every slot of the application's maps lead to it.
+    pub(super) fn open_slots(&self, loaded: &Loaded) -> Result<()> {
+        let maps =
+            self.socket_maps.iter().map(|name| socket_map(loaded, name)).collect::<Result<Vec<_>>>()?;
+        let is_taken = |map: &&Map| {
+            let target = map.raw.target(&[0; 4]);
+            target.is_some_and(|target| {
+                target.downcast_ref::<Destination>().is_some_and(|slot| slot.program.is_some())
+            })
+        };
+        if let Some(map) = maps.iter().find(is_taken) {
+            return Err(Error::invalid(format!(
+                "other workers have map `{}`; attach all the devices together, with `and`",
+                map.name()
+            )));
+        }
+        maps.iter().enumerate().try_for_each(|(place, map)| {
+            let target = Arc::new(Place(self.socket_maps.clone(), place));
+            keys(map)
+                .try_for_each(|key| {
+                    map.raw.set_destination(&key, &key, Some((0, target.clone())), flags::ANY)
+                })
+                .map_err(map.failed())
+        })
+    }
+
     /// Empties the slots, as closing the sockets does in the kernel.
     pub(super) fn close_slots(&self) {
         let loaded = self.program().loaded;
@@ -68,7 +89,8 @@ impl Routing<'_, '_> {
         let map = Some(unsafe { RawMap::from_address(map as usize) })
             .filter(|map| map.def().kind == MapKind::XskMap)?;
         // SAFETY: as above.
-        Some(unsafe { map.destination(key) }?.program.as_ref()?.downcast_ref::<Place>()?.0)
+        let Place(list, place) = unsafe { map.destination(key) }?.program.as_ref()?.downcast_ref()?;
+        Arc::ptr_eq(list, &self.team.socket_maps).then_some(*place)
     }
 
     /// Lends the application its packets of a burst, and leaves them with the actions that it chose.
@@ -156,10 +178,25 @@ impl WorkerHandle {
         &self.interfaces
     }
 
+    pub(super) fn check_interface(&self, interface: u32) -> Result<()> {
+        match self.interfaces.contains(&interface) {
+            true => Ok(()),
+            false => Err(Error::NotFound(format!(
+                "the workers have no port on interface {interface}, only on {:?}; a port of your own needs an `origin`",
+                self.interfaces
+            ))),
+        }
+    }
+
     /// Has the worker send copies of these frames through an interface, after its present burst.
     /// Returns how many it took, which is none while 8,192 are waiting.
     pub fn send(&self, interface: u32, frames: &mut Burst) -> Result<usize> {
-        let team = self.team.upgrade().filter(|team| !team.is_stopping()).ok_or(Error::Stopped)?;
+        self.check_interface(interface)?;
+        let team = self
+            .team
+            .upgrade()
+            .filter(|team| !team.is_stopping() && team.unfinished.load(SeqCst) > 0)
+            .ok_or(Error::Stopped)?;
         let mut parcel = team.seats[self.index].mailbox.new_parcel(Wish::Originate { ifindex: interface });
         frames.packets().for_each(|packet| parcel.push(&packet));
         Ok(if !frames.is_empty() && team.post(self.index, parcel) { frames.len() } else { 0 })

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use uxdp_io::PortList;
 
-use super::application::{Handler, open_slots, socket_map};
+use super::application::{Handler, socket_map};
 use super::{Socket, Team, Worker, WorkerHandle, Workers, cpus};
 use crate::loaded::lock;
 use crate::{Burst, Device, DropReason, Error, Needs, Polling, Port, Program, Result, Runner};
@@ -58,20 +58,21 @@ impl Attachment {
     /// [sets another action](crate::Packet::set_action) or [forwards](crate::Packet::forward) it.
     /// New frames go through the [`WorkerHandle`].
     ///
-    /// ```no_run
-    /// # use uxdp::{Action, Burst};
-    /// # fn start(program: uxdp::Program, device: impl uxdp::Device + 'static) -> uxdp::Result<()> {
+    /// ```
+    /// use uxdp::{Action, Burst, Engine, Frames, Object, Replay};
+    /// # let (bytes, mut frames) = (uxdp_testkit::clang::example("gateway"), Frames::new());
+    /// # frames.push(&uxdp_testkit::packets::ipv4([1; 4], [2; 4], 17, &[0, 9, 1, 187, 0, 8, 0, 0])).unwrap();
+    ///
+    /// let program = Object::from_bytes(&bytes)?.set_engine(Engine::Checked).load()?.program("gateway")?;
     /// let workers = program
-    ///     .attach(device)
+    ///     .attach(Replay::new(frames, 3))
     ///     .on_xsk("xsks", |_worker| {
-    ///         |burst: &mut Burst| {
-    ///             for mut packet in burst.packets().filter(|packet| packet.size() < 100) {
-    ///                 packet.set_action(Action::Pass);
-    ///             }
-    ///         }
+    ///         |burst: &mut Burst| burst.packets().for_each(|mut packet| packet.set_action(Action::Tx))
     ///     })
     ///     .start()?;
-    /// # Ok(()) }
+    /// let stats = workers.join()?;
+    /// assert_eq!((stats.delivered, stats.sent), (3, 3));
+    /// # Ok::<(), uxdp::Error>(())
     /// ```
     #[doc(alias = "BPF_MAP_TYPE_XSKMAP")]
     pub fn on_xsk<H>(mut self, map: &str, mut new_handler: impl FnMut(WorkerHandle) -> H + 'static) -> Self
@@ -106,6 +107,9 @@ impl Attachment {
 
     /// Like [`Self::start`], but the workers have no threads. Each is a [`Socket`] for a thread of
     /// yours, and gives it the packets that the program redirects to this `XSKMAP`.
+    ///
+    /// Keep the [`Workers`], since dropping them stops the sockets. They end only in their own calls, so
+    /// their thread must not [`join`](Workers::join) the workers first.
     pub fn start_sockets(self, map: &str) -> Result<(Workers, Vec<Socket>)> {
         if !self.applications.is_empty() {
             return Err(Error::invalid(
@@ -161,8 +165,8 @@ impl Attachment {
         }
 
         let mut team = Team::new(self.program, runners, &shares, self.polling)?;
-        open_slots(&loaded, &maps)?;
-        team.socket_maps = maps;
+        team.socket_maps = maps.into();
+        team.open_slots(&loaded)?;
         let (team, count) = (Arc::new(team), shares.iter().map(Vec::len).sum::<usize>());
         let crew = (0..).zip(shares).map(|(index, ports)| Worker::new(team.clone(), index, ports)).collect();
         let ports = format!("{count} port{}", if count == 1 { "" } else { "s" });

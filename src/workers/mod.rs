@@ -27,6 +27,7 @@ use crate::control::{Listener, Running, Server};
 use crate::{Loaded, Object, Program, Result, Stats};
 
 /// Running workers. Dropping this stops them, joins them and closes their ports.
+#[must_use = "dropping the workers stops them"]
 pub struct Workers {
     pub(crate) team: Arc<Team>,
     threads: Vec<JoinHandle<()>>,
@@ -60,6 +61,8 @@ impl Workers {
     ///
     /// Programs in arrays, `DEVMAP`s and `CPUMAP`s are replaced by their namesakes, so those maps,
     /// like maps of maps, must be taken again from the result.
+    ///
+    /// It waits for every handler to return, so none may call it.
     pub fn replace(
         &self,
         object: &Object,
@@ -90,7 +93,6 @@ impl Workers {
         self.team.stop();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
         self.server = None;
-        self.team.close_slots();
         self.team.conclude()
     }
 

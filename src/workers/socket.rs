@@ -9,7 +9,7 @@ use rustix::time::{
 };
 
 use super::{Worker, WorkerHandle};
-use crate::{Activity, Burst, Error, Result};
+use crate::{Activity, Burst, DropReason, Error, Result};
 
 /// The most rounds in a call that finds nothing for the application, so that other traffic cannot keep its thread.
 const ROUNDS: usize = 16;
@@ -114,6 +114,7 @@ impl Socket {
                 return Ok(count.get());
             } else if !busy {
                 let quiet = worker.rest(runners).inspect_err(|_| team.stop())?;
+                worker.stale_descriptors().for_each(|port| _ = epoll::delete(&self.readiness, port));
                 self.rings += u64::from(mailbox.arm());
                 let mut heard = [0; 8];
                 if self.rings > 0 && rustix::io::read(mailbox.bell(), &mut heard).is_ok() {
@@ -143,14 +144,31 @@ impl Socket {
     }
 
     /// Sends copies of these frames through an interface, whatever their actions. Returns how many
-    /// of the first it took, which is fewer while the port is full.
+    /// of the first it took, which is fewer while an AF_XDP port is full. A DPDK port takes them all,
+    /// and counts those that it has no room for as lost.
     pub fn send(&mut self, interface: u32, frames: &mut Burst) -> Result<usize> {
+        self.handle.check_interface(interface)?;
         let worker = self.worker.as_mut().ok_or(Error::Stopped)?;
         let team = worker.team.clone();
-        Ok(worker.with_router(&mut team.runners(worker.index), |mut routing| {
+        let count = worker.with_router(&mut team.runners(worker.index), |mut routing| {
             let count = routing.originate(interface, frames, true);
             routing.finish().map(|()| count)
-        })?)
+        })?;
+        // The port may need another turn to send them all.
+        if worker.descriptors().any(|descriptor| descriptor.is_none()) {
+            let nap = worker.longest_sleep(Duration::ZERO);
+            self.wake_within(nap)?;
+        }
+        if count == 0 && team.is_stopping() { Err(Error::Stopped) } else { Ok(count) }
+    }
+
+    /// Counts frames that the application made and no port saw.
+    pub(crate) fn count_unsent(&mut self, reason: DropReason, frames: usize) {
+        if let Some(worker) = &self.worker {
+            let counters = &worker.team.seats[worker.index].counters;
+            counters.add_application(0, frames as u64);
+            counters.add_drops(reason, frames as u64);
+        }
     }
 
     /// How many frames each of the interfaces would take now.

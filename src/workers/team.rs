@@ -1,12 +1,11 @@
 //! What the workers share with each other, and with those who control them.
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use uxdp_io::PortList;
 
-use super::application::open_slots;
 use super::mailbox::{Errand, Mailbox, Parcel};
 use crate::loaded::lock;
 use crate::wiretap::Wiretap;
@@ -32,6 +31,17 @@ impl Seat {
         let mailbox = Mailbox::new().map_err(Error::system("make a worker's queue"))?;
         Ok(Self { cpu: runners[0].cpu(), runners: runners.into(), counters, mailbox })
     }
+
+    fn runners_by(&self, deadline: Instant) -> Option<MutexGuard<'_, Vec<Runner>>> {
+        loop {
+            match self.runners.try_lock() {
+                Ok(runners) => return Some(runners),
+                Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_micros(10)),
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -54,7 +64,7 @@ pub(crate) struct Team {
     pub(super) progress: Mutex<Progress>,
     pub(super) changed: Condvar,
     /// The `XSKMAP`s whose frames go to the application.
-    pub(super) socket_maps: Vec<String>,
+    pub(super) socket_maps: Arc<[String]>,
     /// Whether the program has run before the ports get its frames.
     pub(super) is_in_kernel: bool,
     pub(crate) wiretap: Arc<Wiretap>,
@@ -93,7 +103,7 @@ impl Team {
             unfinished: 0.into(),
             progress: Mutex::default(),
             changed: Condvar::new(),
-            socket_maps: Vec::new(),
+            socket_maps: Arc::new([]),
             is_in_kernel: program.in_kernel().is_some(),
             wiretap: Arc::default(),
             orders: 0.into(),
@@ -141,7 +151,10 @@ impl Team {
 
     /// Queues a parcel for a worker, and tells if there was room.
     pub(super) fn post(&self, worker: usize, parcel: Parcel) -> bool {
-        self.unfinished.fetch_add(1, SeqCst);
+        // Once it is zero, workers are ending.
+        if self.unfinished.fetch_update(SeqCst, SeqCst, |count| (count > 0).then_some(count + 1)).is_err() {
+            return false;
+        }
         let is_posted = self.seats[worker].mailbox.post(parcel);
         if !is_posted {
             self.unfinished.fetch_sub(1, SeqCst);
@@ -191,12 +204,22 @@ impl Team {
 
     /// Runs `task` while every worker is between two bursts. It must be quick, for frames queue up meanwhile.
     pub fn paused<T>(&self, task: impl FnOnce(&mut [MutexGuard<'_, Vec<Runner>>]) -> T) -> T {
-        let _pause = lock(&self.pause);
-        self.orders.fetch_or(PAUSE, SeqCst);
-        self.wake_all();
-        let mut runners: Vec<_> = self.seats.iter().map(|seat| lock(&seat.runners)).collect();
-        self.orders.fetch_and(!PAUSE, SeqCst);
-        task(&mut runners)
+        let mut patience = HANDOVER;
+        loop {
+            let pause = lock(&self.pause);
+            self.orders.fetch_or(PAUSE, SeqCst);
+            self.wake_all();
+            let deadline = Instant::now() + patience;
+            let runners: Option<Vec<_>> = self.seats.iter().map(|seat| seat.runners_by(deadline)).collect();
+            self.orders.fetch_and(!PAUSE, SeqCst);
+            if let Some(mut runners) = runners {
+                return task(&mut runners);
+            }
+            // One socket's handler may be waiting to send through another.
+            drop(pause);
+            std::thread::sleep(HANDOVER / 20);
+            patience = (2 * patience).min(Duration::from_secs(1));
+        }
     }
 
     /// Runs `task` on the present instance, which is not replaced meanwhile.
@@ -217,7 +240,7 @@ impl Team {
             .iter()
             .try_for_each(|object| object.outside_kernel("take part in a replacement"))?;
         let loaded = old.successor(object)?;
-        open_slots(&loaded, &self.socket_maps)?;
+        self.open_slots(&loaded)?;
         let program = loaded.program(name)?;
         if self.has_fragments && !program.takes_fragments() {
             return Err(Error::invalid(format!(

@@ -179,14 +179,17 @@ impl Worker {
             let (ifindex, queue) = intake.origin.unwrap_or((1, 0));
             let runner = &mut runners[intake.runner];
             runner.set_origin(ifindex, queue);
+            let is_routed = intake.origin.is_some() || team.has_application();
+            if is_routed {
+                // A port of the user's may lend frames that still name another run's map.
+                burst.forget_redirects();
+            }
             let spot = Spot { point: Point::Before, worker: *worker, cpu: seat.cpu, ifindex };
             let arrivals = team.wiretap.is_on().then(|| team.wiretap.before(spot, burst));
             let tally = runner.run_burst_then(burst, |machine, burst, tally| {
                 seat.counters.add_verdicts(tally);
                 arrivals.into_iter().for_each(|arrivals| arrivals.after(burst));
-                if tally.count(Action::Redirect) == 0
-                    || intake.origin.is_none() && team.socket_maps.is_empty()
-                {
+                if tally.count(Action::Redirect) == 0 || !is_routed {
                     return Ok(tally);
                 }
                 let (ports, lends_mbufs, lender) =
@@ -242,8 +245,9 @@ impl Worker {
         !self.is_receiving && self.team.unfinished.load(SeqCst) == 0
     }
 
-    fn is_drained(&self) -> bool {
-        !self.is_receiving && self.team.seats[self.index].mailbox.is_empty()
+    fn is_drained(&mut self) -> bool {
+        self.is_done()
+            || self.is_alone && !self.is_receiving && self.team.seats[self.index].mailbox.is_empty()
     }
 
     /// Books the time since it was last booked. The clock is read only in rounds without frames,
@@ -293,6 +297,12 @@ impl Worker {
         open.map(|(port, _)| port.descriptor())
     }
 
+    /// Those of the ports that have ended.
+    pub(super) fn stale_descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let ended = self.ports.iter().zip(&self.intakes).filter(|(_, intake)| intake.budget == 0);
+        ended.filter_map(|(port, _)| port.descriptor())
+    }
+
     /// How long it may sleep, which is only briefly if some port has no way to wake it.
     pub(super) fn longest_sleep(&self, quiet: Duration) -> Duration {
         if self.descriptors().all(|descriptor| descriptor.is_some()) {
@@ -327,10 +337,7 @@ impl Worker {
         self.keep_time(runners)?;
         let began = Instant::now();
         self.last_busy = began;
-        while !self.is_done()
-            && !(self.is_alone && self.is_drained())
-            && self.counted.saturating_duration_since(began) < DRAIN
-        {
+        while !self.is_drained() && self.counted.saturating_duration_since(began) < DRAIN {
             if self.round(runners, application)? {
                 self.busy_rounds += 1;
             } else if self.counted.saturating_duration_since(self.last_busy) < SETTLE {
@@ -356,6 +363,9 @@ impl Drop for Worker {
         self.stop_receiving();
         let mut progress = lock(&self.team.progress);
         (progress.running, progress.ended) = (progress.running - 1, Some(Instant::now()));
+        if progress.running == 0 {
+            self.team.close_slots();
+        }
         self.team.changed.notify_all();
     }
 }

@@ -97,3 +97,17 @@ fn mistakes_and_panics_are_reported() {
     assert!(start(&["one", "one"]).contains("two handlers"));
     assert!(start(&["one"]).contains("panicked"));
 }
+
+#[test]
+fn a_map_feeds_one_set_of_workers_at_a_time() {
+    let program = sorter();
+    let start = |map| program.attach(Replay::new(frames(&traffic()), 1)).start_sockets(map);
+    let first = start("one").unwrap();
+    assert!(start("one").unwrap_err().to_string().contains("other workers have map `one`"));
+
+    let (_workers, mut sockets) = start("other").unwrap();
+    while sockets[0].receive(|burst| assert!(burst.packets().all(|packet| packet.data()[0] == 1))).is_ok() {}
+    assert!(matches!(sockets[0].send(1, uxdp::BurstBuffer::new().burst()), Err(Error::NotFound(_))));
+    drop(first);
+    assert!(start("one").is_ok());
+}

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use uxdp::{
-    Action, AfXdp, Burst, BurstBuffer, Datagram, Datagrams, Ecn, Engine, Error, Loaded, Object, Replay,
-    UdpSocket,
+    Action, AfXdp, Burst, BurstBuffer, Datagram, Datagrams, DropReason, Ecn, Engine, Error, Loaded, Object,
+    Replay, UdpSocket,
 };
 use uxdp_testkit::packets::ethernet;
 use uxdp_testkit::wire::Wire;
@@ -186,17 +186,21 @@ fn datagrams_keep_their_addresses_and_congestion_bits() {
 #[tokio::test]
 async fn a_socket_in_tokio_finds_a_new_neighbour_and_hears_fragments() {
     needs_root!();
-    let (wire, _workers, socket) = udp_socket(Engine::Jit);
+    let (wire, workers, socket) = udp_socket(Engine::Jit);
     let (mut socket, mut batch) = (uxdp::Async::new(socket).unwrap(), Datagrams::new());
     let peer = wire.far.run(|| std::net::UdpSocket::bind("192.0.2.2:7")).unwrap();
     peer.set_read_timeout(Some(PATIENCE)).unwrap();
     let address = peer.local_addr().unwrap();
     let peer = std::thread::spawn(move || peer.send_to(&[9; 5000], peer.recv_from(&mut [0; 9]).unwrap().1));
 
-    let too_large = socket.send([Datagram::new(address, &[0; 3000])]).await.unwrap_err();
-    assert_eq!(too_large.raw_os_error(), Some(libc::EMSGSIZE));
+    let refused = [Datagram::new(address, &[0; 3000]), Datagram::new((address.ip(), 0).into(), &[])];
+    socket.send(refused).await.unwrap();
     socket.send([Datagram::new(address, b"hello").with_ecn(Ecn::Ect0)]).await.unwrap();
     tokio::time::timeout(PATIENCE, socket.receive(&mut batch)).await.unwrap().unwrap();
     assert_eq!(Vec::from_iter(batch.iter().map(|datagram| datagram.payload)), [[9; 5000]]);
     peer.join().unwrap().unwrap();
+    assert_eq!(
+        [DropReason::TxTooLarge, DropReason::TxFailed].map(|reason| workers.stats().drops(reason)),
+        [1, 1]
+    );
 }

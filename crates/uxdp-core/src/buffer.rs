@@ -210,3 +210,5 @@ fn reset(frame: &mut Frame, len: usize) -> *mut u8 {
     (frame.data, frame.meta, frame.end) = (data, data, data.wrapping_add(len));
     data
 }
+
+crate::opaque_debug!(BurstBuffer);

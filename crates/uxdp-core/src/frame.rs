@@ -229,7 +229,38 @@ impl Frame {
 #[repr(transparent)]
 pub struct Burst([Frame]);
 
+impl fmt::Debug for Burst {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Burst").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Packet<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Packet")
+            .field("size", &self.size())
+            .field("action", &self.action())
+            .finish_non_exhaustive()
+    }
+}
+
 impl Burst {
+    /// The most packets in a burst.
+    pub const CAPACITY: usize = BURST;
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn forget_redirects(&mut self) {
+        self.0.iter_mut().for_each(|frame| frame.redirect.map = 0);
+    }
+
+    /// The packets after the first `count`.
+    #[doc(hidden)]
+    pub fn after(&mut self, count: usize) -> &mut Self {
+        // SAFETY: they are some of this burst's frames.
+        unsafe { Self::from_frames(&mut self.0[count..]) }
+    }
+
     /// # Safety
     /// There may be at most [`BURST`] frames. Each must describe memory that is valid, and that
     /// nothing else uses, for as long as the borrow lasts.
@@ -339,13 +370,13 @@ impl<'a> Packet<'a> {
         Action::from_code(self.0.code)
     }
 
-    /// Overrules the program.
+    /// Overrules the program. To redirect, use [`Self::forward`], which names the target.
     #[inline]
     pub fn set_action(&mut self, action: Action) {
         self.0.code = action as u32;
     }
 
-    /// The index of the interface that a packet came in through, once it is delivered to an application.
+    /// The index of the interface that a packet came in through. It has a meaning only in an application's handler.
     pub fn interface(&self) -> u32 {
         self.0.ifindex
     }
@@ -371,7 +402,8 @@ impl<'a> Packet<'a> {
         Ok(())
     }
 
-    /// Makes the packet one buffer of `len` bytes, by cutting its end off or adding zeros.
+    /// Makes the packet one buffer of `len` bytes, by cutting its end off or adding zeros. A multi-buffer
+    /// packet can only be cut to within its first buffer.
     #[doc(alias = "bpf_xdp_adjust_tail")]
     pub fn resize(&mut self, len: usize) -> Result<(), Misfit> {
         let (old, room) = (self.0.linear_len(), self.0.ceiling as usize - self.0.data as usize);

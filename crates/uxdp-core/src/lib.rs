@@ -2,6 +2,18 @@
 //!
 //! This crate is an implementation detail of `uxdp`.
 
+/// Gives types a `Debug` that prints only their names, for those whose insides would be noise.
+#[macro_export]
+macro_rules! opaque_debug {
+    ($($name:ident $(<$lifetime:lifetime>)?),*) => {$(
+        impl std::fmt::Debug for $name $(<$lifetime>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
 pub mod asm;
 pub mod btf;
 mod buffer;

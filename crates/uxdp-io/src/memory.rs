@@ -177,3 +177,5 @@ impl Port for Player {
         self.buffer.takes_fragments()
     }
 }
+
+uxdp_core::opaque_debug!(Frames, Replay);

@@ -52,11 +52,14 @@ struct Tables {
     origins: HashMap<u32, Origin>,
 }
 
+/// The maps that a call uses, how, and when it began.
+type PassedCall = (Vec<u32>, Use, Instant);
+
 #[derive(Default)]
 pub struct Registry {
     tables: RwLock<Tables>,
-    /// The maps that each thread's last call has used in the kernel, how, and when it began.
-    passed: Mutex<HashMap<u32, (Vec<u32>, Use, Instant)>>,
+    /// Each thread's last call that was left to the kernel.
+    passed: Mutex<HashMap<u32, PassedCall>>,
     /// Held by whoever adds or removes anything. It has the dead programs that timers may still call.
     changes: Mutex<Vec<Program>>,
     /// The timers of all maps.

@@ -149,3 +149,11 @@ impl<W: Write> CaptureWriter<W> {
         self.0.flush().map_err(write_failed)
     }
 }
+
+uxdp_core::opaque_debug!(Capture);
+
+impl<W: Write> std::fmt::Debug for CaptureWriter<W> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CaptureWriter").finish_non_exhaustive()
+    }
+}

@@ -37,10 +37,10 @@ pub fn parse<'c>(bitcode: &[u8], context: &'c Context) -> Result<Module<'c>, Str
 unsafe fn text(get: impl FnOnce(*mut usize) -> *const std::ffi::c_char) -> String {
     let mut len = 0;
     let start = get(&mut len);
-    // SAFETY: the caller's promise.
     if len == 0 {
         String::new()
     } else {
+        // SAFETY: the caller's promise.
         String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(start.cast(), len) }).into()
     }
 }

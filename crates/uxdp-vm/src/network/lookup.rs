@@ -155,7 +155,7 @@ impl View {
         Some(NextHop {
             interface: hop.device,
             macs: [self.neighbour(hop.device, next)?, link.mac],
-            mtu: route.locked_mtu.unwrap_or(link.mtu[usize::from(v6)]) as usize,
+            mtu: route.mtu.unwrap_or(link.mtu[usize::from(v6)]) as usize,
             source: if source.ip().is_unspecified() { chosen()? } else { source.ip() },
             stale: self.is_stale(hop.device, next).then_some(next),
         })

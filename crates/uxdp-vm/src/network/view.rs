@@ -95,6 +95,8 @@ pub struct Route {
     pub tos: u8,
     pub metric: u32,
     pub preferred_source: Option<Address>,
+    /// Forwarding obeys it only if it is locked.
+    pub mtu: Option<u32>,
     pub locked_mtu: Option<u32>,
     pub hops: Vec<Hop>,
 }
@@ -285,6 +287,7 @@ fn read_tables(socket: &Socket, rules: &[Rule]) -> io::Result<BTreeMap<(bool, u3
                 tos,
                 metric: attributes.number(RTA_PRIORITY).unwrap_or(0),
                 preferred_source: attributes.get(RTA_PREFSRC).map(Address::new),
+                mtu: metrics.number(RTAX_MTU),
                 locked_mtu: metrics
                     .number(RTAX_MTU)
                     .filter(|_| metrics.number(RTAX_LOCK).unwrap_or(0) & 1 << RTAX_MTU != 0),
