@@ -8,8 +8,8 @@ export CLANG
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 UXDP := $(TARGET)/release/uxdp
 OBJECTS := $(patsubst examples/xdp/%.c,$(TARGET)/xdp/%.o,$(wildcard examples/xdp/*.c))
-# Cargo builds as the user, and runs tests and benchmarks as root.
-AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo -E"')
+# Cargo builds as the user, and runs tests and benchmarks as root, behind any other command.
+as_root = --config 'target."cfg(unix)".runner = "$(if $(SUDO),sudo -E) env $(1)"'
 
 .PHONY: build binaries setup examples demo lint test bench performance
 
@@ -43,10 +43,10 @@ lint: setup
 	scripts/public-api $(TARGET) | diff -u tests/public-api.txt -
 
 test: lint
-	cargo $(AS_ROOT) test --locked --workspace --all-features
+	cargo $(call as_root,timeout --foreground 15m) test --locked --workspace --all-features
 
 bench: setup
-	cargo $(AS_ROOT) bench -p uxdp
+	cargo $(as_root) bench -p uxdp
 
 performance: build
 	$(SUDO) scripts/performance $(TARGET)

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
+use uxdp_core::kernel::Peer;
 use uxdp_core::{Plain, name_list};
 
 use super::wire::{self, Message};
@@ -201,9 +202,7 @@ impl Client {
     /// Runs a command in this process, on the instance's own memory. The instance runs it instead
     /// if a map holds its addresses, or if it is another user's, whose memory this one cannot trust.
     pub fn run(&self, command: MapCommand, state: &[u8], out: &mut dyn Write) -> Result<()> {
-        let peer = rustix::net::sockopt::socket_peercred(&self.stream)
-            .map_err(|errno| self.failed()(errno.into()))?;
-        if peer.uid == rustix::process::geteuid()
+        if Peer::of(&self.stream).map_err(self.failed())?.is_own_user()
             && let Some(loaded) = self.share(&command, state)?
         {
             return command.run(&loaded, state, out);

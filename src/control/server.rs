@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use uxdp_core::kernel::Peer;
 
 use super::Request;
 use super::wire::{self, Message};
@@ -94,10 +95,8 @@ struct Door {
 
 impl Door {
     fn accept(&self, service: &dyn Service) {
-        let is_trusted = |client: &UnixStream| {
-            let peer = rustix::net::sockopt::socket_peercred(client);
-            peer.is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
-        };
+        let is_trusted =
+            |client: &UnixStream| Peer::of(client).is_ok_and(|peer| peer.user == 0 || peer.is_own_user());
         let mut clients = Vec::<Weak<UnixStream>>::new();
         std::thread::scope(|scope| {
             for client in self.listener.socket.incoming().take_while(|_| !self.is_ending.load(SeqCst)) {

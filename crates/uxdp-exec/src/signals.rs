@@ -68,7 +68,9 @@ fn suffer(signal: c_int) {
 
 /// Waits for a child, and passes signals on to it. Every thread must have [all](Mask::all) blocked.
 pub fn wait_for(child: Pid) -> io::Result<ExitStatus> {
-    let is_leader = rustix::process::getsid(None) == Ok(rustix::process::getpid());
+    // SAFETY: it only returns a number. That is zero, which rustix cannot represent, if the session
+    // has no leader or has it in an outer process namespace.
+    let is_leader = unsafe { libc::getsid(0) } == rustix::process::getpid().as_raw_pid();
     loop {
         match rustix::process::waitpid(Some(child), WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
             Some((_, status)) if !status.stopped() => return Ok(ExitStatus::from_raw(status.as_raw())),

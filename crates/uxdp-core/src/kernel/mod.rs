@@ -2,12 +2,14 @@
 
 mod events;
 mod map;
+mod peer;
 mod program;
 pub mod sys;
 mod timing;
 
 pub use events::KernelEvents;
 pub use map::{KernelBtf, KernelMap};
+pub use peer::Peer;
 pub use program::{KernelProgram, verify};
 pub use timing::{Stopwatch, Timing};
 

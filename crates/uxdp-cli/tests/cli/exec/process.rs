@@ -50,3 +50,18 @@ fn children_are_served_after_the_command_and_inside_another() {
     machine.write("go", "");
     eventually(|| machine.stats()["program"] == "macswap");
 }
+
+/// From inside, the session's leader and an outer client both have the process number zero.
+#[test]
+fn commands_work_across_process_namespaces() {
+    needs_root!();
+    let machine = Machine::with(&["counter"]);
+    let contained = format!("timeout -s KILL 60 unshare --pid --kill-child --mount-proc {}", crate::binary());
+    assert_eq!(machine.try_shell(&format!("{contained} exec -- sh -c 'exit 7'")).status, 7);
+
+    let mut inside = Running::spawn(&mut machine.script(&format!("{contained} run counter.o --iface near")));
+    inside.logs(&["AF_XDP in"]);
+    assert_eq!(machine.stats()["pid"], 1);
+    machine.shell(&format!("{contained} map dump; uxdp stop"));
+    inside.finish().text();
+}
