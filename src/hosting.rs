@@ -13,7 +13,7 @@ use uxdp_vm::Services;
 use crate::engine::{Executable, Recipe};
 use crate::loaded::Prepared;
 use crate::maps::Map;
-pub use crate::workers::{Ledger, Plane, check_cpus};
+pub use crate::workers::{Ledger, Plane, check_cpus, default_cpu};
 use crate::{Error, Loaded, Object, Program, Result, Runner};
 
 fn assemble(file: ObjectFile, maps: Vec<uxdp_maps::Map>) -> Loaded {
@@ -38,7 +38,7 @@ pub fn compile(verified: Verified, maps: Vec<uxdp_maps::Map>) -> Result<Program>
     {
         return Err(Error::invalid("a map is not of the shape that the program was verified with"));
     }
-    let executable = Executable::native(&loaded.0.object, Recipe::Bytecode(verified), maps.clone())?;
+    let executable = Executable::native(&loaded.0.object, &source, Recipe::Bytecode(verified), maps.clone())?;
     Ok(Program { loaded, prepared: Arc::new(Prepared { source, maps, executable, callee: OnceLock::new() }) })
 }
 

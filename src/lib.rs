@@ -44,6 +44,8 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod hosting;
+#[doc(hidden)]
+pub mod inspect;
 mod loaded;
 mod look_ahead;
 pub mod maps;

@@ -180,7 +180,7 @@ impl Loaded {
         let executable = match self.0.resident.get() {
             Some(resident) => Executable::Kernel(resident.load(self, &source)?),
             None => {
-                let executable = Executable::new(object, source.clone(), maps.clone())?;
+                let executable = Executable::new(object, &source, maps.clone())?;
                 self.0.services.prepare(&source).map_err(Error::system("read this namespace's routes"))?;
                 executable
             }

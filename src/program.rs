@@ -60,7 +60,7 @@ impl Program {
     /// The size of its native code in bytes, if it has any.
     pub fn code_size(&self) -> Option<usize> {
         if let Executable::Native(_, native) = &self.prepared.executable {
-            Some(native.code.size())
+            Some(native.linked.code.range().len())
         } else {
             None
         }
@@ -93,11 +93,11 @@ impl Program {
 
     /// What a program array holds for it: an address for tail calls, and that address's owner.
     pub(crate) fn callee(&self) -> Result<(usize, Target)> {
-        let Prepared { executable, maps, callee, .. } = &*self.prepared;
+        let Prepared { source, executable, maps, callee } = &*self.prepared;
         if let Some(known) = callee.get() {
             return Ok(known.clone());
         }
-        let new = executable.callee(&self.loaded.0.object, maps.clone())?;
+        let new = executable.callee(&self.loaded.0.object, source, maps.clone())?;
         Ok(callee.get_or_init(|| new).clone())
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use uxdp_core::Frame;
 use uxdp_maps::{Domain, Reader};
+use uxdp_vm::native::RunBurst;
+use uxdp_vm::trail::Trail;
 use uxdp_vm::{Env, Services};
 
 use crate::engine::Executable;
@@ -36,10 +38,13 @@ impl Machine<'_> {
         let (start, count, env) = (frames.as_mut_ptr(), frames.len(), &raw mut *self.env);
         match &program.executable {
             // SAFETY: the code was verified and is bound to live maps, and the burst vouches for its frames.
+            // A stand-in is the same program.
             Executable::Native(_, native) => unsafe {
-                match native.look_ahead.zip(planner) {
-                    Some((passes, planner)) => planner.run(native.run, passes, start, count, env),
-                    None => (native.run)(start, count, env),
+                let stand_in = (*env).trail.as_ref().map(|trail| trail.stand_in(native.run as usize));
+                match (stand_in, native.look_ahead.zip(planner)) {
+                    (Some(address), _) => std::mem::transmute::<usize, RunBurst>(address)(start, count, env),
+                    (None, Some((passes, planner))) => planner.run(native.run, passes, start, count, env),
+                    (None, None) => (native.run)(start, count, env),
                 }
             },
             // It has run already, and these are the frames that it redirected.
@@ -74,6 +79,15 @@ impl Runner {
         let reader = Domain::local().and_then(Domain::reader).map_err(Error::system("make a runner"))?;
         runners[cpu as usize] += 1;
         Ok(Self { program, env, reader, planner: Planner::default(), buffer: None, fault: None })
+    }
+
+    pub(crate) fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// With a trail it runs the instrumented programs that count there.
+    pub(crate) fn swap_trail(&mut self, trail: Option<Box<Trail>>) -> Option<Box<Trail>> {
+        std::mem::replace(&mut self.env.trail, trail)
     }
 
     /// The CPU that the program sees.

@@ -35,7 +35,7 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    fn of(mut samples: Vec<f64>) -> Self {
+    pub(super) fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
         let quartile = |which: usize| samples[which * (samples.len() - 1) / 4];
         Self { nanoseconds: quartile(2), spread: quartile(3) - quartile(1) }
@@ -69,9 +69,9 @@ impl Benchmark {
 }
 
 /// One instance of the program in uxdp.
-pub(super) struct Side {
+pub(crate) struct Side {
     program: Program,
-    team: Arc<Team>,
+    pub team: Arc<Team>,
     samples: Vec<f64>,
 }
 
@@ -82,7 +82,7 @@ impl Side {
     }
 
     /// Runs some passes through the worker's own loop, and returns the time for each packet.
-    pub fn turn(&mut self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
+    pub fn turn(&self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
         let ports =
             Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false, Polling::Busy))?;
         let (mut worker, began) = (Worker::new(self.team.clone(), 0, ports), Instant::now());
@@ -134,7 +134,7 @@ impl Comparison<'_> {
             let timing = stopwatch.time(&twin.program, passes * frames).map_err(Error::from_load)?;
             kernel_actions.iter_mut().zip(timing.actions).for_each(|(total, count)| *total += count);
             let times =
-                sides.iter_mut().map(|side| side.turn(&self.frames, passes)).collect::<Result<Vec<_>>>()?;
+                sides.iter().map(|side| side.turn(&self.frames, passes)).collect::<Result<Vec<_>>>()?;
             let wanted = ((TURN.as_nanos() as f64 / times[last]) as u64).min(MAX_TURN_PACKETS) / frames;
             if kernel.is_empty() && (wanted > 2 * passes || kernel_actions == timing.actions) {
                 passes = wanted.clamp(1, 64 * passes);

@@ -1,11 +1,14 @@
 //! Runs a program in the kernel too, to compare results and times. It needs the kernel's privileges.
 
 mod bench;
+#[doc(hidden)]
+pub mod blocks;
 mod diff;
 mod timer;
 mod twin;
 mod variation;
 
+pub(crate) use bench::Side;
 pub use bench::{Benchmark, Measurement};
 pub use diff::{Difference, Verdict};
 pub use timer::Timer;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
 use uxdp_core::kernel::Peer;
@@ -15,6 +16,7 @@ use uxdp_core::{Plain, name_list};
 
 use super::wire::{self, Message};
 use super::{MapCommand, Request, Settings, Wanted};
+use crate::inspect::{Image, Trails};
 use crate::{Error, Loaded, Object, Result};
 
 /// How long an instance may take over a question that needs no work.
@@ -126,13 +128,18 @@ impl Client {
     }
 
     fn ask(&self, request: &Request, parts: &[&[u8]], patience: Duration) -> Result<Message<Value>> {
-        let exchange = || {
-            self.stream.set_read_timeout(Some(patience))?;
-            self.stream.set_write_timeout(Some(PATIENCE))?;
-            wire::send(&self.stream, request, parts, &[])?;
-            wire::receive::<Value>(&self.stream)
-        };
-        let answer = exchange().map_err(self.failed())?;
+        let sent = self
+            .stream
+            .set_write_timeout(Some(PATIENCE))
+            .and_then(|()| wire::send(&self.stream, request, parts, &[]));
+        sent.map_err(self.failed())?;
+        self.answer(patience)
+    }
+
+    fn answer(&self, patience: Duration) -> Result<Message<Value>> {
+        let answer =
+            self.stream.set_read_timeout(Some(patience)).and_then(|()| wire::receive::<Value>(&self.stream));
+        let answer = answer.map_err(self.failed())?;
         answer.head["error"]
             .as_str()
             .map(|error| Error::Invalid(format!("{:#}", Plain(error))))
@@ -180,7 +187,7 @@ impl Client {
         Ok(std::iter::from_fn(|| wire::receive(&self.stream).ok().map(|message| message.head)))
     }
 
-    /// Says that the command has ended.
+    /// Says that the command has ended, or that there has been enough of a count.
     pub fn leave(&self) {
         let _unless_gone = self.stream.shutdown(std::net::Shutdown::Write);
     }
@@ -197,6 +204,27 @@ impl Client {
         self.ask(&Request::Dump(wanted), &[], PATIENCE)?;
         self.stream.set_read_timeout(None).map_err(self.failed())?;
         Ok(self.stream)
+    }
+
+    /// Its process, unless that is in a container that this one cannot see.
+    pub fn process(&self) -> Option<u32> {
+        Peer::of(&self.stream).ok()?.process
+    }
+
+    /// The first image of its native code after this serial number.
+    pub fn image_after(&self, after: u64) -> Result<Option<Image>> {
+        let Message { mut head, parts, .. } = self.ask(&Request::Image { after }, &[], PATIENCE)?;
+        let image: Option<Image> =
+            serde_json::from_value(head["image"].take()).map_err(|error| self.failed()(error.into()))?;
+        Ok(image.map(|image| Image { object: parts.concat(), ..image }))
+    }
+
+    /// Has it run instrumented programs until `wait` returns. That is given a test of whether the instance has ended.
+    pub fn count_paths(self, wait: impl FnOnce(&dyn Fn() -> bool)) -> Result<Trails> {
+        self.ask(&Request::Paths, &[], LONG_PATIENCE)?;
+        wait(&|| poll(&mut [PollFd::new(&self.stream, PollFlags::IN)], Some(&Timespec::default())) == Ok(1));
+        self.leave();
+        serde_json::from_value(self.answer(LONG_PATIENCE)?.head).map_err(|error| self.failed()(error.into()))
     }
 
     /// Runs a command in this process, on the instance's own memory. The instance runs it instead

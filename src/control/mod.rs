@@ -3,6 +3,7 @@
 mod client;
 mod dump;
 mod events;
+mod inspection;
 mod maps;
 mod report;
 mod running;
@@ -13,7 +14,7 @@ mod wire;
 pub use client::Client;
 pub use events::EventLines;
 pub use maps::MapCommand;
-pub use report::{Reporter, map_report, workers_report};
+pub use report::{QUANTILES, Reporter, jitter_report, map_report, workers_report};
 pub use running::Running;
 pub use server::{Conversation, Listener, Server, Service};
 pub use settings::Settings;
@@ -53,6 +54,12 @@ pub enum Request {
     },
     /// A pcapng file follows the answer.
     Dump(Wanted),
+    /// Asks for the first image of native code after a serial number. Its object file comes with it.
+    Image {
+        after: u64,
+    },
+    /// The first answer says that the count has begun. The counts follow once the client stops writing.
+    Paths,
     /// Asks an instance that serves control planes to stay, with the options of `uxdp exec`.
     Join(serde_json::Value),
     /// Comes with a command's seccomp listener. Lines of log follow, until the client hangs up.

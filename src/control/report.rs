@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use serde_json::{Value, json};
 
+use crate::inspect::Histogram;
 use crate::workers::Team;
 use crate::{Action, Activity, DropReason, Stats, Workers};
 
@@ -11,7 +12,21 @@ use crate::{Action, Activity, DropReason, Stats, Workers};
 #[derive(Clone)]
 pub struct Reporter(Weak<Team>);
 
+/// The quantiles of burst times that are reported, and their keys.
+pub const QUANTILES: [(f64, &str); 4] =
+    [(0.5, "p50_ns"), (0.99, "p99_ns"), (0.999, "p999_ns"), (1.0, "max_ns")];
+
+/// The number of bursts, their quantiles and their buckets.
+pub fn jitter_report(times: &Histogram) -> Value {
+    let mut report = json!({ "bursts": times.count() });
+    QUANTILES.iter().for_each(|(share, key)| report[key] = times.quantile(*share).into());
+    report["histogram"] = json!(Vec::from_iter(times.buckets()));
+    report
+}
+
 fn counts(stats: &Stats) -> Value {
+    let mut jitter = jitter_report(stats.bursts().0);
+    jitter["seconds"] = stats.bursts().1.as_secs_f64().into();
     let drops = DropReason::ALL.iter().map(|reason| (reason.name(), stats.drops(*reason)));
     json!({
         "packets": stats.packets,
@@ -25,6 +40,7 @@ fn counts(stats: &Stats) -> Value {
         "actions": Action::ALL.iter().map(|action| (action.name(), stats.count(*action))).collect::<Value>(),
         "drops": drops.filter(|(_, count)| *count > 0).collect::<Value>(),
         "time": Activity::ALL.iter().map(|activity| (activity.name(), stats.time(*activity).as_secs_f64())).collect::<Value>(),
+        "jitter": jitter,
     })
 }
 

@@ -86,6 +86,8 @@ impl Running {
                     return Ok(());
                 }
                 Request::Dump(wanted) => return client.dump(&self.team.wiretap, wanted),
+                Request::Image { after } => client.send_image(after),
+                Request::Paths => return client.count_paths(&*self.team),
                 // The kernel's maps are not in shared memory.
                 Request::Object if present.0.resident.get().is_some() => client.agree(),
                 Request::Replace { path, settings, whole_log } => match self.replace(path, &settings, &parts) {

@@ -1,5 +1,6 @@
 //! What a program's native code is made from.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use uxdp_core::Verified;
@@ -54,6 +55,29 @@ impl Recipe {
             )),
         }
     }
+
+    /// The code with probes, and the names of each lookup's maps.
+    #[cfg_attr(not(feature = "jit"), allow(unused_variables))]
+    pub fn instrument(
+        &self,
+        is_callee: bool,
+        first_probe: usize,
+    ) -> Result<(Vec<u8>, BTreeMap<usize, String>)> {
+        match self {
+            #[cfg(feature = "jit")]
+            Self::Bytecode(program) | Self::Ir(program, _) => {
+                uxdp_jit::instrument(program, is_callee, first_probe)
+                    .map(|probed| (probed.object, probed.lookups))
+                    .map_err(|error| failed(program, error))
+            }
+            _ => Err(Error::invalid("a compiled file cannot be instrumented; run its object instead")),
+        }
+    }
+}
+
+#[cfg(feature = "jit")]
+fn failed(program: &Verified, error: uxdp_jit::CompileError) -> Error {
+    Error::Unsupported(format!("cannot compile program `{}`: {error}", uxdp_core::Plain(&program.name)))
 }
 
 #[cfg(feature = "jit")]
@@ -72,10 +96,5 @@ fn compile(
         _ => Output::Object,
     };
     uxdp_jit::compile(program, &Options { level, cpu, tail_callee: form == Form::Callee, source }, output)
-        .map_err(|error| {
-            Error::Unsupported(format!(
-                "cannot compile program `{}`: {error}",
-                uxdp_core::Plain(&program.name)
-            ))
-        })
+        .map_err(|error| failed(program, error))
 }

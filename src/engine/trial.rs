@@ -74,7 +74,12 @@ impl Side {
         services.admit(maps.iter().cloned());
         let mut env = Env::new(0, services)?;
         env.make_repeatable();
-        Ok(Self { native: Native::link(code, maps.clone())?, maps, env, buffer: BurstBuffer::new() })
+        Ok(Self {
+            native: Native::link(program, code.to_vec(), maps.clone())?,
+            maps,
+            env,
+            buffer: BurstBuffer::new(),
+        })
     }
 
     fn run(&mut self, frames: &[Vec<u8>]) -> Result<Vec<(u32, Vec<u8>)>, Failure> {

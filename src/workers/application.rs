@@ -9,6 +9,7 @@ use uxdp_maps::{Destination, MapKind, RawMap, flags};
 use super::mailbox::Wish;
 use super::router::Routing;
 use super::team::Team;
+use crate::inspect::{Marker, Phase};
 use crate::maps::Map;
 use crate::wiretap::Point;
 use crate::{Action, Burst, Error, Loaded, Packet, Result};
@@ -117,7 +118,7 @@ impl Routing<'_, '_> {
             }
             // SAFETY: these are some of a burst's frames.
             let lent = unsafe { Burst::from_frames(&mut frames) };
-            application(place, lent);
+            Marker::during(Phase::Application, || application(place, lent));
             let goes_on = |packet: &Packet<'_>| !matches!(packet.action(), Action::Drop | Action::Aborted);
             self.counters().add_application(lent.len() as u64, lent.packets().filter(goes_on).count() as u64);
             if self.team.wiretap.is_on() {

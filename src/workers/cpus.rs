@@ -9,7 +9,8 @@ pub(crate) fn allowed_cpus() -> Vec<u32> {
     (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
 }
 
-pub(crate) fn default_cpu() -> u32 {
+/// The first that the calling thread may run on.
+pub fn default_cpu() -> u32 {
     allowed_cpus().first().copied().unwrap_or(0)
 }
 

@@ -8,12 +8,14 @@ mod plane;
 mod router;
 mod socket;
 mod team;
+mod timekeeper;
 mod worker;
 
 pub use application::WorkerHandle;
 pub use attachment::Attachment;
 pub use cpus::check as check_cpus;
-pub(crate) use cpus::{allowed_cpus, default_cpu, on_cpu, pin};
+pub use cpus::default_cpu;
+pub(crate) use cpus::{allowed_cpus, on_cpu, pin};
 pub use plane::{Ledger, Plane};
 pub use socket::Socket;
 pub(crate) use team::Team;

@@ -130,6 +130,11 @@ impl Plane {
         }
     }
 
+    /// Visits each runner between two bursts.
+    pub fn each_runner(&self, visit: &mut dyn FnMut(&mut Runner)) {
+        self.crew.iter().for_each(|(team, _)| crate::inspect::Host::each_runner(&**team, visit));
+    }
+
     fn runner(&self, program: &Program, cpu: u32) -> Result<Runner> {
         Runner::new(program.clone(), Some(cpu), self.services.clone())
     }

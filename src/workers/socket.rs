@@ -9,7 +9,8 @@ use rustix::time::{
 };
 
 use super::{Worker, WorkerHandle};
-use crate::{Activity, Burst, DropReason, Error, Result};
+use crate::inspect::{Marker, Phase};
+use crate::{Burst, DropReason, Error, Result};
 
 /// The most rounds in a call that finds nothing for the application, so that other traffic cannot keep its thread.
 const ROUNDS: usize = 16;
@@ -97,7 +98,9 @@ impl Socket {
         };
         let (runners, mailbox) = (&mut team.runners(worker.index), &team.seats[worker.index].mailbox);
         if std::mem::take(&mut self.is_idle) {
-            worker.book(Activity::Asleep);
+            worker.time.end_sleep();
+        } else {
+            worker.time.begin_lap();
         }
         let mut sleep = Duration::ZERO;
         for _ in 0..ROUNDS {
@@ -151,8 +154,10 @@ impl Socket {
         let worker = self.worker.as_mut().ok_or(Error::Stopped)?;
         let team = worker.team.clone();
         let count = worker.with_router(&mut team.runners(worker.index), |mut routing| {
-            let count = routing.originate(interface, frames, true);
-            routing.finish().map(|()| count)
+            Marker::during(Phase::Send, || {
+                let count = routing.originate(interface, frames, true);
+                routing.finish().map(|()| count)
+            })
         })?;
         // The port may need another turn to send them all.
         if worker.descriptors().any(|descriptor| descriptor.is_none()) {

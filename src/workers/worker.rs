@@ -11,9 +11,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::application::{Application, Handler};
 use super::router::{Others, Router, Routing};
 use super::team::Team;
+use super::timekeeper::Timekeeper;
+use crate::inspect::{Marker, Phase};
 use crate::loaded::lock;
 use crate::wiretap::{Point, Spot};
-use crate::{Action, Activity, Burst, Counters, Error, Polling, Port, PortError, Runner};
+use crate::{Action, Burst, Error, Polling, Port, PortError, Runner};
 
 /// How long an adaptive worker polls empty ports before it sleeps.
 const SPIN: Duration = Duration::from_millis(1);
@@ -21,9 +23,6 @@ const SPIN: Duration = Duration::from_millis(1);
 const SLEEP: Duration = Duration::from_millis(10);
 /// The shortest and longest sleep with a port that cannot wake its worker.
 const NAPS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
-const TEND_EVERY: Duration = Duration::from_millis(100);
-/// Busy rounds between looks at the clock.
-const CLOCK_EVERY: u32 = 256;
 /// Parcels in a round, so that a worker with queues of its own keeps up with both.
 const PARCELS: usize = 8;
 /// After a stop: how long ports must be quiet, and how long any may take.
@@ -52,12 +51,7 @@ pub(crate) struct Worker {
     router: Router,
     /// Whether it counts among the team's unfinished.
     is_receiving: bool,
-    /// Rounds with frames since `counted`, up to which the time has been booked.
-    busy_rounds: u32,
-    counted: Instant,
-    last_busy: Instant,
-    last_tended: Instant,
-    host_frames: u64,
+    pub(super) time: Timekeeper,
 }
 
 impl Worker {
@@ -73,8 +67,8 @@ impl Worker {
                 .unwrap_or(0),
             budget: usize::MAX,
         };
-        let now = Instant::now();
         Self {
+            time: Timekeeper::new(team.seats[index].counters.clone()),
             router: Router::new(&team, index, &ports),
             intakes: ports.iter().map(|port| intake(&**port)).collect(),
             team,
@@ -83,11 +77,6 @@ impl Worker {
             handlers: Vec::new(),
             is_alone: false,
             is_receiving: true,
-            busy_rounds: 0,
-            counted: now,
-            last_busy: now,
-            last_tended: now,
-            host_frames: 0,
         }
     }
 
@@ -112,7 +101,7 @@ impl Worker {
     pub fn serve(&mut self) -> Result<(), PortError> {
         let (team, mut handlers) = (self.team.clone(), std::mem::take(&mut self.handlers));
         let application = &mut |place: usize, burst: &mut Burst| handlers[place](burst);
-        self.counted = Instant::now();
+        self.time.start();
         while !team.is_stopping() && !self.is_done() {
             let mut runners = team.runners(self.index);
             while !team.has_orders() {
@@ -122,7 +111,7 @@ impl Worker {
                 if self.is_done() {
                     break;
                 }
-                self.idle(&mut runners)?;
+                Marker::during(Phase::Idle, || self.idle(&mut runners))?;
             }
         }
         self.wind_up(&mut team.runners(self.index), application)
@@ -149,8 +138,7 @@ impl Worker {
         application: &mut Application<'_>,
     ) -> Result<bool, PortError> {
         let busy = self.round(runners, application)?;
-        self.busy_rounds += u32::from(busy);
-        if self.busy_rounds >= CLOCK_EVERY {
+        if self.time.is_behind() {
             self.keep_time(runners)?;
         }
         Ok(busy)
@@ -163,11 +151,12 @@ impl Worker {
         runners: &mut [Runner],
         application: &mut Application<'_>,
     ) -> Result<bool, PortError> {
-        let Self { team, index: worker, ports, intakes, router, .. } = self;
-        let (seat, mut busy) = (&team.seats[*worker], false);
+        let Self { team, index: worker, ports, intakes, router, time, .. } = self;
+        let (seat, marker, mut busy) = (&team.seats[*worker], Marker::default(), false);
         for (index, intake) in intakes.iter_mut().enumerate().filter(|(_, intake)| intake.budget > 0) {
             let (before, rest) = ports.split_at_mut(index);
             let Some((port, after)) = rest.split_first_mut() else { break };
+            marker.set(if time.is_polling() { Phase::Idle } else { Phase::Receive });
             let Some(burst) = port.receive(&seat.counters)? else {
                 intake.budget = 0;
                 continue;
@@ -185,19 +174,30 @@ impl Worker {
                 burst.forget_redirects();
             }
             let spot = Spot { point: Point::Before, worker: *worker, cpu: seat.cpu, ifindex };
-            let arrivals = team.wiretap.is_on().then(|| team.wiretap.before(spot, burst));
+            let arrivals = team.wiretap.is_on().then(|| {
+                marker.set(Phase::Dump);
+                team.wiretap.before(spot, burst)
+            });
+            marker.set(Phase::Program);
             let tally = runner.run_burst_then(burst, |machine, burst, tally| {
                 seat.counters.add_verdicts(tally);
-                arrivals.into_iter().for_each(|arrivals| arrivals.after(burst));
+                if let Some(arrivals) = arrivals {
+                    marker.set(Phase::Dump);
+                    arrivals.after(burst);
+                }
                 if tally.count(Action::Redirect) == 0 || !is_routed {
                     return Ok(tally);
                 }
+                marker.set(Phase::Redirect);
                 let (ports, lends_mbufs, lender) =
                     (Others(before, after), intake.lends_mbufs, intake.origin.map(|_| ifindex));
                 Routing { router, team, worker: *worker, machine, ports, lender, lends_mbufs }
                     .route(burst, application)
             })?;
+            marker.set(Phase::Send);
             port.complete(tally, &seat.counters)?;
+            marker.set(Phase::Loop);
+            time.end_burst();
         }
         Ok(if seat.mailbox.is_empty() { busy } else { self.open_mail(runners).map(|()| true)? })
     }
@@ -219,16 +219,14 @@ impl Worker {
     fn open_mail(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
         for _ in 0..PARCELS {
             let Some(parcel) = self.team.seats[self.index].mailbox.take() else { break };
-            let delivered = self.with_router(runners, |routing| routing.deliver(&parcel));
+            let delivered = self
+                .with_router(runners, |routing| Marker::during(Phase::Redirect, || routing.deliver(&parcel)));
             self.team.seats[self.index].mailbox.recycle(parcel);
             finish_one(&self.team);
             delivered?;
         }
+        self.time.end_burst();
         Ok(())
-    }
-
-    fn counters(&self) -> &Counters {
-        &self.team.seats[self.index].counters
     }
 
     fn stop_receiving(&mut self) {
@@ -250,27 +248,11 @@ impl Worker {
             || self.is_alone && !self.is_receiving && self.team.seats[self.index].mailbox.is_empty()
     }
 
-    /// Books the time since it was last booked. The clock is read only in rounds without frames,
-    /// and now and then under load.
-    pub(super) fn book(&mut self, activity: Activity) {
-        let now = Instant::now();
-        let time = now - std::mem::replace(&mut self.counted, now);
-        self.counters().add_time(activity, time);
-        if activity == Activity::Busy {
-            self.last_busy = now;
-        }
-    }
-
     fn keep_time(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
-        let host_frames = self.counters().host_frames();
-        let was_busy = (std::mem::take(&mut self.busy_rounds) > 0)
-            | (std::mem::replace(&mut self.host_frames, host_frames) != host_frames);
-        self.book(if was_busy { Activity::Busy } else { Activity::Polling });
-        if self.counted - self.last_tended < TEND_EVERY { Ok(()) } else { self.tend(runners) }
+        if self.time.catch_up() { self.tend(runners) } else { Ok(()) }
     }
 
     fn tend(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
-        self.last_tended = self.counted;
         runners[0].take_fault().inspect(|fault| log::warn!("aborted a packet: {fault}"));
         self.ports.iter_mut().try_for_each(|port| port.tend(&self.team.seats[self.index].counters))
     }
@@ -278,7 +260,9 @@ impl Worker {
     /// What is done after a round without frames. Returns for how long there have been none.
     pub(super) fn rest(&mut self, runners: &mut [Runner]) -> Result<Duration, PortError> {
         runners[0].run_timers();
-        self.keep_time(runners).map(|()| self.counted - self.last_busy)
+        self.keep_time(runners)?;
+        self.time.begin_polling();
+        Ok(self.time.quiet())
     }
 
     fn idle(&mut self, runners: &mut [Runner]) -> Result<(), PortError> {
@@ -325,7 +309,7 @@ impl Worker {
                 && poll(&mut waited, timeout.try_into().ok().as_ref()).is_ok()
                 && !waited[0].revents().is_empty()
         });
-        self.book(Activity::Asleep);
+        self.time.end_sleep();
     }
 
     /// Turns new frames away, and serves those that have already come. A plane leaves them for its next team.
@@ -336,15 +320,13 @@ impl Worker {
         }
         self.keep_time(runners)?;
         let began = Instant::now();
-        self.last_busy = began;
-        while !self.is_drained() && self.counted.saturating_duration_since(began) < DRAIN {
-            if self.round(runners, application)? {
-                self.busy_rounds += 1;
-            } else if self.counted.saturating_duration_since(self.last_busy) < SETTLE {
+        while !self.is_drained() && began.elapsed() < DRAIN {
+            if !self.round(runners, application)? {
+                if self.time.quiet().min(began.elapsed()) >= SETTLE {
+                    self.intakes.iter_mut().for_each(|intake| intake.budget = 0);
+                }
                 std::thread::sleep(NAPS.0);
-            } else {
-                self.intakes.iter_mut().for_each(|intake| intake.budget = 0);
-                std::thread::sleep(NAPS.0);
+                self.time.begin_polling();
             }
             self.keep_time(runners)?;
         }

@@ -31,10 +31,14 @@ pub enum Command {
     Diff(Compared),
     /// Time a packet in uxdp and in the kernel
     Bench(Bench),
+    /// Show where the time goes, on a capture or in a running instance
+    Profile(Box<crate::profile::Profile>),
     /// List the running instances
     List(List),
     /// Show a running instance's counts, and its workers' load
     Stats(Target),
+    /// Watch a running instance: rates, losses, load, jitter and maps
+    Top(crate::top::Top),
     /// Stop a running instance, and wait until it has ended
     Stop(Target),
     /// Swap a running instance's program between two bursts, and keep its maps
@@ -211,6 +215,23 @@ pub struct Source {
     /// The BPF object
     #[arg(value_name = "PROG")]
     pub object: PathBuf,
+    #[command(flatten)]
+    pub loading: Loading,
+}
+
+impl std::ops::Deref for Source {
+    type Target = Loading;
+
+    fn deref(&self) -> &Loading {
+        &self.loading
+    }
+}
+
+/// The flags of [`Loading`] that mean nothing without an object.
+pub const OF_OBJECT: [&str; 7] = ["program", "maps", "set", "max_entries", "engine", "from", "trust"];
+
+#[derive(Args, Clone)]
+pub struct Loading {
     /// The program's function name, if the object has several
     #[arg(long, value_name = "NAME")]
     pub program: Option<String>,
@@ -293,6 +314,8 @@ pub struct Run {
     /// The instance's name, for the commands that reach it [default: the program's name and the process id]
     #[arg(long, value_name = "INSTANCE")]
     pub name: Option<String>,
+    #[command(flatten)]
+    pub perf: crate::perf::PerfFiles,
     /// Arguments for DPDK's EAL
     #[arg(last = true, value_name = "EAL ARGS", requires = "dpdk")]
     pub eal: Vec<String>,
@@ -371,12 +394,41 @@ pub struct Compared {
 }
 
 #[derive(Args)]
+#[command(override_usage = "uxdp bench [OPTIONS] PROG --pcap IN\n       uxdp bench [OPTIONS] --helpers")]
+#[command(group(ArgGroup::new("of_object").multiple(true).args(OF_OBJECT).args(["object", "pcap", "ablate"]).conflicts_with("helpers")))]
 pub struct Bench {
+    /// The BPF object
+    #[arg(value_name = "PROG", required_unless_present = "helpers")]
+    pub object: Option<PathBuf>,
     #[command(flatten)]
-    pub compared: Compared,
+    pub loading: Loading,
+    /// The frames: a pcap or pcapng file, or - for standard input
+    #[arg(long, value_name = "IN", required_unless_present = "helpers")]
+    pub pcap: Option<PathBuf>,
+    /// Run both sides on the first of these CPUs. With a second, --helpers also times two threads on one map
+    #[arg(long, value_name = "LIST", value_parser = cpu_list)]
+    pub cpus: Option<Cpus>,
     /// Also time uxdp with each of its optimisations added in turn, and from IR if the object has it
     #[arg(long)]
     pub ablate: bool,
+    /// Time each helper and map operation over an empty program, instead of PROG. It needs clang
+    #[arg(long)]
+    pub helpers: bool,
+    /// With --helpers, only those whose name has this text, such as helper/ or LRU_HASH
+    #[arg(long, value_name = "TEXT", conflicts_with = "of_object")]
+    pub only: Option<String>,
+    /// With --helpers, the sizes of the maps
+    #[arg(
+        long,
+        value_name = "LIST",
+        conflicts_with = "of_object",
+        value_delimiter = ',',
+        default_value = "1000,1000000"
+    )]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
+    pub entries: Vec<u32>,
+    #[command(flatten)]
+    pub perf: crate::perf::PerfFiles,
 }
 
 #[derive(Clone)]

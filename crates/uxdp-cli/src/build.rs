@@ -15,9 +15,10 @@ use crate::files::{self, Replacement};
 
 /// The release of LLVM that uxdp links. Only its IR compiles to the same instructions again.
 const LLVM: u32 = 19;
+pub const FOR_BPF: [&str; 6] = ["-O2", "-g", "-target", "bpf", "-c", "-Wno-unused-command-line-argument"];
 
 /// The first clang that runs, and its major version.
-fn find_clang() -> Result<(OsString, Option<u32>)> {
+pub fn find_clang() -> Result<(OsString, Option<u32>)> {
     let others = (11..=30).rev().map(|version| format!("clang-{version}"));
     let usual = [format!("clang-{LLVM}"), "clang".into()].into_iter().chain(others).map(OsString::from);
     let named = std::env::var_os("CLANG");
@@ -45,9 +46,7 @@ pub fn build(args: &Build) -> Result<ExitCode> {
     let (clang, version) = find_clang()?;
     let run = |stage: &[&str], input: &Path, output: &Path| {
         let mut command = Command::new(&clang);
-        command
-            .args(["-O2", "-g", "-target", "bpf", "-c", "-Wno-unused-command-line-argument"])
-            .args(&args.clang);
+        command.args(FOR_BPF).args(&args.clang);
         command.arg(format!("-I/usr/include/{}-linux-gnu", std::env::consts::ARCH));
         let status = command.args(stage).arg(Path::new(".").join(input)).arg("-o").arg(output).status()?;
         ensure!(status.success(), "{} could not compile {}", clang.display(), args.source.display());

@@ -3,23 +3,19 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
+use uxdp::Optimisation;
 use uxdp::compare::{Benchmark, Comparison, Measurement, Verdict};
-use uxdp::{Capture, Frames, Optimisation};
 
-use crate::args::{Bench, Compared};
-use crate::{files, report};
+use crate::args::{Bench, Compared, Source};
+use crate::{blocks, input, report};
 
 /// The comparison, and its number of frames.
 fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize)> {
     let (object, name) = args.source.open_one(prefers_ir)?;
-    let (reader, _) =
-        files::open(&args.pcap).with_context(|| format!("cannot read {}", args.pcap.display()))?;
-    let mut frames = Frames::new();
-    Capture::from_reader(reader)?.read_into(&mut frames, object.takes_fragments(&name))?;
-    report::warn_of_unseen(|reason| frames.left_out(reason));
+    let frames = input::read_frames(&args.pcap, object.takes_fragments(&name))?;
     let (count, state) = (frames.len(), args.source.state()?);
     let comparison = Comparison::new(&object, &name, frames).setup(move |loaded| state.apply(loaded));
     Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count))
@@ -69,7 +65,7 @@ fn level_name(level: Optimisation) -> &'static str {
 }
 
 /// The processor and its mitigations, which make the kernel's calls dearer.
-fn machine() -> (String, String) {
+pub fn machine() -> (String, String) {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let cpu = read("/proc/cpuinfo").lines().find_map(|line| {
         Some(line.strip_prefix("model name")?.trim_start_matches(['\t', ':', ' ']).to_owned())
@@ -96,10 +92,16 @@ fn to_json(result: &Benchmark) -> Value {
 }
 
 pub fn bench(args: &Bench) -> Result<ExitCode> {
-    let result = prepare(&args.compared, args.ablate)?.0.bench(args.ablate)?;
+    args.perf.start()?;
+    let (Some(object), Some(pcap)) = (args.object.clone(), args.pcap.clone()) else {
+        return blocks::bench(args);
+    };
+    let compared =
+        Compared { source: Source { object, loading: args.loading.clone() }, pcap, cpus: args.cpus.clone() };
+    let result = prepare(&compared, args.ablate)?.0.bench(args.ablate)?;
     result.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let mut out = io::stdout().lock();
-    if args.compared.source.json {
+    if args.loading.json {
         writeln!(out, "{}", to_json(&result))?;
         return Ok(ExitCode::SUCCESS);
     }

@@ -10,6 +10,7 @@ use uxdp::Plain;
 use uxdp_exec::{LaunchError, Options};
 
 use crate::args::{Cpus, OnExit, Polling, cpu_list};
+use crate::perf::PerfFiles;
 
 #[derive(Args)]
 pub struct Exec {
@@ -31,6 +32,8 @@ pub struct Exec {
     /// Show the instance's whole log and the programs' traces, not just warnings
     #[arg(long, short)]
     verbose: bool,
+    #[command(flatten)]
+    perf: PerfFiles,
     /// The control plane, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -41,6 +44,8 @@ pub struct Serve {
     name: String,
     /// As JSON
     options: String,
+    #[command(flatten)]
+    perf: PerfFiles,
 }
 
 pub fn exec(args: &Exec) -> Result<ExitCode> {
@@ -51,7 +56,7 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
         fails_closed: args.on_exit.map(|on_exit| matches!(on_exit, OnExit::Closed)),
     };
     let mut instance = Command::new(std::env::current_exe()?);
-    instance.args(["serve", "--", &args.name, &serde_json::to_string(&options)?]);
+    instance.arg("serve").args(args.perf.flags()).args(["--", &args.name, &serde_json::to_string(&options)?]);
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     log::set_max_level(if args.verbose { log::LevelFilter::Info } else { log::LevelFilter::Warn });
@@ -67,6 +72,7 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
 }
 
 pub fn serve(args: &Serve) -> Result<ExitCode> {
+    args.perf.start()?;
     uxdp_exec::serve(&args.name, serde_json::from_str(&args.options)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -98,7 +98,7 @@ pub fn check_distinct(outputs: &[&Path], inputs: &[&Path]) -> Result<()> {
 /// A file that is written at the very end. It is tried beforehand, and an old one stays whole
 /// until the new one is.
 pub struct Replacement<'a> {
-    path: &'a Path,
+    pub path: &'a Path,
     temporary: Option<tempfile::NamedTempFile>,
 }
 

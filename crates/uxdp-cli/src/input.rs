@@ -11,7 +11,7 @@ use uxdp::control::EventLines;
 use uxdp::{Action, Attachment, Capture, CaptureWriter, Frames, Loaded, Packet, PortError, Program, Replay};
 
 use crate::args::Run;
-use crate::{files, progress};
+use crate::{files, progress, report};
 
 type Output = BufWriter<Box<dyn Write + Send>>;
 
@@ -87,6 +87,15 @@ pub struct Input {
     pub sinks: Option<Arc<Mutex<Sinks>>>,
     /// What went wrong while a capture was read into memory. The frames before it still run.
     pub damage: Result<(), PortError>,
+}
+
+/// A whole capture, less the frames that the program could not be given.
+pub fn read_frames(path: &Path, takes_fragments: bool) -> Result<Frames> {
+    let (reader, _) = files::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut frames = Frames::new();
+    Capture::from_reader(reader)?.read_into(&mut frames, takes_fragments)?;
+    report::warn_of_unseen(|reason| frames.left_out(reason));
+    Ok(frames)
 }
 
 pub fn from_capture(args: &Run, path: &Path, loaded: &Loaded, program: &Program) -> Result<Input> {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use uxdp::Plain;
 use uxdp::control::{Client, Settings};
+use uxdp_profile::Change;
 
 use crate::args::{List, Replace, Target};
 use crate::report::{self, items, text};
@@ -24,16 +25,13 @@ pub fn list(args: &List) -> Result<ExitCode> {
         let cpus: Vec<_> = items(&status["workers"]).map(|worker| text(&worker["cpu"])).collect();
         let [name, program, ports, packets] =
             ["name", "program", "ports", "packets"].map(|key| text(&status[key]));
-        let uptime = humantime::format_duration(std::time::Duration::from_secs(
-            status["seconds"].as_f64().unwrap_or(0.0) as u64,
-        ));
         [
             name,
             report::count(&status["pid"]).to_string(),
             program,
             ports,
             cpus.join(","),
-            uptime.to_string(),
+            report::uptime(status),
             packets,
         ]
     };
@@ -61,7 +59,7 @@ pub fn stats(args: &Target) -> Result<ExitCode> {
             writeln!(out, "unserved  {}: {}", text(&failed["name"]), text(&failed["error"]))?;
         }
         report::summary(&status, false, out)?;
-        writeln!(out)?;
+        writeln!(out, "bursts    {}\n", report::jitter(&Change::histogram(&status)))?;
         report::workers(&status, out)?;
     }
     Ok(ExitCode::SUCCESS)

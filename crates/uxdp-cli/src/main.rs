@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod blocks;
 mod build;
 mod check;
 mod compare;
@@ -17,9 +18,12 @@ mod load;
 mod manual;
 mod map;
 mod metrics;
+mod perf;
+mod profile;
 mod progress;
 mod report;
 mod run;
+mod top;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -50,6 +54,8 @@ fn main() -> ExitCode {
         Command::Compile(args) => build::compile(args),
         Command::Diff(args) => compare::diff(args),
         Command::Bench(args) => compare::bench(args),
+        Command::Profile(args) => profile::profile(args),
+        Command::Top(args) => top::top(args),
         Command::List(args) => instance::list(args),
         Command::Stats(args) => instance::stats(args),
         Command::Stop(args) => instance::stop(args),

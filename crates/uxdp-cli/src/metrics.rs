@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use uxdp::control::Reporter;
+use uxdp::control::{QUANTILES, Reporter};
 use uxdp::{DropReason, Plain};
+use uxdp_profile::Change;
 
 use crate::report::items;
 
@@ -17,6 +18,8 @@ use crate::report::items;
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_REQUEST: usize = 16 << 10;
 const MAX_CLIENTS: usize = 64;
+/// The buckets of burst times end at these powers of two, in nanoseconds: from 128 ns to about a second.
+const BURST_OCTAVES: std::ops::RangeInclusive<u32> = 7..=30;
 
 /// Each metric of a worker: its name, its key in the report, the label that tells its parts apart, and its help.
 const OF_WORKERS: [(&str, &str, &str, &str); 10] = [
@@ -53,11 +56,44 @@ fn label(text: &Value) -> String {
     Plain(text.as_str().unwrap_or_default()).to_string().replace('\\', "\\\\").replace('"', "\\\"")
 }
 
-fn render(report: &Value) -> Result<String, std::fmt::Error> {
-    let heading = |out: &mut String, name: &str, help| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        writeln!(out, "# HELP uxdp_{name} {help}\n# TYPE uxdp_{name} {kind}")
+fn typed_heading(out: &mut String, name: &str, kind: &str, help: &str) -> std::fmt::Result {
+    writeln!(out, "# HELP uxdp_{name} {help}\n# TYPE uxdp_{name} {kind}")
+}
+
+fn heading(out: &mut String, name: &str, help: &str) -> std::fmt::Result {
+    typed_heading(out, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)
+}
+
+fn render_bursts(out: &mut String, report: &Value) -> std::fmt::Result {
+    let workers = || {
+        items(&report["workers"]).map(|worker| (&worker["cpu"], &worker["jitter"], Change::histogram(worker)))
     };
+    typed_heading(out, "burst_seconds", "histogram", "The time to receive, run and send a burst.")?;
+    for (cpu, jitter, times) in workers() {
+        let limits = BURST_OCTAVES
+            .map(|bits| (((1u64 << bits) as f64 / 1e9).to_string(), times.count_within(1 << bits)));
+        for (limit, count) in limits.chain([("+Inf".into(), times.count())]) {
+            writeln!(out, "uxdp_burst_seconds_bucket{{cpu=\"{cpu}\",le=\"{limit}\"}} {count}")?;
+        }
+        writeln!(out, "uxdp_burst_seconds_sum{{cpu=\"{cpu}\"}} {}", jitter["seconds"])?;
+        writeln!(out, "uxdp_burst_seconds_count{{cpu=\"{cpu}\"}} {}", times.count())?;
+    }
+    heading(out, "burst_quantile_seconds", "Quantiles of the bursts' times since the start.")?;
+    for (cpu, _, times) in workers() {
+        for (share, time) in
+            QUANTILES.into_iter().filter_map(|(share, _)| Some((share, times.quantile(share)?)))
+        {
+            writeln!(
+                out,
+                "uxdp_burst_quantile_seconds{{cpu=\"{cpu}\",quantile=\"{share}\"}} {}",
+                time as f64 / 1e9
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn render(report: &Value) -> Result<String, std::fmt::Error> {
     let mut out = String::new();
     heading(&mut out, "info", "The program that runs.")?;
     writeln!(
@@ -84,6 +120,7 @@ fn render(report: &Value) -> Result<String, std::fmt::Error> {
             }
         }
     }
+    render_bursts(&mut out, report)?;
     for (name, key, help) in OF_MAPS {
         heading(&mut out, name, help)?;
         for map in items(&report["maps"]).filter(|map| !map[key].is_null()) {

@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::Value;
+use uxdp::control::QUANTILES;
+use uxdp::inspect::Histogram;
 use uxdp::{Action, DropReason, Plain, Stats};
+use uxdp_profile::Change;
 
 pub fn actions_json(stats: &Stats) -> Value {
     Action::ALL.iter().map(|action| (action.name(), stats.count(*action))).collect()
@@ -16,6 +19,47 @@ pub fn rate(per_second: f64) -> String {
         ..1e6 => format!("{:.1} kpps", per_second / 1e3),
         _ => format!("{:.2} Mpps", per_second / 1e6),
     }
+}
+
+/// Such as "1.2 µs".
+pub fn time(nanoseconds: u64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    match units
+        .into_iter()
+        .map(|(size, unit)| (nanoseconds as f64 / size, unit))
+        .find(|(count, _)| *count >= 1.0)
+    {
+        Some((count @ ..10.0, unit)) => format!("{count:.1} {unit}"),
+        Some((count, unit)) => format!("{count:.0} {unit}"),
+        None => format!("{nanoseconds} ns"),
+    }
+}
+
+pub fn uptime(report: &Value) -> String {
+    let seconds = report["seconds"].as_f64().unwrap_or(0.0) as u64;
+    humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string()
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+/// A share, to an eighth of a cell.
+pub fn bar(share: f64, cells: usize) -> String {
+    let eighths = (share.clamp(0.0, 1.0) * 8.0 * cells as f64).round() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
+pub const QUANTILE_NAMES: [&str; 4] = ["p50", "p99", "p99.9", "max"];
+
+pub fn quantiles(bursts: &Histogram) -> [String; 4] {
+    QUANTILES.map(|(share, _)| bursts.quantile(share).map_or("-".into(), time))
+}
+
+pub fn jitter(bursts: &Histogram) -> String {
+    let parts: Vec<_> =
+        QUANTILE_NAMES.iter().zip(quantiles(bursts)).map(|(name, time)| format!("{name} {time}")).collect();
+    format!("{}: {}", HumanCount(bursts.count()), parts.join(", "))
 }
 
 /// The verdicts that occurred, such as "drop 3, tx 1,000".
@@ -54,17 +98,21 @@ fn counts(json: &Value) -> String {
     list(json.as_object().into_iter().flatten().map(|(name, json)| (name.as_str(), count(json))))
 }
 
-/// Rows of cells in aligned columns.
+/// Rows of cells in aligned columns. A title that starts with `>` has its column aligned to the right.
 pub fn table<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let rows: Vec<_> =
+        [titles.map(|title| title.trim_start_matches('>').into())].into_iter().chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     rows.iter().try_for_each(|row| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: [_; N] = std::array::from_fn(|column| match (&row[column], widths[column]) {
+            (cell, width) if titles[column].starts_with('>') => format!("{cell:>width$}"),
+            (cell, width) => format!("{cell:width$}"),
+        });
         writeln!(out, "{}", cells.join("  ").trim_end())
     })
 }
@@ -90,16 +138,28 @@ pub fn summary(report: &Value, saturated: bool, out: &mut dyn Write) -> io::Resu
     writeln!(out, "lost      {}", counts(&report["drops"]))
 }
 
-/// Each worker's counts, and its shares of time since it started.
+/// Each worker's counts, its shares of time and its bursts' times, since it started.
 pub fn workers(report: &Value, out: &mut dyn Write) -> io::Result<()> {
     let row = |worker: &Value| {
         let seconds =
             ["busy", "polling", "asleep"].map(|activity| worker["time"][activity].as_f64().unwrap_or(0.0));
         let total = seconds.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        let [busy, polling, asleep] = seconds.map(|part| format!("{:.1}%", 100.0 * part / total));
-        [text(&worker["cpu"]), text(&worker["packets"]), busy, polling, asleep, counts(&worker["drops"])]
+        let [busy, polling, asleep] = seconds.map(|part| percent(part / total));
+        let [median, tail, far_tail, _] = quantiles(&Change::histogram(worker));
+        [
+            text(&worker["cpu"]),
+            text(&worker["packets"]),
+            busy,
+            polling,
+            asleep,
+            median,
+            tail,
+            far_tail,
+            counts(&worker["drops"]),
+        ]
     };
-    table(["CPU", "PACKETS", "BUSY", "POLLING", "ASLEEP", "LOST"], items(&report["workers"]).map(row), out)
+    let titles = ["CPU", "PACKETS", "BUSY", "POLLING", "ASLEEP", "P50", "P99", "P99.9", "LOST"];
+    table(titles, items(&report["workers"]).map(row), out)
 }
 
 pub fn warn_of_lost_events(report: &Value) {

@@ -95,6 +95,7 @@ fn ports(args: &Run) -> String {
 
 pub fn run(args: &Run) -> Result<ExitCode> {
     check_files(args)?;
+    args.perf.start()?;
     // What can fail comes before anything is changed.
     let named = args.name.as_deref().map(Listener::bind).transpose()?;
     let metrics = args.metrics.map(Metrics::bind).transpose()?;

@@ -170,14 +170,24 @@ impl Relocated {
 
     /// The source of the instruction at `pc`.
     pub fn source(&self, pc: usize) -> Option<SourceLine<'_>> {
-        let btf = self.btf.as_ref()?;
-        let info =
-            self.lines.iter().rfind(|info| info.start as usize <= pc && info.line_and_column >> 10 != 0)?;
-        Some(SourceLine {
-            file: btf.string(info.file),
-            line: info.line_and_column >> 10,
-            text: btf.string(info.text),
-        })
+        let known = &self.lines[..self.lines.partition_point(|info| info.start as usize <= pc)];
+        known.iter().rev().find_map(|info| self.source_of(info))
+    }
+
+    /// A record's line, unless the compiler did not know it.
+    pub fn source_of(&self, info: &LineInfo) -> Option<SourceLine<'_>> {
+        let (btf, line) = (self.btf.as_ref()?, info.line_and_column >> 10);
+        (line != 0).then(|| SourceLine { file: btf.string(info.file), line, text: btf.string(info.text) })
+    }
+
+    /// The name of the function that starts at `start`.
+    pub fn function_name(&self, start: usize) -> String {
+        let info = self.functions.iter().find(|info| info.start as usize == start);
+        match info.zip(self.btf.as_ref()) {
+            Some((info, btf)) => btf.get(info.type_id).name().into(),
+            None if start == 0 => self.name.clone(),
+            None => format!("function_{start}"),
+        }
     }
 }
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use uxdp::control::{Conversation, Message, Request, Service, map_report, workers_report};
+use uxdp::inspect::Host;
 use uxdp::maps::{Catalogue, Map};
-use uxdp::{Error, Plain};
+use uxdp::{Error, Plain, Program, Runner};
 use uxdp_core::kernel::sys;
 use uxdp_maps::{MapKind, flags};
 
@@ -124,6 +125,16 @@ impl Front {
     }
 }
 
+impl Host for Front {
+    fn programs(&self) -> Vec<Program> {
+        self.0.registry.programs().iter().map(|program| program.compiled.clone()).collect()
+    }
+
+    fn each_runner(&self, visit: &mut dyn FnMut(&mut Runner)) {
+        self.0.sites().iter().for_each(|site| site.plane().each_runner(visit));
+    }
+}
+
 impl Service for Front {
     fn converse(&self, client: &Conversation<'_>) -> io::Result<()> {
         let (mut guest, refuse) = (None, |why: &str| client.reply(Err(Error::Invalid(why.into()))));
@@ -158,6 +169,8 @@ impl Service for Front {
                     return self.supervise(client, guest, listener);
                 }
                 Request::Dump(wanted) => return client.dump_all(&self.0.ledger, wanted),
+                Request::Image { after } => client.send_image(after),
+                Request::Paths => return client.count_paths(self),
                 Request::Object | Request::Share { .. } => client.agree(),
                 Request::Map(command) => {
                     let (maps, mut output) = (Labelled::new(self.0.registry.maps()), Vec::new());

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use uxdp_core::{Action, Misfit, Tally};
 
+use crate::histogram::{self, Histogram};
+
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// Why a frame was lost, other than by the program's verdict.
@@ -105,6 +107,16 @@ impl Count {
     }
 }
 
+struct Buckets([Count; histogram::BUCKETS]);
+
+impl Default for Buckets {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Count::default()))
+    }
+}
+
+uxdp_core::opaque_debug!(Buckets);
+
 /// One worker's counts. Only that worker and its ports may add to them.
 #[derive(Debug, Default)]
 #[repr(align(128))]
@@ -118,6 +130,8 @@ pub struct Counters {
     from_application: Count,
     drops: [Count; REASONS],
     nanoseconds: [Count; Activity::ALL.len()],
+    burst_nanoseconds: Count,
+    bursts: Buckets,
 }
 
 impl Counters {
@@ -181,6 +195,13 @@ impl Counters {
         self.nanoseconds[activity as usize].add(time.as_nanos() as u64);
     }
 
+    #[doc(hidden)]
+    #[inline]
+    pub fn add_burst(&self, nanoseconds: u64) {
+        self.burst_nanoseconds.add(nanoseconds);
+        self.bursts.0[histogram::bucket(nanoseconds)].add(1);
+    }
+
     /// Counts a burst whose frames all go where the program says.
     #[inline]
     pub(crate) fn add_outcomes(&self, tally: Tally) {
@@ -212,6 +233,8 @@ pub struct Stats {
     actions: [u64; 5],
     drops: [u64; REASONS],
     nanoseconds: [u64; Activity::ALL.len()],
+    burst_nanoseconds: u64,
+    bursts: Histogram,
 }
 
 impl Stats {
@@ -230,6 +253,10 @@ impl Stats {
             delivered: total(&|worker| &worker.delivered),
             from_application: total(&|worker| &worker.from_application),
             nanoseconds: std::array::from_fn(|index| total(&|worker| &worker.nanoseconds[index])),
+            burst_nanoseconds: total(&|worker| &worker.burst_nanoseconds),
+            bursts: (0..histogram::BUCKETS)
+                .map(|index| (histogram::limit(index), total(&|worker| &worker.bursts.0[index])))
+                .collect(),
             elapsed,
             actions,
             drops,
@@ -244,6 +271,18 @@ impl Stats {
     /// How long the workers have spent on this, added up.
     pub fn time(&self, activity: Activity) -> Duration {
         Duration::from_nanos(self.nanoseconds[activity as usize])
+    }
+
+    /// The time within which this share of the bursts were received, run and sent: 0.99 gives the
+    /// 99th percentile. It is up to a sixteenth too high, and `None` before the first burst.
+    pub fn burst_time(&self, share: f64) -> Option<Duration> {
+        self.bursts.quantile(share).map(Duration::from_nanos)
+    }
+
+    /// The bursts' times, and their sum.
+    #[doc(hidden)]
+    pub fn bursts(&self) -> (&Histogram, Duration) {
+        (&self.bursts, Duration::from_nanos(self.burst_nanoseconds))
     }
 
     /// How many frames were lost for this reason.

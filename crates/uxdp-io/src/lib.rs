@@ -9,6 +9,7 @@ mod counters;
 #[cfg(feature = "dpdk")]
 mod dpdk;
 mod error;
+mod histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 #[cfg_attr(not(all(feature = "af-xdp", feature = "dpdk")), allow(dead_code, unused_imports))]
 mod kernel;
@@ -23,6 +24,7 @@ pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
 pub use dpdk::{Dpdk, open_diverted};
 pub use error::PortError;
+pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 pub use kernel::{Interface, Netlink};
 pub use memory::{Frames, Replay};

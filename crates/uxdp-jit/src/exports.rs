@@ -11,14 +11,20 @@ use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::symbol;
 
 use crate::analysis::{Graph, State};
+use crate::debug::Scope;
 use crate::ir::{Int, Ir, Load, Ptr, result};
-use crate::lift::{Lifter, Shared, scout};
+use crate::lift::{Lifter, Probes, Shared, scout};
 use crate::{CompileError, Level, Options};
 
 const PROGRAM: &str = "program";
 
-pub fn build(ir: &Ir<'_>, program: &Verified, options: &Options) -> Result<(), CompileError> {
-    let shared = Shared::new(ir, program, options.level);
+pub fn build(
+    ir: &Ir<'_>,
+    program: &Verified,
+    options: &Options,
+    probes: Option<&Probes>,
+) -> Result<(), CompileError> {
+    let shared = Shared::new(ir, program, options.level, probes);
     let graph = Graph::build(&shared.code, 0, State::of_program());
     let (word, pointer) = (ir.int_type(64).into(), ir.ptr_type().into());
 
@@ -27,7 +33,8 @@ pub fn build(ir: &Ir<'_>, program: &Verified, options: &Options) -> Result<(), C
         ir.signature(Some(word), [pointer; 2]),
     );
     let params = ir.define(function, if options.tail_callee { Linkage::External } else { Linkage::Internal });
-    let lifter = Lifter::new(&shared, &graph, ir.ptr(params[0]), ir.ptr(params[1]), None);
+    let scope = shared.debug.begin(function, &program.function_name(0));
+    let lifter = Lifter::new(&shared, &graph, scope, ir.ptr(params[0]), ir.ptr(params[1]), None);
     match &options.source {
         Some(source) => lifter.lift_source(source),
         None => lifter.lift(&params[..1])?,
@@ -43,16 +50,20 @@ pub fn build(ir: &Ir<'_>, program: &Verified, options: &Options) -> Result<(), C
 }
 
 /// Starts a function that takes frames, their number and the environment.
-pub fn over_frames<'c>(ir: &Ir<'c>, function: FunctionValue<'c>) -> (Ptr<'c>, Int<'c>, Ptr<'c>) {
+pub fn over_frames<'c>(
+    shared: &Shared<'_, 'c>,
+    function: FunctionValue<'c>,
+) -> (Ptr<'c>, Int<'c>, Ptr<'c>, Scope<'c>) {
+    let (ir, scope) = (shared.ir, shared.debug.begin(function, &function.get_name().to_string_lossy()));
     ir.attribute(function, AttributeLoc::Param(2), "dereferenceable", size_of::<Env>() as u64);
     ir.attribute(function, AttributeLoc::Param(2), "align", 8);
     let params = ir.define(function, Linkage::External);
-    (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]))
+    (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]), scope)
 }
 
 fn burst<'c>(shared: &Shared<'_, 'c>, function: FunctionValue<'c>) {
     let ir = shared.ir;
-    let (frames, count, env) = over_frames(ir, function);
+    let (frames, count, env, _) = over_frames(shared, function);
     let tally = ir.variable(ir.int_type(64));
     ir.store(tally, ir.word(0), None);
     ir.repeat(count, |index| {
@@ -65,6 +76,9 @@ fn burst<'c>(shared: &Shared<'_, 'c>, function: FunctionValue<'c>) {
             );
         }
         let code = ir.low_half(result(ir.call(PROGRAM, 64, &[frame.into(), env.into()])));
+        if shared.probes.is_some() {
+            ir.call(symbol::END_PATH, 0, &[env.into(), code.into()]);
+        }
         ir.store(ir.field(frame, offset_of!(Frame, code)), ir.resize(code, 32), shared.aliases.frame());
         let byte = ir.intrinsic("umin", &[code, ir.word(Tally::INVALID.into())]);
         ir.store(

@@ -296,10 +296,11 @@ impl<'c> Ir<'c> {
 
     /// Has `build` add instructions to the start of a block that already has some.
     pub fn at_start_of(&self, block: Block<'c>, build: impl FnOnce()) {
-        let here = self.current_block();
+        let (here, location) = (self.current_block(), self.builder.get_current_debug_location());
         block.get_first_instruction().inspect(|first| self.builder.position_before(first));
         build();
         self.enter(here);
+        location.inspect(|location| self.builder.set_current_debug_location(*location));
     }
 
     pub fn jump(&self, to: Block<'c>) {

@@ -9,6 +9,7 @@
 mod alias;
 mod analysis;
 mod backend;
+mod debug;
 mod exports;
 mod forwarding;
 mod ir;
@@ -16,6 +17,7 @@ mod isolation;
 mod lift;
 mod source;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use inkwell::context::Context;
@@ -69,10 +71,36 @@ pub struct CompileError(String);
 
 /// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
 pub fn compile(program: &Verified, options: &Options, output: Output) -> Result<Vec<u8>, CompileError> {
+    build(program, options, None, output)
+}
+
+/// Code that counts in a [`Trail`](uxdp_vm::trail::Trail), and must not run without one.
+pub struct Probed {
+    /// The object file.
+    pub object: Vec<u8>,
+    /// The names of each lookup's maps, by its position.
+    pub lookups: BTreeMap<usize, String>,
+}
+
+/// Compiles a program's instructions with probes, which are numbered from `first_probe`.
+pub fn instrument(program: &Verified, tail_callee: bool, first_probe: usize) -> Result<Probed, CompileError> {
+    let options = Options { level: Level::Maps, tail_callee, ..Options::default() };
+    let probes = lift::Probes { first: first_probe, lookups: Default::default() };
+    let object = build(program, &options, Some(&probes), Output::Object)?;
+    let lookups = probes.lookups.take().into_iter().map(|(pc, maps)| (pc, maps.names(program)));
+    Ok(Probed { object, lookups: lookups.collect() })
+}
+
+fn build(
+    program: &Verified,
+    options: &Options,
+    probes: Option<&lift::Probes>,
+    output: Output,
+) -> Result<Vec<u8>, CompileError> {
     let _no_fork = isolation::use_llvm();
     let machine = backend::target_machine(options.cpu.as_deref())?;
     let context = Context::create();
     let ir = ir::Ir::new(&context, &machine);
-    exports::build(&ir, program, options)?;
+    exports::build(&ir, program, options, probes)?;
     backend::emit(&ir, &machine, output)
 }

@@ -44,6 +44,23 @@ pub fn cycles() -> u64 {
     now(libc::CLOCK_MONOTONIC)
 }
 
+/// The nanoseconds in a number of [`cycles`]. The first call takes half a millisecond, to measure their rate.
+#[inline]
+pub fn nanoseconds(count: u64) -> u64 {
+    static RATE: LazyLock<u128> = LazyLock::new(|| {
+        let read = |_| (cycles(), now(libc::CLOCK_MONOTONIC), cycles());
+        // The tightest of a few readings was not interrupted.
+        let pair = || {
+            (0..5).map(read).min_by_key(|(before, _, after)| after.wrapping_sub(*before)).unwrap_or_default()
+        };
+        let (first, start, _) = pair();
+        std::thread::sleep(std::time::Duration::from_micros(500));
+        let (last, end, _) = pair();
+        (u128::from(end - start) << 32) / u128::from(last.wrapping_sub(first).max(1))
+    });
+    ((u128::from(count) * *RATE) >> 32) as u64
+}
+
 /// Whether the kernel itself found the counter steady, and the same on every CPU.
 fn cycles_are_steady() -> bool {
     static STEADY: LazyLock<bool> = LazyLock::new(|| {

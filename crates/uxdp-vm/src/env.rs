@@ -12,6 +12,7 @@ use crate::clock::Clock;
 use crate::helpers::{self, Helper};
 use crate::network::{Cached, Network};
 use crate::timers::Timers;
+use crate::trail::Trail;
 
 /// The most tail calls for one packet.
 pub const MAX_TAIL_CALLS: u32 = 33;
@@ -79,6 +80,8 @@ pub struct Env {
     pub random: u64,
     /// The monotonic, boot and TAI clocks.
     pub clocks: [Clock; 3],
+    /// Where instrumented code counts. No stored code knows of it.
+    pub trail: Option<Box<Trail>>,
     pub(crate) domain: &'static Domain,
     pub(crate) services: Arc<Services>,
     pub(crate) network: Cached,
@@ -110,6 +113,7 @@ impl Env {
             high_half: 0,
             random: u64::from_ne_bytes(seed),
             clocks: Clock::all(),
+            trail: None,
             domain: Domain::local()?,
             services,
             network: None,

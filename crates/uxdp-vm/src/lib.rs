@@ -10,6 +10,7 @@ pub mod helpers;
 pub mod native;
 mod network;
 mod timers;
+pub mod trail;
 
 pub use checked::{Fault, INSTRUCTION_BUDGET, Interpreter};
 pub use env::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services};

@@ -38,12 +38,18 @@ pub mod symbol {
     pub const SCOUT_DEPTH: &str = "uxdp_scout_depth";
     /// Exported by a target of tail calls: `fn(*mut Frame, *mut Env) -> u64`.
     pub const ENTRY: &str = "uxdp_entry";
+    /// A subprogram that is compiled on its own, with its position appended.
+    pub const FUNCTION: &str = "function_";
     /// Imported, with the program's index of the map appended.
     pub const MAP: &str = "uxdp_map_";
     /// Imported: `fn(map, *mut Element, cpu) -> bool`, which steps through a map.
     pub const NEXT_ELEMENT: &str = "uxdp_next_element";
     /// Imported: `fn(*mut LoopBudget)`.
     pub const RENEW_BUDGET: &str = "uxdp_renew_budget";
+    /// Imported by instrumented code: `fn(*mut Env, result)`, which counts a packet's path.
+    pub const END_PATH: &str = "uxdp_end_path";
+    /// Imported by instrumented code: `fn(*const Env, address) -> address`, for the target of a tail call.
+    pub const STAND_IN: &str = "uxdp_stand_in";
 }
 
 /// The look-ahead passes of one program.
@@ -112,7 +118,8 @@ fn fail(what: impl ToString) -> LinkError {
 /// Executable code, with the maps that it refers to.
 pub struct Code {
     memory: Mmap,
-    exports: HashMap<String, usize>,
+    /// The address of each symbol that it defines.
+    symbols: HashMap<String, usize>,
     _maps: Vec<Map>,
 }
 
@@ -138,7 +145,7 @@ impl Code {
         }
         let mut memory = MmapMut::map_anon(image.len()).map_err(fail)?;
         let base = memory.as_ptr() as usize;
-        let (mut addresses, mut exports) = (HashMap::new(), HashMap::new());
+        let (mut addresses, mut symbols) = (HashMap::new(), HashMap::new());
         for symbol in file.symbols() {
             let name = symbol.name().map_err(fail)?;
             let address = match symbol.section_index().and_then(|section| starts.get(&section)) {
@@ -152,8 +159,7 @@ impl Code {
             image[slot..][..8].copy_from_slice(&address.to_le_bytes());
             image[slot + 8..][..6].copy_from_slice(&JUMP_THROUGH_ADDRESS);
             addresses.insert(symbol.index(), (address, base + slot, symbol.is_undefined()));
-            exports
-                .extend((symbol.is_global() && !symbol.is_undefined()).then(|| (name.to_owned(), address)));
+            symbols.extend(symbol.is_definition().then(|| (name.to_owned(), address)));
         }
         for section in file.sections().filter(is_loaded) {
             for (offset, relocation) in section.relocations() {
@@ -186,12 +192,17 @@ impl Code {
             }
         }
         memory.copy_from_slice(&image);
-        Ok(Self { memory: memory.make_exec().map_err(fail)?, exports, _maps: maps })
+        Ok(Self { memory: memory.make_exec().map_err(fail)?, symbols, _maps: maps })
     }
 
-    /// The address of an exported symbol.
-    pub fn export(&self, name: &str) -> Option<usize> {
-        self.exports.get(name).copied()
+    /// The address of a symbol.
+    pub fn symbol(&self, name: &str) -> Option<usize> {
+        self.symbols.get(name).copied()
+    }
+
+    /// Each symbol, and its address.
+    pub fn symbols(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.symbols.iter().map(|(name, address)| (name.as_str(), *address))
     }
 
     /// The burst loop, and the look-ahead passes if there are any.
@@ -202,17 +213,17 @@ impl Code {
         // SAFETY: the compiler gives these symbols these types.
         unsafe {
             let look_ahead = || {
-                let scout = transmute::<usize, Scout>(self.export(symbol::SCOUT)?);
-                let follow = transmute::<usize, Follow>(self.export(symbol::FOLLOW)?);
-                Some(LookAhead { scout, follow, depth: *(self.export(symbol::SCOUT_DEPTH)? as *const u32) })
+                let scout = transmute::<usize, Scout>(self.symbol(symbol::SCOUT)?);
+                let follow = transmute::<usize, Follow>(self.symbol(symbol::FOLLOW)?);
+                Some(LookAhead { scout, follow, depth: *(self.symbol(symbol::SCOUT_DEPTH)? as *const u32) })
             };
-            Some((transmute::<usize, RunBurst>(self.export(symbol::BURST)?), look_ahead()))
+            Some((transmute::<usize, RunBurst>(self.symbol(symbol::BURST)?), look_ahead()))
         }
     }
 
-    /// The size of the code and its constants.
-    pub fn size(&self) -> usize {
-        self.memory.len()
+    /// The addresses of the code and its constants.
+    pub fn range(&self) -> std::ops::Range<usize> {
+        self.memory.as_ptr().addr()..self.memory.as_ptr_range().end.addr()
     }
 }
 
@@ -223,6 +234,8 @@ fn import(name: &str, maps: &[Map]) -> Option<usize> {
     let function = match name {
         symbol::NEXT_ELEMENT => next_element as *const (),
         symbol::RENEW_BUDGET => LoopBudget::renew as *const (),
+        symbol::END_PATH => crate::trail::end_path as *const (),
+        symbol::STAND_IN => crate::trail::stand_in as *const (),
         "memcpy" => libc::memcpy as *const (),
         "memmove" => libc::memmove as *const (),
         "memset" => libc::memset as *const (),
@@ -230,4 +243,9 @@ fn import(name: &str, maps: &[Map]) -> Option<usize> {
         _ => Helper::by_name(name)?.entry() as *const (),
     };
     Some(function as usize)
+}
+
+/// The column of an instruction's debug location, which tells it from the others of its line. Columns have 16 bits.
+pub fn column(pc: usize) -> u32 {
+    (pc % usize::from(u16::MAX)) as u32 + 1
 }

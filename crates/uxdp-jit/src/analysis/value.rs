@@ -48,6 +48,17 @@ impl Maps {
         (self.inner == 0 && self.named.is_power_of_two()).then(|| self.named.ilog2() as usize)
     }
 
+    /// For people: `flows`, or `per_core[]` for any inner map of that one.
+    pub fn names(self, program: &Relocated) -> String {
+        let names = program.maps.iter().enumerate().flat_map(|(index, spec)| {
+            let name = |(bits, suffix): (u64, &str)| {
+                (bits >> index & 1 != 0).then(|| format!("{}{suffix}", spec.name))
+            };
+            [(self.named, ""), (self.inner, "[]")].map(name)
+        });
+        names.flatten().collect::<Vec<_>>().join("|")
+    }
+
     pub fn definitions(self, program: &Relocated) -> impl Iterator<Item = MapDef> {
         program.maps.iter().enumerate().flat_map(move |(index, spec)| {
             let named = (self.named >> index & 1 != 0).then_some(spec.shape);

@@ -9,6 +9,7 @@ use uxdp_maps::Errno;
 use uxdp_maps::layout::{DATA, SLOT_SIZE, SLOT_TARGET};
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::{Element, symbol};
+use uxdp_vm::trail::Turn;
 use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
 use super::Lifter;
@@ -50,6 +51,7 @@ impl<'c> Lifter<'_, 'c> {
                 self.count_loop(here, target);
                 let taken =
                     self.condition(condition, wide, self.reg(state, left), self.operand(state, right));
+                self.count_turn(here.pc, taken);
                 self.flush();
                 ir.branch(
                     taken,
@@ -61,7 +63,7 @@ impl<'c> Lifter<'_, 'c> {
             Some((Op::MayGoto { target }, _)) => {
                 self.count_loop(here, target);
                 self.flush();
-                self.may_goto(here.at(target), next);
+                self.may_goto(here, target);
             }
             Some((Op::Call { start }, _)) => self.call(here, state, start),
             Some((Op::Exit, _)) => {
@@ -70,7 +72,7 @@ impl<'c> Lifter<'_, 'c> {
                 self.written = Default::default();
                 self.leave(value);
             }
-            Some((_, Some(Helper::TailCall))) => self.tail_call(state, next),
+            Some((_, Some(Helper::TailCall))) => self.tail_call(here, state),
             Some((_, Some(helper))) => self.iterate(here, state, helper),
             // The verifier has shown that this never runs.
             Some(_) => {
@@ -112,7 +114,7 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.jump(after.unwrap_or_else(|| self.block(call.at(call.pc + 1))));
     }
 
-    fn may_goto(&mut self, exhausted: Point, next: Point) {
+    fn may_goto(&mut self, here: Point, exhausted: usize) {
         let (ir, budget) = (self.ir, self.locals[self.activation].loop_budget);
         let steps = || ir.load(64, budget, Load::Private, None);
         ir.when(ir.compare(steps(), EQ, 1), Odds::Rare, || {
@@ -122,9 +124,11 @@ impl<'c> Lifter<'_, 'c> {
             ir.call(symbol::RENEW_BUDGET, 0, &[copy.into()]);
             ir.copy(budget, copy, size);
         });
-        ir.leave_if(ir.is_zero(steps()), self.block(exhausted), Odds::Rare);
+        let is_exhausted = ir.is_zero(steps());
+        self.count_turn(here.pc, is_exhausted);
+        ir.leave_if(is_exhausted, self.block(here.at(exhausted)), Odds::Rare);
         ir.store(budget, ir.sub(steps(), 1), None);
-        ir.jump(self.block(next));
+        ir.jump(self.block(here.at(here.pc + 1)));
     }
 
     fn call(&mut self, here: Point, state: &State, start: usize) {
@@ -179,13 +183,16 @@ impl<'c> Lifter<'_, 'c> {
         }))
     }
 
-    fn tail_call(&mut self, state: &State, next: Point) {
+    fn tail_call(&mut self, here: Point, state: &State) {
         let (array, index) = (self.reg(state, 2), self.reg(state, 3));
         self.set_result(self.ir.word(0));
         self.flush();
         self.stop_scouting();
-        let failed = self.block(next);
+        let failed = self.ir.block("");
         self.leave(self.call_slot(state.reg(2), array, index, failed).into());
+        self.ir.enter(failed);
+        self.count_fixed_turn(here.pc, Turn::No);
+        self.go(here.at(here.pc + 1));
     }
 
     /// Calls the program in a slot of an array and returns its result, or goes to `failed`.
@@ -215,7 +222,7 @@ impl<'c> Lifter<'_, 'c> {
         );
         ir.leave_if(ir.is_null(target), failed, Odds::Unknown);
         ir.store(calls, ir.add(made, 1), aliases.env());
-        self.call_address(target, &[self.frame.into(), self.env.into()])
+        self.call_address(self.stand_in(target), &[self.frame.into(), self.env.into()])
     }
 
     /// `bpf_loop` and `bpf_for_each_map_elem`, as a native loop around the callback.

@@ -10,6 +10,7 @@ mod helpers;
 mod lookup;
 mod memory;
 mod packet;
+mod probes;
 pub mod scout;
 mod source;
 mod table;
@@ -23,12 +24,16 @@ use inkwell::values::{BasicValue, FunctionValue};
 use uxdp_core::insn::{FRAME_POINTER, Op, Operand, Reg};
 use uxdp_core::{Relocated, Verified};
 use uxdp_vm::clock::LoopBudget;
+use uxdp_vm::helpers::{Arg, Helper};
 use uxdp_vm::native::symbol;
+use uxdp_vm::trail::Turn;
 
 use crate::alias::Aliases;
 use crate::analysis::{Code, Graph, Point, State};
+use crate::debug::{Debug, Place, Scope};
 use crate::ir::{Block, Ir, Load, Ptr, Value};
 use crate::{CompileError, Level};
+pub use probes::Probes;
 use scout::Scouting;
 
 /// What all the functions of a module share.
@@ -36,6 +41,9 @@ pub struct Shared<'a, 'c> {
     pub ir: &'a Ir<'c>,
     pub aliases: Aliases<'a, 'c>,
     pub code: Code<'a>,
+    pub debug: Debug<'a, 'c>,
+    /// If the code is instrumented.
+    pub probes: Option<&'a Probes>,
     level: Level,
     stack_size: u64,
     /// The subprograms that are called, not expanded.
@@ -43,11 +51,13 @@ pub struct Shared<'a, 'c> {
 }
 
 impl<'a, 'c> Shared<'a, 'c> {
-    pub fn new(ir: &'a Ir<'c>, program: &'a Verified, level: Level) -> Self {
+    pub fn new(ir: &'a Ir<'c>, program: &'a Verified, level: Level, probes: Option<&'a Probes>) -> Self {
         Self {
             ir,
             aliases: Aliases::new(ir),
             code: Code::new(program),
+            debug: Debug::new(ir, program),
+            probes,
             level,
             stack_size: program.stack_size() as u64,
             called: RefCell::default(),
@@ -59,7 +69,7 @@ impl<'a, 'c> Shared<'a, 'c> {
         let (word, pointer) = (self.ir.int_type(64).into(), self.ir.ptr_type().into());
         self.called.borrow_mut().insert(start);
         self.ir.declare(
-            &format!("function_{start}"),
+            &format!("{}{start}", symbol::FUNCTION),
             self.ir.signature(Some(word), [word, word, word, word, word, pointer, pointer]),
         )
     }
@@ -70,7 +80,8 @@ impl<'a, 'c> Shared<'a, 'c> {
             done.insert(start);
             let params = self.ir.define(self.function(start), Linkage::Internal);
             let graph = Graph::build(&self.code, start, State::of_function());
-            Lifter::new(self, &graph, self.ir.ptr(params[5]), self.ir.ptr(params[6]), None)
+            let scope = self.debug.begin(self.function(start), &self.code.program.function_name(start));
+            Lifter::new(self, &graph, scope, self.ir.ptr(params[5]), self.ir.ptr(params[6]), None)
                 .lift(&params[..5])?;
         }
         Ok(())
@@ -124,11 +135,15 @@ pub struct Lifter<'a, 'c> {
     env: Ptr<'c>,
     scouting: Option<&'a Scouting<'c>>,
     locals: Vec<Locals<'c>>,
+    /// Each activation's.
+    scopes: Vec<Scope<'c>>,
     blocks: HashMap<Point, Block<'c>>,
     pending: Vec<Point>,
     /// Where each callback's activation goes when it returns.
     after_callback: HashMap<usize, Block<'c>>,
+    /// The instruction that is being lifted.
     activation: usize,
+    pc: usize,
     /// The registers that the present block has written.
     written: [Option<Value<'c>>; FRAME_POINTER],
 }
@@ -137,6 +152,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
     pub fn new(
         shared: &'a Shared<'a, 'c>,
         graph: &'a Graph,
+        scope: Scope<'c>,
         frame: Ptr<'c>,
         env: Ptr<'c>,
         scouting: Option<&'a Scouting<'c>>,
@@ -147,6 +163,13 @@ impl<'a, 'c> Lifter<'a, 'c> {
             stack: ir.buffer(shared.stack_size as usize),
             loop_budget: ir.buffer(size_of::<LoopBudget>()),
         });
+        let (program, mut scopes) = (shared.code.program, Vec::new());
+        for activation in &graph.activations {
+            scopes.push(activation.caller.map_or(scope, |call| {
+                let name = program.function_name(activation.start);
+                shared.debug.inline(&name, scopes[call.activation], Place::of(program, call.pc))
+            }));
+        }
         let (blocks, pending, after_callback) = Default::default();
         Self {
             shared,
@@ -156,26 +179,32 @@ impl<'a, 'c> Lifter<'a, 'c> {
             env,
             scouting,
             locals: locals.collect(),
+            scopes,
             blocks,
             pending,
             after_callback,
             activation: 0,
+            pc: 0,
             written: Default::default(),
         }
     }
 
     pub fn lift(mut self, args: &[Value<'c>]) -> Result<(), CompileError> {
-        self.start_activation(Point { activation: 0, pc: self.graph.activations[0].start }, args);
+        let entry = Point { activation: 0, pc: self.graph.activations[0].start };
+        self.shared.debug.set(self.scopes[0], Place::of(self.program(), entry.pc));
+        self.start_activation(entry, args);
         while let Some(block) = self.pending.pop() {
             self.ir.enter(self.blocks[&block]);
             self.activation = block.activation;
             let mut outcome = Ok(());
             let (here, state, end) = self.graph.walk(&self.shared.code, block, |here, state| {
                 if outcome.is_ok() {
+                    self.attribute(here, state);
                     outcome = self.instruction(here.pc, state);
                 }
             });
             outcome?;
+            end.inspect(|_| self.attribute(here, &state));
             self.end_block(here, &state, end);
         }
         Ok(())
@@ -183,6 +212,23 @@ impl<'a, 'c> Lifter<'a, 'c> {
 
     fn program(&self) -> &'a Relocated {
         self.shared.code.program
+    }
+
+    /// Has what is lifted next count as this instruction's.
+    fn attribute(&mut self, here: Point, state: &State) {
+        self.pc = here.pc;
+        let (scope, place) = (self.scopes[here.activation], Place::of(self.program(), here.pc));
+        match self.shared.code.at(here.pc) {
+            (_, Some(helper)) => self.attribute_to_helper(scope, place, helper, state),
+            _ => self.shared.debug.set(scope, place),
+        }
+    }
+
+    fn attribute_to_helper(&self, caller: Scope<'c>, place: Place<'_>, helper: Helper, state: &State) {
+        let map = helper.args().iter().position(|arg| *arg == Arg::Map);
+        let maps = map.map(|index| state.reg(index + 1).maps.names(self.program())).unwrap_or_default();
+        let debug = &self.shared.debug;
+        debug.set(debug.inline(&format!("{}({maps})", helper.name()), caller, place), place);
     }
 
     /// The block for `point`, which will be lifted if it is new.
@@ -210,6 +256,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
         ir.zero(locals.stack, self.shared.stack_size);
         ir.zero(locals.loop_budget, size_of::<LoopBudget>() as u64);
         ir.store(locals.loop_budget, ir.word(LoopBudget::NEW.steps), None);
+        self.count_fixed_turn(entry.pc, Turn::Entered);
         ir.jump(self.block(entry));
     }
 
@@ -277,7 +324,14 @@ impl<'a, 'c> Lifter<'a, 'c> {
             }
             (Op::Store { to, src, release }, _) => self.store(state, to, self.operand(state, src), release),
             (Op::Atomic { op, fetch, at, src }, _) => self.atomic(state, op, fetch, at, src),
-            (_, helper) => helper.into_iter().for_each(|helper| self.set_result(self.helper(state, helper))),
+            (_, Some(helper)) => {
+                let result = self.helper(state, helper);
+                if matches!(helper, Helper::MapLookup | Helper::MapLookupPerCpu) {
+                    self.count_lookup(pc, state, result);
+                }
+                self.set_result(result);
+            }
+            (_, None) => {}
         }
         Ok(())
     }

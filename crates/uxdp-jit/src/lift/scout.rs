@@ -25,6 +25,7 @@ use super::table::Probe;
 use super::{Lifter, Shared};
 use crate::CompileError;
 use crate::analysis::{Graph, Kinds, Point, State};
+use crate::debug::Place;
 use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value};
 
 /// A smaller map stays in the second-level cache.
@@ -33,6 +34,14 @@ const LARGE: u64 = 256 << 10;
 const MAX_DEPTH: usize = 8;
 /// How many times a scout may go round the program's loops.
 const FUEL: u64 = 64;
+
+/// A kind of map that a note may be about.
+struct Shape {
+    def: MapDef,
+    index: Option<usize>,
+    /// The first call that uses it, to which the second pass's time is put down.
+    call: (usize, Helper, State),
+}
 
 pub struct Scouting<'c> {
     /// Where the scout of one frame ends.
@@ -45,7 +54,7 @@ pub struct Scouting<'c> {
     start: Block<'c>,
     fuel: Ptr<'c>,
     note: Ptr<'c>,
-    shapes: RefCell<Vec<(MapDef, Option<usize>)>>,
+    shapes: RefCell<Vec<Shape>>,
 }
 
 impl Scouting<'_> {
@@ -101,7 +110,8 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
         symbol::SCOUT,
         ir.signature(None, [pointer, ir.int_type(64).into(), pointer, ir.int_type(32).into(), pointer]),
     );
-    let (frames, count, env) = crate::exports::over_frames(ir, function);
+    let (frames, count, env, scope) = crate::exports::over_frames(shared, function);
+    let program = |scope| shared.debug.inline(&shared.code.program.function_name(0), scope, Place::default());
     let (notes, frame) = (ir.ptr(function.get_params()[4]), ir.buffer(size_of::<Frame>()));
     ir.attribute(function, inkwell::attributes::AttributeLoc::Param(4), "noalias", 0);
     let note = |notes, index| ir.inside(notes, ir.mul(index, size_of::<Note>() as u64));
@@ -132,16 +142,19 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
             ir.inside(frames, ir.mul(index, size_of::<Frame>() as u64)),
             size_of::<Frame>() as u64,
         );
-        outcome = Lifter::new(shared, graph, frame, env, Some(&scouting)).lift(&[frame.into()]);
+        outcome =
+            Lifter::new(shared, graph, program(scope), frame, env, Some(&scouting)).lift(&[frame.into()]);
+        shared.debug.set(scope, Place::default());
         ir.enter(scouting.end);
         shapes = scouting.shapes.take();
     });
     ir.ret(None);
 
     let follow = ir.declare(symbol::FOLLOW, ir.signature(None, [pointer, ir.int_type(64).into(), pointer]));
-    let (notes, count, env) = crate::exports::over_frames(ir, follow);
+    let (notes, count, env, scope) = crate::exports::over_frames(shared, follow);
     ir.repeat(count, |index| {
-        Lifter::new(shared, graph, ir.null(), env, None).follow(note(notes, index), &shapes)
+        Lifter::new(shared, graph, program(scope), ir.null(), env, None).follow(note(notes, index), &shapes);
+        shared.debug.set(scope, Place::default());
     });
     ir.ret(None);
     outcome
@@ -177,7 +190,7 @@ impl<'c> Lifter<'_, 'c> {
         let site = self.site(state.reg(1), self.reg(state, 1));
         if let Some(site) = site.as_ref().filter(|_| is_target(state, Some(helper), self.program())) {
             ir.when(self.count_down(scouting.skip), Odds::Unknown, || {
-                self.prefetch_first_line(site, state, scouting);
+                self.prefetch_first_line(site, helper, state, scouting);
                 self.stop_scouting();
             });
         }
@@ -220,7 +233,7 @@ impl<'c> Lifter<'_, 'c> {
         })
     }
 
-    fn prefetch_first_line(&self, site: &Site<'c>, state: &State, scouting: &Scouting<'c>) {
+    fn prefetch_first_line(&self, site: &Site<'c>, helper: Helper, state: &State, scouting: &Scouting<'c>) {
         let ir = self.ir;
         let Probe { bucket: line, tag } = match site.def.kind.storage() {
             Storage::Array => {
@@ -234,9 +247,15 @@ impl<'c> Lifter<'_, 'c> {
         };
         ir.prefetch(line);
         let mut shapes = scouting.shapes.borrow_mut();
-        let position =
-            shapes.iter().position(|shape| *shape == (site.def, site.index)).unwrap_or_else(|| {
-                shapes.push((site.def, site.index));
+        let position = shapes
+            .iter()
+            .position(|shape| (shape.def, shape.index) == (site.def, site.index))
+            .unwrap_or_else(|| {
+                shapes.push(Shape {
+                    def: site.def,
+                    index: site.index,
+                    call: (self.pc, helper, state.clone()),
+                });
                 shapes.len() - 1
             });
         let field = |offset| ir.field(scouting.note, offset);
@@ -249,7 +268,7 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     /// Prefetches the entry that a note's line leads to, with no branch on what the line holds.
-    fn follow(&self, note: Ptr<'c>, shapes: &[(MapDef, Option<usize>)]) {
+    fn follow(&self, note: Ptr<'c>, shapes: &[Shape]) {
         let ir = self.ir;
         let (done, field) = (ir.block("followed"), |offset| ir.field(note, offset));
         let cases: Vec<_> = (1..=shapes.len() as u64)
@@ -258,7 +277,8 @@ impl<'c> Lifter<'_, 'c> {
         ir.builder
             .build_switch(ir.load(32, field(offset_of!(Note, shape)), Load::Private, None), done, &cases)
             .built();
-        for ((_, block), (def, index)) in cases.iter().zip(shapes) {
+        for ((_, block), Shape { def, index, call: (pc, helper, state) }) in cases.iter().zip(shapes) {
+            self.attribute_to_helper(self.scopes[0], Place::of(self.program(), *pc), *helper, state);
             ir.enter(*block);
             let base = index.map_or_else(
                 || ir.load_ptr(field(offset_of!(Note, map)), Load::Private, None),

@@ -12,6 +12,7 @@ use uxdp_vm::helpers::Helper;
 use super::Lifter;
 use super::control::odds;
 use crate::analysis::{Abstract, Detail, Kinds, State};
+use crate::debug::{Place, Scope};
 use crate::ir::{Block, Built, Int, Ir, Load, Odds, Ptr, Value};
 use crate::source::{Activation, BlockId, Exit, Function, Operand, Source, Step, ValueId};
 
@@ -21,6 +22,7 @@ struct Expansion<'a, 'c> {
     source: &'a Source,
     activation: &'a Activation,
     function: &'a Function,
+    scope: Scope<'c>,
     values: Vec<Option<Value<'c>>>,
     /// Where each phi's operand is left by the block that comes before it.
     phis: Vec<Option<Ptr<'c>>>,
@@ -29,7 +31,12 @@ struct Expansion<'a, 'c> {
     returned: Block<'c>,
 }
 
-impl<'c> Expansion<'_, 'c> {
+impl<'a, 'c> Expansion<'a, 'c> {
+    fn place(&self, id: ValueId) -> Place<'a> {
+        let (file, line) = self.function.lines[id];
+        Place { file: &self.source.files[file], line, column: 0 }
+    }
+
     fn known(&self, operand: Operand) -> Abstract {
         self.activation.known(operand)
     }
@@ -73,11 +80,26 @@ fn packet_odds(predicate: IntPredicate, left: Abstract, right: Abstract) -> Odds
 
 impl<'c> Lifter<'_, 'c> {
     pub fn lift_source(mut self, source: &Source) {
-        let result = self.expand(source, 0, &[self.frame.into()]);
+        let result = self.expand(source, 0, self.scopes[0], &[self.frame.into()]);
         self.ir.ret(Some(self.ir.resize(self.ir.int(result), 64)));
     }
 
-    fn expand(&mut self, source: &Source, activation: usize, args: &[Value<'c>]) -> Value<'c> {
+    /// Expands the function that a step calls, or passes as a callback.
+    fn expand_callee(&mut self, own: &Expansion<'_, 'c>, id: ValueId, args: &[Value<'c>]) -> Value<'c> {
+        let (debug, callee) = (&self.shared.debug, own.activation.callees[&id]);
+        let name = &own.source.functions[own.source.activations[callee].function].name;
+        let result = self.expand(own.source, callee, debug.inline(name, own.scope, own.place(id)), args);
+        debug.set(own.scope, own.place(id));
+        result
+    }
+
+    fn expand(
+        &mut self,
+        source: &Source,
+        activation: usize,
+        scope: Scope<'c>,
+        args: &[Value<'c>],
+    ) -> Value<'c> {
         let (ir, activation) = (self.ir, &source.activations[activation]);
         let function = &source.functions[activation.function];
         let mut own = Expansion {
@@ -85,6 +107,7 @@ impl<'c> Lifter<'_, 'c> {
             source,
             activation,
             function,
+            scope,
             values: vec![None; function.steps.len()],
             phis: vec![None; function.steps.len()],
             blocks: function.blocks.iter().map(|_| ir.block("")).collect(),
@@ -107,6 +130,7 @@ impl<'c> Lifter<'_, 'c> {
         for (block, (steps, exit)) in function.blocks.iter().enumerate() {
             ir.enter(own.blocks[block]);
             for id in steps.clone() {
+                self.shared.debug.set(scope, own.place(id));
                 own.values[id] = Some(own.convert(self.step(&own, id), own.value_type(id)));
             }
             self.feed_phis(&own, block, exit);
@@ -219,7 +243,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             Step::Call { args, .. } => {
                 let args: Vec<_> = args.iter().map(|arg| self.value(own, *arg)).collect();
-                self.expand(own.source, own.activation.callees[&id], &args)
+                self.expand_callee(own, id, &args)
             }
             Step::Helper { helper, args } => self.call_helper(own, id, *helper, args),
         }
@@ -262,6 +286,7 @@ impl<'c> Lifter<'_, 'c> {
             known => known,
         };
         let state = State::of_call(&operands.iter().map(known).collect::<Vec<_>>());
+        self.attribute_to_helper(own.scope, own.place(id), helper, &state);
         match helper {
             Helper::TailCall => {
                 let failed = ir.block("");
@@ -271,7 +296,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             Helper::Loop | Helper::ForEach => {
                 let (iteration, args) = self.begin_iteration(helper, args);
-                let verdict = self.expand(own.source, own.activation.callees[&id], &args);
+                let verdict = self.expand_callee(own, id, &args);
                 self.end_iteration(iteration, ir.int(verdict)).into()
             }
             _ => {

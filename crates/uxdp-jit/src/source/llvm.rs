@@ -80,6 +80,19 @@ impl<'m> Node<'m> {
         unsafe { text(|len| LLVMGetValueName2(self.0, len)) }
     }
 
+    /// An instruction's file, as BTF would name it, and its line.
+    pub fn line(self) -> Option<(String, u32)> {
+        let own = Self::at(unsafe { LLVMIsAInstruction(self.0) })?.0;
+        let line = Some(unsafe { LLVMGetDebugLocLine(own) }).filter(|line| *line != 0)?;
+        // Their lengths have 32 bits, which fill the low half of a zeroed word.
+        let [folder, file] = [LLVMGetDebugLocDirectory, LLVMGetDebugLocFilename]
+            .map(|get| unsafe { text(|len| get(own, len.cast())) });
+        Some((
+            if file.starts_with('/') || folder.is_empty() { file } else { format!("{folder}/{file}") },
+            line,
+        ))
+    }
+
     /// Of an instruction or a constant expression.
     pub fn opcode(self) -> Option<LLVMOpcode> {
         match self.kind() {

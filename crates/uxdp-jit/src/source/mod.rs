@@ -137,6 +137,9 @@ impl Exit {
 
 #[derive(Debug, Default)]
 pub(crate) struct Function {
+    pub name: String,
+    /// Each step's place in [`Source::files`], and its line, or zero.
+    pub lines: Vec<(usize, u32)>,
     /// What makes each value, and its width in bits. A pointer has 64, and a step without a result none.
     pub steps: Vec<(Step, u32)>,
     /// Each comes after those that dominate it.
@@ -159,6 +162,7 @@ pub struct Source {
     /// The program's own comes first.
     pub(crate) functions: Vec<Function>,
     pub(crate) constants: Vec<Arc<[u8]>>,
+    pub(crate) files: Vec<String>,
     /// Whether BPF did 32-bit arithmetic in 32-bit registers, which decides where shifts wrap.
     pub(crate) has_half_registers: bool,
     /// Each call, expanded. The program's own comes first.

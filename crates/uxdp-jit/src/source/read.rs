@@ -34,6 +34,9 @@ pub(super) struct Reader<'a, 'm> {
     /// Those that are read, then those that are still to be.
     functions: Vec<Node<'m>>,
     constants: Vec<Arc<[u8]>>,
+    files: Vec<String>,
+    /// The file and line of the instruction that is being read.
+    line: (usize, u32),
     pub function: Function,
     /// What each of the present function's values is. Some instructions make a pair.
     values: HashMap<Node<'m>, [Operand; 2]>,
@@ -56,6 +59,8 @@ pub(super) fn program(
         fixed,
         functions: vec![Node::new(main)],
         constants: Vec::new(),
+        files: vec![String::new()],
+        line: (0, 0),
         function,
         values,
     };
@@ -65,7 +70,13 @@ pub(super) fn program(
     }
     let [cpu, features] = super::regenerate::processor(module);
     let has_half_registers = matches!(&*cpu, "v3" | "v4") || features.contains("+alu32");
-    Ok(Source { functions, constants: reader.constants, has_half_registers, activations: Vec::new() })
+    Ok(Source {
+        functions,
+        constants: reader.constants,
+        files: reader.files,
+        has_half_registers,
+        activations: Vec::new(),
+    })
 }
 
 /// The blocks that can be reached, in reverse postorder.
@@ -97,6 +108,7 @@ fn index_of<T>(list: &mut Vec<T>, item: T, is_same: impl Fn(&T, &T) -> bool) -> 
 impl<'m> Reader<'_, 'm> {
     pub fn add(&mut self, bits: u32, step: Step) -> Operand {
         self.function.steps.push((step, bits));
+        self.function.lines.push(self.line);
         Operand::Value(self.function.steps.len() - 1)
     }
 
@@ -314,6 +326,7 @@ impl<'m> Reader<'_, 'm> {
 
     fn read_function(&mut self, function: Node<'m>) -> Read<Function> {
         self.values.clear();
+        (self.function.name, self.line) = (function.name(), (0, 0));
         for parameter in function.parameters() {
             let value = self.add(parameter.bits().ok_or_else(|| unknown(parameter))?, Step::Parameter);
             self.values.insert(parameter, [value; 2]);
@@ -325,6 +338,9 @@ impl<'m> Reader<'_, 'm> {
             let (first, instructions) = (self.function.steps.len(), block.instructions());
             let (exit, rest) = instructions.split_last().ok_or_else(|| unknown(*block))?;
             for node in rest {
+                if let Some((file, line)) = node.line() {
+                    self.line = (index_of(&mut self.files, file, String::eq), line);
+                }
                 let value = self.instruction(*node)?;
                 self.values.insert(*node, value);
             }

@@ -7,7 +7,7 @@ use uxdp_maps::Errno;
 
 use super::call::{Call, Outcome};
 use crate::clock::now;
-use crate::{Env, MAX_LOOPS, RANDOM_STEP, RANDOM_XOR};
+use crate::{Env, MAX_LOOPS, RANDOM_STEP, RANDOM_XOR, trail};
 
 /// These transfer control, so the compiler and the interpreter each carry them out themselves.
 pub fn by_engine(_: Call<'_>) -> Outcome {
@@ -56,12 +56,17 @@ pub fn timer_init(call: Call<'_>) -> Outcome {
 /// For compiled code, whose callback is a native function. The interpreter has its own.
 pub fn timer_set_callback(call: Call<'_>) -> Outcome {
     type Native = unsafe extern "C" fn(u64, u64, u64, u64, u64, *mut Frame, *mut Env) -> u64;
-    // SAFETY: the compiler passes a function of this type, and its code stays loaded until the
-    // timers are shut down.
-    let function = unsafe { std::mem::transmute::<usize, Native>(call.args[1] as usize) };
+    let given = call.args[1] as usize;
+    let address =
+        call.env.trail.as_ref().map_or(Some(given), |trail| trail.original(given)).ok_or(Errno::INVAL)?;
     let callback = move |env: &mut Env, [map, key, value]: [u64; 3]| {
-        // SAFETY: as above. A timer's callback has no frame.
-        unsafe { function(map, key, value, 0, 0, std::ptr::null_mut(), env) };
+        // SAFETY: the compiler passes a function of this type, and its code stays loaded until the
+        // timers are shut down. A timer's callback has no frame.
+        unsafe {
+            let function = std::mem::transmute::<usize, Native>(trail::stand_in(env, address));
+            function(map, key, value, 0, 0, std::ptr::null_mut(), env)
+        };
+        env.trail.iter_mut().for_each(|trail| trail.restart());
     };
     call.env.services.timers.set_callback(call.field(0), Arc::new(callback)).map(|()| 0)
 }

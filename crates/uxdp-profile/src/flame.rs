@@ -1,0 +1,60 @@
+//! A profile as folded stacks, and as a flame graph.
+
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use inferno::flamegraph::{self, TextTruncateDirection};
+
+use crate::symbols::Symbols;
+use crate::unwind::{Site, Stack};
+use crate::{Part, Profile};
+
+impl Profile {
+    /// Each function of a program is followed by its line, because most of them are inlined in the source.
+    fn frames(&self, stack: &Stack, kernel: &LazyCell<Symbols>) -> Vec<String> {
+        let part = self.part(stack);
+        let mut names = vec![if let Part::Helper(_) = part { Part::Program } else { part }.name().to_owned()];
+        for site in &stack.sites {
+            match *site {
+                Site::Process(address) => names.push(self.space.name(address)),
+                Site::Kernel(address) => {
+                    names.push(kernel.name(address).unwrap_or("[kernel]".into()) + "_[k]")
+                }
+                Site::Compiled { image, native } => {
+                    for frame in self.native((image, native)).frames.iter() {
+                        let line = frame
+                            .line
+                            .filter(|_| !frame.is_helper())
+                            .map(|line| &self.space.images[image].source.lines[line]);
+                        names.push(frame.function.clone());
+                        // The brackets keep a number at the text's end from being read as a count.
+                        names.extend(line.map(|line| {
+                            format!("{} [{}]", line.text.trim_end_matches([';', '{', ' ']), line.label())
+                        }));
+                    }
+                }
+            }
+        }
+        names.iter().map(|name| name.trim().replace(';', ",")).collect()
+    }
+
+    /// A line for each stack, with its microseconds.
+    pub fn folded(&self) -> Vec<String> {
+        let (kernel, mut stacks) =
+            (LazyCell::new(Symbols::of_kernel as fn() -> _), BTreeMap::<_, f64>::new());
+        self.stacks.iter().for_each(|(stack, time)| {
+            *stacks.entry(self.frames(stack, &kernel).join(";")).or_default() += time
+        });
+        stacks.extend((self.unsampled > 0.0).then(|| (Part::Kernel.name().into(), self.unsampled)));
+        stacks.into_iter().map(|(stack, time)| format!("{stack} {}", (time / 1e3).ceil() as u64)).collect()
+    }
+
+    /// An SVG file. There must be a sample.
+    pub fn write_flame_graph(&self, title: String, subtitle: String, out: impl Write) -> io::Result<()> {
+        let mut options = flamegraph::Options::default();
+        (options.title, options.subtitle, options.count_name) = (title, Some(subtitle), "µs".into());
+        (options.deterministic, options.text_truncate_direction) = (true, TextTruncateDirection::Right);
+        flamegraph::from_lines(&mut options, self.folded().iter().map(String::as_str), out)
+    }
+}

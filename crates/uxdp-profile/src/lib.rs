@@ -1,0 +1,49 @@
+//! Shows where workers spend their time.
+//!
+//! The workers' process does none of the work. The kernel samples its threads' registers and stacks,
+//! and this one unwinds them, with the code and debug information that the workers hand over.
+//!
+//! This crate is an implementation detail of the `uxdp` command.
+
+mod change;
+mod compiled;
+mod coverage;
+mod disassembly;
+mod flame;
+mod lcov;
+mod perf_files;
+mod profile;
+mod record;
+mod sampler;
+mod source;
+mod symbols;
+mod unwind;
+
+pub use change::Change;
+pub use coverage::{Branch, Coverage, Covered, Lookup, Path, Step};
+pub use perf_files::{JitDump, PerfMap};
+pub use profile::{HotLine, Listed, Part, Profile};
+pub use record::{Subject, record};
+pub use source::{Line, Source};
+
+/// Why there is no profile.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(
+        "the kernel does not let this user sample the workers ({0}); use root or CAP_PERFMON, or set kernel.perf_event_paranoid to 1"
+    )]
+    Denied(std::io::Error),
+    #[error(
+        "cannot sample the workers: {0}; that needs a kernel with perf events, though `--paths` does not"
+    )]
+    Sampling(std::io::Error),
+    #[error("the instance runs in a container whose processes this one cannot see; profile it from inside")]
+    Invisible,
+    #[error("cannot read a program's debug information: {0}")]
+    Debug(String),
+    #[error(transparent)]
+    Instance(#[from] uxdp::Error),
+}
+
+type Result<T> = std::result::Result<T, Error>;
