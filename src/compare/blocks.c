@@ -32,7 +32,7 @@ struct { SHAPE(ARRAY_OF_MAPS, 4, 4, 1); struct inner *values[]; } outer SEC(".ma
 
 struct bpf_spin_lock lock SEC(".data.lock");
 char area[64];
-char license[] SEC("license") = "Dual MIT/GPL";
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
 static long step(u32 index, u64 *sum)
 {

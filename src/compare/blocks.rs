@@ -117,8 +117,12 @@ impl Table {
             "#define MAP SHAPE({kind}, {key_size}, 8, {capacity}); NUMBER(map_flags, {flags})\n#define STATEMENT {statement}\n"
         );
         for helper in Helper::ALL.iter().filter(|helper| helper.number() != 0) {
-            let _cannot_fail =
-                writeln!(source, "#define {} ((long (*)()){})", helper.name(), helper.number());
+            let _cannot_fail = writeln!(
+                source,
+                "#define {}(...) ((long (*)()){})(__VA_ARGS__)",
+                helper.name(),
+                helper.number()
+            );
         }
         source + include_str!("blocks.c")
     }

@@ -56,6 +56,8 @@ pub struct Trails {
     pub paths: Vec<(Box<[u32]>, u64)>,
     /// The packets on further paths.
     pub unlisted: u64,
+    /// Whether a program was replaced or attached, after which its packets were not counted.
+    pub is_partial: bool,
 }
 
 /// The code of a program that can run: as a burst loop, and as a target of tail calls.
@@ -74,7 +76,12 @@ unsafe fn instrument(
     has_runner: bool,
     all: &mut Instrumented,
 ) -> Result<Option<Counted>> {
-    let (recipe, forms) = (program.executable.recipe()?, originals(program, has_runner));
+    let Executable::Native(recipe, _) = &program.executable else {
+        return Err(Error::invalid(
+            "only a program that the JIT compiles can count its paths; use `--engine jit`",
+        ));
+    };
+    let forms = originals(program, has_runner);
     if forms.iter().all(Option::is_none) {
         return Ok(None);
     }
@@ -96,11 +103,19 @@ unsafe fn instrument(
 /// Takes the trails off the runners, however the count ends.
 struct Laid<'a>(&'a dyn Host);
 
-impl Drop for Laid<'_> {
-    fn drop(&mut self) {
+impl Laid<'_> {
+    /// Tells if every runner had one.
+    fn take_up(&self) -> bool {
         // Adding them up takes too long for the pause.
         let mut trails = Vec::new();
         self.0.each_runner(&mut |runner| trails.push(runner.swap_trail(None)));
+        trails.iter().all(Option::is_some)
+    }
+}
+
+impl Drop for Laid<'_> {
+    fn drop(&mut self) {
+        self.take_up();
     }
 }
 
@@ -125,26 +140,30 @@ pub fn count_paths(host: &dyn Host, wait: impl FnOnce() -> Result<()>) -> Result
     let (all, laid) = (Arc::new(all), Laid(host));
     host.each_runner(&mut |runner| _ = runner.swap_trail(Some(Box::new(Trail::new(all.clone())))));
     wait()?;
-    drop(laid);
-    let totals = all.take_totals();
+    let (is_partial, totals) = (!laid.take_up(), all.take_totals());
     Ok(Trails {
         programs: counted,
         probes: totals.probes,
         paths: totals.paths.into_iter().collect(),
         unlisted: totals.unlisted,
+        is_partial,
     })
 }
 
-/// Counts the paths of some passes over frames, on a CPU or else the first that the process has.
+/// Counts the paths of some passes over frames on a CPU, or of fewer once `goes_on` says no.
 pub fn count_paths_of_frames(
     program: &Program,
     frames: &Arc<Frames>,
     passes: u64,
-    cpu: Option<u32>,
+    cpu: u32,
+    goes_on: impl Fn() -> bool + Sync,
 ) -> Result<Trails> {
-    let cpu = cpu.unwrap_or_else(crate::workers::default_cpu);
+    const SLICE: u64 = 10_000;
     crate::workers::on_cpu(cpu, || {
-        let side = Side::new(program.clone(), cpu)?;
-        count_paths(&*side.team, || side.turn(frames, passes).map(drop))
+        let (side, step) = (Side::new(program.clone(), cpu)?, SLICE.div_ceil(frames.len().max(1) as u64));
+        let mut slices = (0..passes).step_by(step as usize).take_while(|done| *done == 0 || goes_on());
+        count_paths(&*side.team, || {
+            slices.try_for_each(|done| side.turn(frames, step.min(passes - done)).map(drop))
+        })
     })
 }

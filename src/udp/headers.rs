@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use uxdp_core::checksum::{fold, sum};
+use uxdp_core::checksum::{self, fold, pseudo_header, sum};
 
 use super::{Datagram, Ecn};
 
@@ -20,8 +20,12 @@ fn word(bytes: &[u8], at: usize) -> usize {
 
 /// The sum of a datagram with its pseudo-header.
 fn total(addresses: &[u8], header: &[u8], payload: &[u8]) -> u16 {
-    let parts: u64 = [addresses, header, payload].map(|part| u64::from(sum(part))).iter().sum();
-    fold(parts + u64::from(PROTOCOL) + (UDP + payload.len()) as u64)
+    fold(
+        [pseudo_header(addresses, PROTOCOL, UDP + payload.len()), sum(header), sum(payload)]
+            .map(u64::from)
+            .iter()
+            .sum(),
+    )
 }
 
 /// The datagram and its destination port, if the frame is plain, whole and undamaged.
@@ -88,9 +92,8 @@ pub fn write<'a>(
     udp.copy_from_slice(
         [source.port(), datagram.peer.port(), len as u16, 0].map(u16::to_be_bytes).as_flattened(),
     );
-    // Zero would mean "none".
-    let checksum = Some(!total(addresses, udp, datagram.payload)).filter(|checksum| *checksum != 0);
-    udp[6..].copy_from_slice(&checksum.unwrap_or(u16::MAX).to_be_bytes());
+    let checksum = checksum::field(total(addresses, udp, datagram.payload));
+    udp[6..].copy_from_slice(&checksum);
     Some(headers)
 }
 

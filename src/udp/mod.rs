@@ -165,12 +165,9 @@ impl UdpSocket {
             local => Some(local).filter(|local| !local.is_loopback() && self.routes.is_local(*local))?,
         };
         let hop = self.routes.next_hop(SocketAddr::new(local, self.address.port()), peer)?;
-        self.socket
-            .worker()
-            .interfaces()
-            .contains(&hop.interface)
-            .then_some(())
-            .filter(|()| peer.port() != 0)?;
+        if peer.port() == 0 || !self.socket.worker().interfaces().contains(&hop.interface) {
+            return None;
+        }
         let (source, mtu) = (
             SocketAddr::new(hop.source, self.address.port()),
             hop.mtu.min(uxdp_core::MAX_LINEAR - uxdp_core::MIN_FRAME),

@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
@@ -31,7 +31,6 @@ pub struct QuinnSocket {
     state: Mutex<State>,
     /// Whether the last transmit found no room.
     was_full: AtomicBool,
-    refusals: AtomicU32,
 }
 
 #[derive(Debug)]
@@ -40,13 +39,14 @@ struct State {
     received: Datagrams,
     /// How many of those quinn has had.
     taken: usize,
+    refusals: u32,
 }
 
 impl QuinnSocket {
     /// Registers the socket with the calling task's tokio runtime.
     pub fn new(socket: UdpSocket) -> Result<Self> {
-        let state = State { socket: Async::new(socket)?, received: Datagrams::new(), taken: 0 };
-        Ok(Self { state: state.into(), was_full: false.into(), refusals: 0.into() })
+        let state = State { socket: Async::new(socket)?, received: Datagrams::new(), taken: 0, refusals: 0 };
+        Ok(Self { state: state.into(), was_full: false.into() })
     }
 }
 
@@ -73,14 +73,14 @@ impl AsyncUdpSocket for QuinnSocket {
         let (peer, local) = (transmit.destination, transmit.src_ip);
         let ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
         let payloads = transmit.contents.chunks(transmit.segment_size.unwrap_or(usize::MAX).max(1));
-        let mut state = lock(&self.state);
-        let socket = &mut state.socket.socket;
+        let State { socket: Async { socket, .. }, refusals, .. } = &mut *lock(&self.state);
         let count = payloads.len();
-        if socket.socket.room()? < count && self.refusals.fetch_add(1, Relaxed) < MAX_REFUSALS {
+        if socket.socket.room()? < count && *refusals < MAX_REFUSALS {
+            *refusals += 1;
             self.was_full.store(true, Relaxed);
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        self.refusals.store(0, Relaxed);
+        *refusals = 0;
         let taken = socket.send(payloads.map(|payload| Datagram { peer, local, ecn, payload }))?;
         socket.socket.count_unsent(DropReason::TxRingFull, count - taken);
         Ok(())
@@ -92,7 +92,7 @@ impl AsyncUdpSocket for QuinnSocket {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let State { socket, received, taken } = &mut *lock(&self.state);
+        let State { socket, received, taken, .. } = &mut *lock(&self.state);
         if *taken >= received.len() {
             *taken = 0;
             received.clear();

@@ -97,6 +97,8 @@ impl Socket {
             handler(burst);
         };
         let (runners, mailbox) = (&mut team.runners(worker.index), &team.seats[worker.index].mailbox);
+        let marker = Marker::default();
+        marker.set(Phase::Loop);
         if std::mem::take(&mut self.is_idle) {
             worker.time.end_sleep();
         } else {
@@ -116,6 +118,7 @@ impl Socket {
             if count.get() > 0 {
                 return Ok(count.get());
             } else if !busy {
+                marker.set(Phase::Idle);
                 let quiet = worker.rest(runners).inspect_err(|_| team.stop())?;
                 worker.stale_descriptors().for_each(|port| _ = epoll::delete(&self.readiness, port));
                 self.rings += u64::from(mailbox.arm());

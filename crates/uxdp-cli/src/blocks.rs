@@ -24,14 +24,15 @@ fn compile(clang: &std::ffi::OsStr, source: &str) -> Result<Vec<u8>> {
     let output = child.wait_with_output()?;
     ensure!(
         output.status.success(),
-        "{} cannot compile for BPF; install clang 11 or later",
+        "{} failed; it must be a clang of version 11 or later, with the BPF target",
         Plain(clang.display())
     );
     Ok(output.stdout)
 }
 
 fn speedup([kernel, uxdp]: &[Measurement; 2]) -> Option<f64> {
-    (kernel.nanoseconds.min(uxdp.nanoseconds) >= LEAST_NS).then(|| kernel.nanoseconds / uxdp.nanoseconds)
+    let is_clear = |time: &Measurement| time.nanoseconds >= LEAST_NS.max(time.spread);
+    (is_clear(kernel) && is_clear(uxdp)).then(|| kernel.nanoseconds / uxdp.nanoseconds)
 }
 
 fn row(outcome: &uxdp::Result<[Measurement; 2]>) -> String {
@@ -69,7 +70,7 @@ pub fn bench(args: &Bench) -> Result<ExitCode> {
     });
     let width = blocks.iter().map(|block| block.name.len()).max();
     let width =
-        width.context("no name has that text; they are like helper/csum_diff and map/HASH/1000/hit")?;
+        width.context("no name has that text; they are like helper/csum_diff and map/HASH/1000/hit, and those with two threads need two --cpus")?;
     let (clang, _) = find_clang()?;
     uxdp::hosting::try_verifier()?;
     compile(&clang, "")?;

@@ -40,6 +40,24 @@ pub mod pseudo {
     pub const MAP_INDEX_VALUE: usize = 6;
 }
 
+/// The numbers of the helpers that uxdp's own programs call.
+pub mod helper {
+    pub const LOOKUP: i32 = 1;
+    pub const CLOCK: i32 = 5;
+    pub const TAIL_CALL: i32 = 12;
+    pub const SKB_VLAN_PUSH: i32 = 18;
+    pub const REDIRECT: i32 = 23;
+    pub const PERF_EVENT_OUTPUT: i32 = 25;
+    pub const SKB_LOAD_BYTES: i32 = 26;
+    pub const SKB_PULL_DATA: i32 = 39;
+    pub const ADJUST_HEAD: i32 = 44;
+    pub const REDIRECT_MAP: i32 = 51;
+    pub const ADJUST_TAIL: i32 = 65;
+    pub const RINGBUF_OUTPUT: i32 = 130;
+    pub const CHECK_MTU: i32 = 163;
+    pub const STORE_BYTES: i32 = 190;
+}
+
 /// The helper number of a call that relocation could not satisfy. The verifier accepts it only in
 /// code that never runs.
 pub const POISON: i32 = 0xbad2310;

@@ -14,9 +14,11 @@ macro_rules! opaque_debug {
     )*};
 }
 
+mod action;
 pub mod asm;
 pub mod btf;
 mod buffer;
+mod burst;
 pub mod checksum;
 mod elf;
 mod error;
@@ -27,7 +29,9 @@ pub mod netlink;
 mod program;
 mod text;
 
+pub use action::{Action, Tally};
 pub use buffer::{BurstBuffer, Line, Misfit};
+pub use burst::{Burst, Packet};
 pub use elf::{Global, MAX_OBJECT_SIZE, Meaning, ObjectFile, Skipped, Symbols, kernel_config, kfunc_name};
 pub use error::{LoadError, Rejection};
 pub use frame::*;

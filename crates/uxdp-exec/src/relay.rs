@@ -14,6 +14,7 @@ use uxdp_core::asm::{Assembler, memory};
 use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Greater, GreaterOrEqual, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
+use uxdp_core::insn::helper::{PERF_EVENT_OUTPUT, RINGBUF_OUTPUT};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{MIN_FRAME, MapSpec, Relocated};
 use uxdp_maps::{Map, MapDef, MapKind, Record, Ring, flags};
@@ -50,8 +51,6 @@ pub struct Relay {
 
 /// A program that outputs the staged records to map 1, and returns how many it has dealt with.
 fn assemble(is_perf: bool, limit: i32) -> Assembler {
-    const PERF_EVENT_OUTPUT: i32 = 25;
-    const RINGBUF_OUTPUT: i32 = 130;
     const CONTEXT: usize = 6;
     const OFFSET: usize = 7;
     const DONE: usize = 8;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use uxdp_core::asm::{Assembler, memory};
 use uxdp_core::insn::Condition::{Equal, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
+use uxdp_core::insn::helper::{LOOKUP, REDIRECT_MAP};
 use uxdp_core::insn::{Alu, Atomic};
 use uxdp_core::kernel::KernelMap;
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
@@ -77,8 +78,6 @@ impl Switchboard {
 
     /// Loads a stand-in for the program that `real` loaded. It drops an interface's frames until that is connected.
     pub fn stand_in(&self, real: &ProgLoad) -> io::Result<OwnedFd> {
-        const LOOKUP: i32 = 1;
-        const REDIRECT_MAP: i32 = 51;
         const INGRESS_IFINDEX: i16 = 12;
         const QUEUE_INDEX: i16 = 16;
         const LOOPBACK: i32 = 1;

@@ -47,7 +47,7 @@ impl Change {
             .collect()
     }
 
-    fn time(&self, activity: Activity) -> f64 {
+    pub(crate) fn time(&self, activity: Activity) -> f64 {
         self.of(|report| &report["time"][activity.name()])
     }
 

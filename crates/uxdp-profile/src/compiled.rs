@@ -8,6 +8,7 @@ use addr2line::gimli;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, IntelFormatter};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, RelocationTarget, SymbolKind};
+use uxdp::Plain;
 use uxdp::inspect::{Image, column, symbol};
 
 use crate::source::Source;
@@ -36,6 +37,8 @@ pub struct Native {
     /// From the outermost on. The burst loop's own have none.
     pub frames: Rc<[Frame]>,
     pub is_look_ahead: bool,
+    /// The map, helper or constant that it names.
+    import: Option<String>,
     /// Whether the only way to it is from the one before.
     follows: bool,
 }
@@ -45,9 +48,13 @@ impl Native {
         self.frames.last().filter(|frame| frame.is_helper()).map(|frame| frame.function.as_str())
     }
 
-    /// Its innermost line, and the BPF instruction there.
+    /// Its innermost line, and the BPF instruction there. A helper's is that of its call.
     pub fn place(&self) -> Option<(usize, Option<usize>)> {
-        self.frames.iter().rev().find_map(|frame| Some((frame.line?, frame.pc)))
+        self.frames
+            .iter()
+            .rev()
+            .filter(|frame| !frame.is_helper())
+            .find_map(|frame| Some((frame.line?, frame.pc)))
     }
 
     pub fn text(&self) -> String {
@@ -61,7 +68,7 @@ impl Native {
         options.set_rip_relative_addresses(true);
         options.set_space_after_operand_separator(true);
         formatter.format(&self.instruction, &mut text);
-        text
+        self.import.iter().fold(text, |text, name| text.replace("[rip", &format!("[{name}")))
     }
 }
 
@@ -131,6 +138,7 @@ impl Compiled {
         let unwinding = linked(&file, ".debug_frame")?;
         let mut compiled = Self { source, address, text, functions, natives: Vec::new(), unwinding };
         compiled.decode(&file)?;
+        compiled.name_imports(&file);
         fill_gaps(compiled.natives.iter_mut());
         fill_gaps(compiled.natives.iter_mut().rev());
         Ok(compiled)
@@ -165,9 +173,33 @@ impl Compiled {
             let follows = matches!(flow, FlowControl::Next | FlowControl::ConditionalBranch)
                 && !targets.contains(&instruction.ip());
             flow = instruction.flow_control();
-            self.natives.push(Native { instruction, frames: frames.into(), is_look_ahead, follows });
+            self.natives.push(Native {
+                instruction,
+                frames: frames.into(),
+                is_look_ahead,
+                import: None,
+                follows,
+            });
         }
         Ok(())
+    }
+
+    fn name_imports(&mut self, file: &File<'_>) {
+        for (offset, relocation) in file.section_by_name(".text").iter().flat_map(ObjectSection::relocations)
+        {
+            let RelocationTarget::Symbol(index) = relocation.target() else { continue };
+            let name = file.symbol_by_index(index).and_then(|symbol| symbol.name()).unwrap_or_default();
+            let map = name
+                .strip_prefix(symbol::MAP)
+                .and_then(|index| self.source.listing.maps.get(index.parse::<usize>().ok()?));
+            let name = map.map_or(
+                if name.is_empty() || name.starts_with(".L") { "constants" } else { name },
+                String::as_str,
+            );
+            if let Some(native) = self.find(self.address + offset) {
+                self.natives[native].import = Some(Plain(name).to_string());
+            }
+        }
     }
 
     fn frame(&mut self, function: String, location: Option<addr2line::Location<'_>>) -> Frame {

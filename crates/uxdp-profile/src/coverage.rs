@@ -5,11 +5,11 @@ use std::collections::HashMap;
 
 use uxdp::Plain;
 use uxdp::inspect::{Counted, Trails, Turn};
-use uxdp_core::insn::Op;
+use uxdp_core::insn::{Op, helper};
 
 use crate::{Line, Source};
 
-const TAIL_CALL: Op = Op::Helper { number: 12 };
+const TAIL_CALL: Op = Op::Helper { number: helper::TAIL_CALL };
 
 /// A conditional jump.
 pub struct Branch {
@@ -79,6 +79,8 @@ pub struct Coverage {
     pub paths: Vec<Path>,
     /// The packets on paths beyond [`MAX_PATHS`](uxdp::inspect::MAX_PATHS).
     pub unlisted: u64,
+    /// Whether some packets ran in a newer program, and are not counted.
+    pub is_partial: bool,
 }
 
 impl Covered {
@@ -157,7 +159,7 @@ impl Covered {
 
 impl Coverage {
     /// Works out all that the counts imply.
-    pub fn new(Trails { programs, probes, mut paths, unlisted }: Trails) -> Self {
+    pub fn new(Trails { programs, probes, mut paths, unlisted, is_partial }: Trails) -> Self {
         let programs: Vec<_> = programs.into_iter().map(|program| Covered::new(program, &probes)).collect();
         paths.sort_by(|one, other| (Reverse(one.1), &one.0).cmp(&(Reverse(other.1), &other.0)));
         let mut uses = HashMap::<u32, usize>::new();
@@ -184,7 +186,7 @@ impl Coverage {
                 steps: probes.iter().map(|probe| step(probe, entry)).collect::<Option<_>>()?,
             })
         };
-        Self { paths: paths.iter().filter_map(path).collect(), programs, unlisted }
+        Self { paths: paths.iter().filter_map(path).collect(), programs, unlisted, is_partial }
     }
 
     /// The packets of all paths. One that a redirect's program saw too counts twice.

@@ -22,7 +22,7 @@ mod unwind;
 pub use change::Change;
 pub use coverage::{Branch, Coverage, Covered, Lookup, Path, Step};
 pub use perf_files::{JitDump, PerfMap};
-pub use profile::{HotLine, Listed, Part, Profile};
+pub use profile::{HotLine, Listed, NativeLine, Part, Profile};
 pub use record::{Subject, record};
 pub use source::{Line, Source};
 

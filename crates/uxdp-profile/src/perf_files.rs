@@ -74,8 +74,6 @@ const VERSION: u32 = 1;
 const HEADER_SIZE: u32 = 40;
 const CODE_LOAD: u32 = 0;
 const DEBUG_INFO: u32 = 2;
-/// Where `perf inject` puts the code in the file that it makes of each function, since Linux 6.1. It leaves lines to be moved by us.
-const TEXT_OFFSET: u64 = 0x80;
 
 /// By the clock of `perf record -k mono`.
 fn timestamp() -> [u8; 8] {
@@ -96,7 +94,7 @@ fn line_table(compiled: &Compiled, natives: &[Native], end: u64) -> Vec<Vec<u8>>
     // A table ends where its last row begins.
     rows.extend(rows.last().map(|(_, line)| (end, *line)));
     let row = |(offset, line): (u64, usize)| {
-        let (line, address) = (&compiled.source.lines[line], compiled.address + offset + TEXT_OFFSET);
+        let (line, address) = (&compiled.source.lines[line], compiled.address + offset);
         let file = line.file.as_ref().unwrap_or(&compiled.source.name);
         [&address.to_ne_bytes(), [line.number, 0].map(u32::to_ne_bytes).as_flattened(), file.as_bytes(), &[0]]
             .concat()

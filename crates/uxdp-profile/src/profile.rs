@@ -2,11 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use uxdp::Activity;
 use uxdp::inspect::Phase;
 
 use crate::compiled::{Compiled, Native};
 use crate::unwind::{Site, Space, Stack};
 use crate::{Change, Line, Source};
+
+/// The share by which the two clocks may differ without any preemption.
+const NEGLIGIBLE: f64 = 0.01;
 
 /// Where workers were, and for how long.
 pub struct Profile {
@@ -23,6 +27,8 @@ pub struct Profile {
     pub(crate) stacks: Vec<(Stack, f64)>,
     /// The time in a kernel that may not be sampled.
     pub(crate) unsampled: f64,
+    /// The threads' time on a CPU.
+    pub(crate) running: f64,
     pub(crate) space: Space,
 }
 
@@ -42,6 +48,8 @@ pub enum Part {
     Loop,
     /// All the time in a kernel that may not be sampled.
     Kernel,
+    /// The worker had frames, and another task had its CPU.
+    Preempted,
     Idle,
 }
 
@@ -59,6 +67,7 @@ impl Part {
             Self::Dump => "dump",
             Self::Loop => "worker loop",
             Self::Kernel => "kernel",
+            Self::Preempted => "preempted",
             Self::Idle => "idle",
         }
     }
@@ -70,8 +79,17 @@ pub struct Listed {
     pub pc: Option<usize>,
     /// The time of all its native instructions.
     pub time: f64,
-    /// Each one's offset, text and time, and whether it is of the look-ahead.
-    pub natives: Vec<(u64, String, f64, bool)>,
+    /// In the code's order.
+    pub natives: Vec<NativeLine>,
+}
+
+/// A native instruction.
+#[allow(missing_docs)]
+pub struct NativeLine {
+    pub offset: u64,
+    pub text: String,
+    pub time: f64,
+    pub is_look_ahead: bool,
 }
 
 /// A line that has samples, in itself, in its helpers, or in the look-ahead for it.
@@ -97,16 +115,13 @@ impl HotLine<'_> {
                 if let Some((_, pc)) =
                     native.place().filter(|(own, _)| own == line && (time > 0.0 || !native.is_look_ahead))
                 {
-                    listed.entry(pc).or_default().push((
-                        native.instruction.ip(),
-                        native.text(),
-                        time,
-                        native.is_look_ahead,
-                    ));
+                    let (offset, text, is_look_ahead) =
+                        (native.instruction.ip(), native.text(), native.is_look_ahead);
+                    listed.entry(pc).or_default().push(NativeLine { offset, text, time, is_look_ahead });
                 }
             }
         }
-        let sum = |natives: &[(_, _, f64, _)]| natives.iter().fold(0.0, |sum, native| sum + native.2);
+        let sum = |natives: &[NativeLine]| natives.iter().fold(0.0, |sum, native| sum + native.time);
         listed.into_iter().map(|(pc, natives)| Listed { pc, time: sum(&natives), natives }).collect()
     }
 }
@@ -138,6 +153,19 @@ impl Profile {
         }
     }
 
+    /// Adds what the workers' own clocks count as busy, and no sample can show.
+    fn add_unseen(&self, parts: &mut BTreeMap<Part, f64>) {
+        let [busy, polling] =
+            [Activity::Busy, Activity::Polling].map(|activity| 1e9 * self.change.time(activity));
+        let preempted = busy * (1.0 - self.running / (busy + polling));
+        parts.extend((preempted > NEGLIGIBLE * busy).then_some((Part::Preempted, preempted)));
+        // A worker that has been polling still counts as idle while it receives its first frames.
+        let rest = busy - parts.values().sum::<f64>();
+        if self.change.idle() > 0.0 && rest > 0.0 {
+            *parts.entry(Part::Receive).or_default() += rest;
+        }
+    }
+
     /// The parts of the time that went to frames, with the dearest helpers first.
     pub fn budget(&self) -> Vec<(Part, f64)> {
         let mut parts = BTreeMap::from(
@@ -145,7 +173,9 @@ impl Profile {
         );
         parts.extend((!self.sees_kernel).then_some((Part::Kernel, self.unsampled)));
         self.stacks.iter().for_each(|(stack, time)| *parts.entry(self.part(stack)).or_default() += time);
-        let mut parts: Vec<_> = parts.into_iter().filter(|(part, _)| *part != Part::Idle).collect();
+        parts.remove(&Part::Idle);
+        self.add_unseen(&mut parts);
+        let mut parts: Vec<_> = parts.into_iter().collect();
         for helpers in
             parts.chunk_by_mut(|one, next| matches!((&one.0, &next.0), (Part::Helper(_), Part::Helper(_))))
         {

@@ -149,6 +149,7 @@ pub fn record(
         change: Change { before, after },
         stacks: periods.into_iter().map(|(stack, period)| (stack, period as f64 * scale)).collect(),
         unsampled,
+        running,
         space,
     })
 }

@@ -6,8 +6,8 @@ mod samples;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -131,14 +131,22 @@ fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> 
         (source.state()?, object.load()?, args.cpus.as_ref().map_or(&[][..], |cpus| &cpus.0));
     state.apply(&loaded)?;
     let program = loaded.program(&name)?;
+    uxdp::hosting::check_cpus(cpus)?;
+    let (interrupted, began) = (interruption()?, OnceLock::new());
+    let goes_on = || {
+        !interrupted.load(Relaxed)
+            && args.duration.is_none_or(|all| began.get_or_init(Instant::now).elapsed() < all)
+    };
+    let (passes, cpu) =
+        (args.repeat.unwrap_or(1), cpus.first().copied().unwrap_or_else(uxdp::hosting::default_cpu));
     // First, so that it starts from the given state.
-    let count = || count_paths_of_frames(&program, &frames, args.repeat.unwrap_or(1), cpus.first().copied());
+    let count = || count_paths_of_frames(&program, &frames, passes, cpu, goes_on);
     let coverage = args.counts().then(count).transpose()?.map(Coverage::new);
-    if !args.samples() {
+    if !args.samples() || coverage.is_some() && interrupted.load(Relaxed) {
         return Ok((None, coverage));
     }
 
-    let (interrupted, replay) = (interruption()?, Replay::new(frames, args.repeat.unwrap_or(u64::MAX)));
+    let replay = Replay::new(frames, args.repeat.unwrap_or(u64::MAX));
     let mut workers = program.attach(replay).cpus(cpus.iter().copied()).start()?;
     workers.wait(if args.repeat.is_some() { WARM_UP / 100 } else { WARM_UP });
     let countdown =
@@ -148,7 +156,7 @@ fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> 
     workers.stop()?;
     ensure!(
         profile.change.count("packets") > 0 && profile.samples > 0,
-        "no sample was taken; raise --duration or --repeat"
+        "no sample was taken; raise --duration, --frequency or --repeat"
     );
     Ok((Some(profile), coverage))
 }
@@ -167,10 +175,18 @@ fn of_instance(args: &Profile) -> Result<Findings> {
     };
     let profile = args.samples().then(|| sample(countdown("sampling"))).transpose()?;
     let wait = |has_ended: &dyn Fn() -> bool| {
+        log::info!("counting in an instrumented build, which is slower");
         let (countdown, began) = (countdown("counting"), Instant::now());
         while countdown.wait(began.elapsed(), TICK, |time| sleep(time) || has_ended()) {}
     };
-    Ok((profile, args.counts().then(|| client.count_paths(wait)).transpose()?.map(Coverage::new)))
+    let goes_on = args.counts() && (profile.is_none() || !interrupted.load(Relaxed));
+    match goes_on.then(|| client.count_paths(wait)).transpose() {
+        Err(error) if profile.is_some() => {
+            log::warn!("the paths were not counted: {error}");
+            Ok((profile, None))
+        }
+        trails => Ok((profile, trails?.map(Coverage::new))),
+    }
 }
 
 /// The keys that say where something is, and `more`. Without BTF, `file` and `line` are null.
@@ -219,9 +235,27 @@ pub fn profile(args: &Profile) -> Result<ExitCode> {
         _ => of_instance(args),
     }?;
 
+    // The files come first, for a reader of the text may leave early.
+    coverage
+        .iter()
+        .zip([lcov])
+        .try_for_each(|(coverage, file)| write(file, |out| coverage.write_lcov(out)))?;
+    if let Some(profile) = &profile {
+        samples::warn(profile);
+        write(folded, |out| profile.folded().iter().try_for_each(|line| writeln!(out, "{line}")))?;
+        ensure!(
+            flamegraph.is_none() || profile.samples > 0,
+            "there is no flame graph, for the workers slept throughout"
+        );
+        write(flamegraph, |out| {
+            profile.write_flame_graph(samples::subject(profile), samples::summary(profile), out)
+        })?;
+    }
+    if coverage.as_ref().is_some_and(|coverage| coverage.is_partial) {
+        log::warn!("a program was replaced or attached meanwhile, and its packets are not counted");
+    }
     let is_streamed = outputs.iter().any(|path| files::is_stream(path));
     let out: &mut dyn Write = if is_streamed { &mut io::stderr() } else { &mut io::stdout() };
-    profile.iter().for_each(samples::warn);
     if args.loading.json {
         let mut json = profile.as_ref().map_or(json!({}), |profile| samples::to_json(profile, args));
         coverage.iter().for_each(|coverage| json["coverage"] = paths::to_json(coverage));
@@ -230,20 +264,6 @@ pub fn profile(args: &Profile) -> Result<ExitCode> {
         profile.iter().try_for_each(|profile| samples::show(profile, args, out))?;
         profile.iter().zip(&coverage).try_for_each(|_| writeln!(out))?;
         coverage.iter().try_for_each(|coverage| paths::show(coverage, args.limit, out))?;
-    }
-    coverage
-        .into_iter()
-        .zip([lcov])
-        .try_for_each(|(coverage, file)| write(file, |out| coverage.write_lcov(out)))?;
-    if let Some(profile) = profile {
-        write(folded, |out| profile.folded().iter().try_for_each(|line| writeln!(out, "{line}")))?;
-        ensure!(
-            flamegraph.is_none() || profile.samples > 0,
-            "there is no flame graph, for the workers slept throughout"
-        );
-        write(flamegraph, |out| {
-            profile.write_flame_graph(samples::subject(&profile), samples::summary(&profile), out)
-        })?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -43,15 +43,12 @@ fn place(program: &Covered, pc: usize) -> [String; 2] {
         .map_or([format!("insn {pc}"), String::new()], |line| [line.label(), line.text.clone()])
 }
 
-/// Where a branch leads. Whether it jumps says little, since compilers turn conditions round.
-fn destination(program: &Covered, pc: usize, turn: Turn) -> String {
+/// The next other line after a branch. Whether it jumps says little, since compilers turn conditions round.
+fn destination(program: &Covered, pc: usize, turn: Turn) -> Option<String> {
     let own = program.source.line(pc);
     let next = program.lines_after(pc, turn).find(|line| own.is_none_or(|own| !std::ptr::eq(own, *line)));
-    match (next, own) {
-        (Some(next), Some(own)) if next.file == own.file => format!("to {}", next.number),
-        (Some(next), _) => format!("to {}", next.label()),
-        (None, _) => "on".into(),
-    }
+    let is_near = |next: &Line| own.is_some_and(|own| own.file == next.file);
+    next.map(|next| format!("to {}", if is_near(next) { next.number.to_string() } else { next.label() }))
 }
 
 /// What happened, in a few words.
@@ -63,7 +60,8 @@ fn outcome(program: &Covered, Step { pc, turn, .. }: Step) -> String {
             format!("{} {}", if turn == Turn::Yes { "hit in" } else { "miss in" }, lookup.map)
         }
         _ if program.is_tail_call(pc) => "fails".into(),
-        _ => destination(program, pc, turn),
+        _ => destination(program, pc, turn)
+            .unwrap_or(if turn == Turn::Yes { "taken" } else { "not taken" }.into()),
     }
 }
 
@@ -71,7 +69,7 @@ fn verdict(path: &Path) -> &'static str {
     Action::from_code(path.code).name()
 }
 
-/// Shows the lookups, the tail calls, and the turns by which it differs from other paths.
+/// Shows the tail calls, and the turns that some other path lacks. If there are none, it shows the lookups.
 fn show_path(coverage: &Coverage, path: &Path, out: &mut dyn Write) -> io::Result<()> {
     let (share, first) =
         (percent(path.packets as f64 / coverage.packets() as f64), &coverage.programs[path.steps[0].program]);
@@ -82,9 +80,11 @@ fn show_path(coverage: &Coverage, path: &Path, out: &mut dyn Write) -> io::Resul
         verdict(path),
         first.source.name
     )?;
+    let has_telling = path.steps.iter().any(|step| step.is_telling);
     let is_shown = |step: &&Step| match step.turn {
         Turn::Entered => step.pc == 0,
-        _ => step.is_telling || coverage.programs[step.program].lookup(step.pc).is_some(),
+        _ if has_telling => step.is_telling,
+        _ => coverage.programs[step.program].lookup(step.pc).is_some(),
     };
     let row = |step: &Step| {
         (place(&coverage.programs[step.program], step.pc), outcome(&coverage.programs[step.program], *step))
@@ -163,7 +163,7 @@ pub fn show(coverage: &Coverage, limit: usize, out: &mut dyn Write) -> io::Resul
     let row = |(program, branch): (&Covered, &Branch)| {
         let ([label, text], [jumps, stays]) = (
             place(program, branch.pc),
-            [Turn::Yes, Turn::No].map(|turn| destination(program, branch.pc, turn)),
+            [Turn::Yes, Turn::No].map(|turn| destination(program, branch.pc, turn).unwrap_or_default()),
         );
         [label, count(branch.taken), jumps, count(branch.not_taken), stays, text]
     };
@@ -208,6 +208,7 @@ pub fn to_json(coverage: &Coverage) -> Value {
     json!({
         "packets": coverage.packets(),
         "unlisted": coverage.unlisted,
+        "partial": coverage.is_partial,
         "paths": coverage.paths.iter().map(path).collect::<Value>(),
         "branches": each(coverage, |program| &program.branches).into_iter().map(branch).collect::<Value>(),
         "lookups": each(coverage, |program| &program.lookups).into_iter().map(lookup).collect::<Value>(),

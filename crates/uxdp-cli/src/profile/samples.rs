@@ -6,14 +6,17 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 use uxdp::control::jitter_report;
 use uxdp::inspect::Histogram;
-use uxdp_profile::{HotLine, Listed, Part, Profile};
+use uxdp_profile::{HotLine, Listed, NativeLine, Part, Profile};
 
 use super::{located, merge, note_rest};
 use crate::report::{self, bar, percent, table};
 
 /// With fewer, a share of a half is uncertain by a tenth of itself.
 const FEW_SAMPLES: u64 = 100;
+const FULL: f64 = 0.9995;
 const BAR: usize = 20;
+/// More native instructions in a row that have no sample are left out.
+const COLD_RUN: usize = 6;
 
 /// What times are measured against.
 #[derive(Clone, Copy)]
@@ -104,13 +107,15 @@ fn show_instructions(hot: &HotLine<'_>, scale: Scale, out: &mut dyn Write) -> io
             format!("{pc}: {}", hot.source.instruction(pc))
         });
         writeln!(out, "{:>6}    {text}", share(time))?;
-        for (offset, text, time, is_look_ahead) in natives {
-            writeln!(
-                out,
-                "{:>6}        {offset:5x}  {text}{}",
-                share(time),
-                if is_look_ahead { "  (look-ahead)" } else { "" }
-            )?;
+        for run in natives.chunk_by(|one, next| one.time == 0.0 && next.time == 0.0) {
+            if run.len() > COLD_RUN {
+                writeln!(out, "{:21}{} instructions without a sample", "", run.len())?;
+                continue;
+            }
+            for NativeLine { offset, text, time, is_look_ahead } in run {
+                let note = if *is_look_ahead { "  (look-ahead)" } else { "" };
+                writeln!(out, "{:>6}        {offset:5x}  {text}{note}", share(*time))?;
+            }
         }
     }
     Ok(())
@@ -154,14 +159,17 @@ pub fn show(profile: &Profile, args: &super::Profile, out: &mut dyn Write) -> io
     if let Some(capacity) = capacity(profile) {
         let (share, more) =
             (percent(1.0 - change.peak_load()), report::rate(capacity - change.rate("packets")));
-        writeln!(out, "headroom  {share}: {more} more at this cost for each packet")?;
+        match change.peak_load() {
+            FULL.. => writeln!(out, "headroom  none"),
+            _ => writeln!(out, "headroom  {share}: {more} more, at this cost for each packet"),
+        }?;
     }
     show_bursts(&change.bursts(), out)?;
     if args.annotates() { show_lines(profile, args, out) } else { Ok(()) }
 }
 
 fn line_json(hot: &HotLine<'_>, scale: Scale, with_instructions: bool) -> Value {
-    let native = |(offset, text, time, is_look_ahead)| json!({ "offset": offset, "text": text, "share": scale.share(time), "look_ahead": is_look_ahead });
+    let native = |NativeLine { offset, text, time, is_look_ahead }| json!({ "offset": offset, "text": text, "share": scale.share(time), "look_ahead": is_look_ahead });
     let listed = |Listed { pc, time, natives }| {
         let (text, natives) =
             (pc.map(|pc| hot.source.instruction(pc)), natives.into_iter().map(native).collect::<Value>());

@@ -239,6 +239,10 @@ fn metrics_have_each_workers_counts() {
             values.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
         };
         assert_eq!((sum("uxdp_packets_total"), sum(r#"action="tx""#)), (7.0, 7.0));
+        eventually(|| {
+            sum(r#"le="+Inf""#) > 0.0 && sum(r#"quantile="0.999""#) > 0.0 && sum("burst_seconds_sum") > 0.0
+        });
+        assert!(sum("uxdp_burst_seconds_count") <= 7.0);
         eventually(|| sum(r#""busy""#) > 0.0 && (sum(r#""asleep""#) > 0.0) == (polling != "busy"));
         workspace
             .run("run macswap.o --iface near --metrics 127.0.0.1:9464")

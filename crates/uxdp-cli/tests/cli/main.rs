@@ -10,6 +10,7 @@ mod host;
 mod instances;
 mod live;
 mod machine;
+mod profiles;
 mod redirects;
 mod restarts;
 mod running;

@@ -10,6 +10,7 @@ use uxdp_maps::{MapDef, MapKind};
 
 use super::{KernelBtf, KernelMap, KernelProgram};
 use crate::asm::{Assembler, memory};
+use crate::insn::helper::{ADJUST_HEAD, ADJUST_TAIL, CLOCK, LOOKUP, STORE_BYTES, TAIL_CALL};
 use crate::insn::{Alu, Condition, Operand::*};
 use crate::{Action, Flavour, FunctionInfo, LoadError, MAX_LINEAR, MapSpec, Relocated};
 
@@ -107,12 +108,6 @@ impl Stopwatch {
 }
 
 fn driver(base: Relocated, count: u32, longest: usize) -> Relocated {
-    const LOOKUP: i32 = 1;
-    const CLOCK: i32 = 5;
-    const TAIL_CALL: i32 = 12;
-    const ADJUST_HEAD: i32 = 44;
-    const ADJUST_TAIL: i32 = 65;
-    const STORE_BYTES: i32 = 190;
     let (context, state, frame, len) = (6, 7, 8, 9);
     macro_rules! field {
         ($name:ident) => {

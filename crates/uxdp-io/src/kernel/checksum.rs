@@ -5,7 +5,7 @@
 //! happens to equal that, it comes out the same.
 
 use uxdp_core::Burst;
-use uxdp_core::checksum::{fold, sum};
+use uxdp_core::checksum::{self, fold, pseudo_header, sum};
 
 fn word(bytes: &[u8], at: usize) -> Option<usize> {
     bytes.get(at..)?.first_chunk().map(|word| u16::from_be_bytes(*word).into())
@@ -34,7 +34,7 @@ fn unfinished(frame: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
         17 => header + 6,
         _ => return None,
     };
-    let pseudo = fold(u64::from(sum(addresses)) + u64::from(protocol) + total.checked_sub(header)? as u64);
+    let pseudo = pseudo_header(addresses, protocol, total.checked_sub(header)?);
     (field + 2 <= total && word(ip, field)? == pseudo.into())
         .then_some((start + header..start + total, start + field))
 }
@@ -52,9 +52,7 @@ pub fn finish_checksums(burst: &mut Burst) {
             total += u64::from(sum(&bytes[from..to]).rotate_left(8 * ((at + from) % 2) as u32));
             at += bytes.len();
         }
-        // Zero would mean "none" in UDP.
-        let checksum = Some(!fold(total)).filter(|checksum| *checksum != 0).unwrap_or(u16::MAX);
-        packet.data_mut()[field..][..2].copy_from_slice(&checksum.to_be_bytes());
+        packet.data_mut()[field..][..2].copy_from_slice(&checksum::field(fold(total)));
     }
 }
 

@@ -6,6 +6,9 @@ use uxdp_core::asm::{Assembler, Label, memory};
 use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Equal, Greater, Less, LessOrEqual, NotEqual};
 use uxdp_core::insn::Operand::{self, Imm, Reg};
+use uxdp_core::insn::helper::{
+    CHECK_MTU, REDIRECT, REDIRECT_MAP, SKB_LOAD_BYTES, SKB_PULL_DATA, SKB_VLAN_PUSH,
+};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Action, Flavour, Hook, LoadError, MapSpec, Relocated};
 use uxdp_maps::{MapDef, MapKind};
@@ -23,12 +26,6 @@ const LICENSE: &str = "Dual MIT/GPL";
 /// packet sockets reassemble those, unless they are hidden.
 pub const DISGUISE: [u8; 8] = [0x81, 0x00, 0x0f, 0xff, 0x81, 0x00, 0x0f, 0xff];
 
-const VLAN_PUSH: i32 = 18;
-const LOAD_BYTES: i32 = 26;
-const REDIRECT: i32 = 23;
-const REDIRECT_MAP: i32 = 51;
-const PULL_DATA: i32 = 39;
-const CHECK_MTU: i32 = 163;
 /// A classifier's verdict on a frame that is not its business.
 const CONTINUE: i32 = -1;
 /// Fields of `struct __sk_buff`.
@@ -161,7 +158,7 @@ pub fn divert(policy: &Policy, tap: u32) -> io::Result<KernelProgram> {
     code.set(0, 0).store(memory(6, MARK, 4), Reg(0)).jump(theirs).place(new);
     if let Some(steer) = &policy.steer {
         // It fails for a frame that is shorter, which the kernel keeps in one piece anyway.
-        code.set(2, 96).helper(PULL_DATA);
+        code.set(2, 96).helper(SKB_PULL_DATA);
         select(&mut code, steer, DATA, theirs);
     }
     if policy.on_exit == OnExit::Open {
@@ -175,10 +172,10 @@ pub fn divert(policy: &Policy, tap: u32) -> io::Result<KernelProgram> {
         code.helper(CHECK_MTU).branch_sized(0, Equal, false, Imm(-libc::ENODEV), theirs);
     }
     code.load(0, memory(6, PROTOCOL, 4)).branch(0, NotEqual, network_order(0x0800), whole);
-    code.copy(1, 6).set(2, 20).address(3, 10, -4).set(4, 2).helper(LOAD_BYTES).load(0, memory(10, -4, 2));
+    code.copy(1, 6).set(2, 20).address(3, 10, -4).set(4, 2).helper(SKB_LOAD_BYTES).load(0, memory(10, -4, 2));
     code.alu(Alu::And, 0, network_order(0x3fff)).branch(0, Equal, Imm(0), whole);
     for _ in 0..2 {
-        code.copy(1, 6).alu(Alu::Move, 2, network_order(0x8100)).set(3, 0x0fff).helper(VLAN_PUSH);
+        code.copy(1, 6).alu(Alu::Move, 2, network_order(0x8100)).set(3, 0x0fff).helper(SKB_VLAN_PUSH);
     }
     code.place(whole)
         .set(1, tap as i32)

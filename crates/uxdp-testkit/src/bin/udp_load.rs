@@ -1,6 +1,7 @@
-//! Keeps a window of datagrams going to an echo server, and prints how many came back.
+//! Keeps a window of datagrams going to an echo server, and prints how many came back. With a rate
+//! it sends that many a second, evenly, and waits for none.
 //!
-//! usage: udp_load ADDRESS:PORT PAYLOAD_BYTES SECONDS
+//! usage: udp_load ADDRESS:PORT PAYLOAD_BYTES SECONDS [RATE]
 
 use std::io::{IoSlice, IoSliceMut};
 use std::net::UdpSocket;
@@ -31,13 +32,27 @@ fn receive(socket: &UdpSocket, buffer: &mut [u8]) -> usize {
     count.max(0) as usize
 }
 
+fn send_evenly(socket: &UdpSocket, payload: &[u8], length: Duration, rate: f64) -> std::io::Result<()> {
+    let (began, mut sent) = (Instant::now(), 0.0);
+    while let Some(time) = Some(began.elapsed()).filter(|time| *time < length) {
+        if sent < rate * time.as_secs_f64() {
+            socket.send(payload)?;
+            sent += 1.0;
+        }
+    }
+    Ok(())
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, server, size, seconds] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: udp_load ADDRESS:PORT PAYLOAD_BYTES SECONDS".into());
+    let [_, server, size, seconds, rate @ ..] = &Vec::from_iter(std::env::args())[..] else {
+        return Err("usage: udp_load ADDRESS:PORT PAYLOAD_BYTES SECONDS [RATE]".into());
     };
     let (socket, payload, length) =
         (UdpSocket::bind("0.0.0.0:0")?, vec![7; size.parse()?], Duration::from_secs(seconds.parse()?));
     socket.connect(server)?;
+    if let [rate] = rate {
+        return Ok(send_evenly(&socket, &payload, length, rate.parse()?)?);
+    }
     socket.set_read_timeout(Some(Duration::from_millis(20)))?;
     let (vectors, mut controls) =
         ([IoSlice::new(&payload)], [(); WINDOW].map(|()| SendAncillaryBuffer::default()));

@@ -177,12 +177,7 @@ fn fold(mut sum: u64, bits: u32) -> u64 {
 }
 
 fn partial_sum(bytes: &[u8], seed: u32) -> u32 {
-    let (words, rest) = bytes.as_chunks();
-    let last = rest.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    fold(
-        words.iter().map(|word| u64::from(u32::from_le_bytes(*word))).sum::<u64>() + last + u64::from(seed),
-        32,
-    ) as u32
+    fold(uxdp_core::checksum::wide_sum(bytes) + u64::from(seed), 32) as u32
 }
 
 pub fn csum_diff(call: Call<'_>) -> Outcome {
