@@ -1,5 +1,6 @@
 //! Compiled files: native code, with the object that it came from. `docs/compiling.md` has the format.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -29,6 +30,11 @@ struct Manifest {
     object: Part,
     maps: Vec<MapRecord>,
     programs: Vec<ProgramRecord>,
+    /// The variables and maps that were set, which a replacement treats differently from the rest.
+    #[serde(default)]
+    assigned: BTreeSet<String>,
+    #[serde(default)]
+    resized: BTreeSet<String>,
 }
 
 /// What may have been changed since the object was parsed, or may differ between machines.
@@ -153,6 +159,7 @@ fn items<T: Pod>(bytes: &[u8]) -> Vec<T> {
 impl Manifest {
     /// Gives the object its maps as they were, and returns its programs.
     fn restore(self, object: &mut Object, parts: &[&[u8]]) -> Option<Stored> {
+        (object.assigned, object.resized) = (self.assigned, self.resized);
         let (file, part) = (&mut object.file, |index: Part| parts.get(index).copied());
         for record in self.maps {
             let spec = file.maps.iter_mut().find(|spec| spec.name == record.name)?;
@@ -232,6 +239,8 @@ impl Object {
             object: add(&self.bytes),
             maps,
             programs,
+            assigned: self.assigned.clone(),
+            resized: self.resized.clone(),
         };
         add(&serde_json::to_vec(&manifest).map_err(Error::invalid)?);
         Ok([&MAGIC[..], &VERSION.to_le_bytes(), &crc32fast::hash(&body).to_le_bytes(), &body].concat())

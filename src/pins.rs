@@ -176,7 +176,7 @@ impl Pins {
                 Err(self.refused(
                     stem,
                     name,
-                    format!("it has another shape: a {held}, where the object has a {wanted}"),
+                    format!("it has another shape: {held}, where the object has {wanted}"),
                 ))
             }
         }

@@ -1,5 +1,7 @@
 //! What an instance takes over: from the one that it replaces, or from pinned files.
 
+use std::collections::HashMap;
+
 use uxdp_core::Shape;
 use uxdp_maps::{MapDef, Pinned};
 
@@ -22,8 +24,9 @@ pub(crate) enum Source {
 pub(crate) fn describe(def: &MapDef) -> String {
     let MapDef { kind, key_size, value_size, max_entries, flags, .. } = def;
     let special = if def.has_special_fields() { ", a lock or timer" } else { "" };
+    let article = if kind.name().to_uppercase().starts_with(['A', 'L', 'X']) { "an" } else { "a" };
     format!(
-        "{kind} with {key_size}-byte keys, {value_size}-byte values, {max_entries} entries{special} and flags {flags:#x}"
+        "{article} {kind} with {key_size}-byte keys, {value_size}-byte values, capacity {max_entries}{special} and flags {flags:#x}"
     )
 }
 
@@ -58,7 +61,7 @@ impl Source {
             let [before, after] = [before, after]
                 .map(|defs| defs.iter().flatten().map(describe).collect::<Vec<_>>().join(", of "));
             return Err(Error::invalid(format!(
-                "map `{0}` does not match: it is a {before}, and would be a {after}; to start it empty, use `--reset {0}`",
+                "map `{0}` does not match: it is {before}, and would be {after}; to start it empty, use `--reset {0}`",
                 spec.name
             )));
         }
@@ -111,28 +114,40 @@ impl Loaded {
         Loaded::new(new, Some(self))
     }
 
-    /// Gives variables whose section has changed their values in `old`, which must be at rest.
+    /// Gives variables whose section is new their values in `old`, which must be at rest.
     pub(crate) fn take_variables(&self, old: &Loaded) {
-        let object = &self.0.object;
-        for (index, spec) in
-            self.specs().iter().enumerate().filter(|(_, spec)| spec.data.is_some() && !spec.frozen)
-        {
-            let (Ok(before), Ok(after)) = (old.map(&spec.name), self.map(&spec.name)) else { continue };
-            if before.raw.id() == after.raw.id() || object.reset.contains(&spec.name) {
+        let mut contents = HashMap::new();
+        for global in &self.0.object.file.globals {
+            let Some(known) = old
+                .0
+                .object
+                .file
+                .globals
+                .iter()
+                .find(|known| (&known.name, known.size) == (&global.name, global.size))
+            else {
+                continue;
+            };
+            let specs = [&old.specs()[known.map], &self.specs()[global.map]];
+            let (Ok(before), Ok(after)) = (old.map(&specs[0].name), self.map(&specs[1].name)) else {
+                continue;
+            };
+            if before.raw.id() == after.raw.id()
+                || specs.iter().any(|spec| spec.frozen || self.0.object.reset.contains(&spec.name))
+            {
                 continue;
             }
-            let (bytes, known) =
-                (before.get(&[0; 4]).ok().flatten().unwrap_or_default(), old.0.object.variables(before.spec));
-            for (name, offset, size) in object.variables(index) {
-                let namesake = known.iter().find(|known| (known.0, known.2) == (name, size));
-                // A lock or timer belongs to the map that it lies in.
-                if let Some(value) = namesake
-                    .and_then(|known| bytes.get(known.1..known.1 + size))
-                    .filter(|_| !spec.def().has_special_fields())
-                {
-                    let _unless_frozen = after.raw.write_part(offset, value);
-                }
+            let bytes = contents
+                .entry(known.map)
+                .or_insert_with(|| before.get(&[0; 4]).ok().flatten().unwrap_or_default());
+            let mut value = bytes.get(known.offset..known.offset + known.size).unwrap_or_default().to_vec();
+            // A lock or timer belongs to the map that it lies in.
+            for (start, size) in specs[1].def().special_fields() {
+                let [from, to] =
+                    [start, start + size].map(|edge| edge.saturating_sub(global.offset).min(value.len()));
+                value[from..to].fill(0);
             }
+            let _always_fits = after.raw.write_part(global.offset, &value);
         }
         self.write_assigned();
     }

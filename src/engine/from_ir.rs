@@ -39,7 +39,7 @@ fn attempt(object: &Object, program: &Verified) -> Result<(Recipe, Vec<u8>), Str
     let regenerate = || ObjectFile::parse(&uxdp_jit::regenerate(bitcode)?).map_err(|error| error.to_string());
     let regenerated = object.regenerated.get_or_init(regenerate).as_ref()?;
     let differs = "its IR is refused, for it does not compile to the instructions that the kernel verified \
-        (it is another program's, or was not built by clang 19)";
+        (it is another program's, or was not built by clang 19 with -O2)";
     let (mut twin, symbols) =
         regenerated.relocate_with_symbols(&program.name).and_then(Result::ok).ok_or(differs)?;
     object.controls.inspect(|controls| controls.adjust_program(&mut twin));
@@ -51,7 +51,7 @@ fn attempt(object: &Object, program: &Verified) -> Result<(Recipe, Vec<u8>), Str
     let make = |recipe: &Recipe| recipe.make(object, Form::Burst).map_err(|error| error.to_string());
     let code = make(&recipe)?;
     trial::compare(program, [&make(&Recipe::Bytecode(program.clone()))?, &code]).map_err(|why| {
-        format!("its IR did not behave as its instructions do, so its source has undefined behaviour: {why}")
+        format!("its IR did not behave as its instructions do, so its source most likely has undefined behaviour: {why}")
     })?;
     Ok((recipe, code))
 }

@@ -12,8 +12,8 @@ use super::Native;
 type Failure = Box<dyn std::error::Error>;
 
 const BURSTS: usize = 64;
-/// The coarse clocks cannot be stopped, and may tick between the two runs.
-const ATTEMPTS: usize = 3;
+/// The minute in SYN cookies may change between the two runs.
+const ATTEMPTS: usize = 2;
 /// How many entries each map is given, for the second half of the frames.
 const ENTRIES: u8 = 8;
 

@@ -165,6 +165,7 @@ impl Attachment {
         }
 
         let mut team = Team::new(self.program, runners, &shares, self.polling)?;
+        team.check_hook(&team.program())?;
         team.socket_maps = maps.into();
         team.open_slots(&loaded)?;
         let (team, count) = (Arc::new(team), shares.iter().map(Vec::len).sum::<usize>());

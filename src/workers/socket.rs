@@ -114,12 +114,12 @@ impl Socket {
                     .map_err(Error::from)
                     .and(Some(count.get()).filter(|count| *count > 0).ok_or(Error::Stopped));
             }
-            let busy = worker.timed_round(runners, application).inspect_err(|_| team.stop())?;
+            let busy = worker.timed_round(runners, application).inspect_err(|_| team.fail())?;
             if count.get() > 0 {
                 return Ok(count.get());
             } else if !busy {
                 marker.set(Phase::Idle);
-                let quiet = worker.rest(runners).inspect_err(|_| team.stop())?;
+                let quiet = worker.rest(runners).inspect_err(|_| team.fail())?;
                 worker.stale_descriptors().for_each(|port| _ = epoll::delete(&self.readiness, port));
                 self.rings += u64::from(mailbox.arm());
                 let mut heard = [0; 8];
@@ -217,12 +217,13 @@ impl AsRawFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if let Some(worker) = self.worker.as_mut().filter(|_| !std::thread::panicking()) {
-            let team = worker.team.clone();
-            team.stop();
-            let _nobody_to_tell = worker.wind_up(&mut team.runners(worker.index), &mut |_, _| {});
+        let Some(worker) = &mut self.worker else { return };
+        let team = worker.team.clone();
+        if std::thread::panicking() {
+            return team.fail();
         }
-        self.worker.iter().for_each(|worker| worker.team.stop());
+        team.stop();
+        let _nobody_to_tell = worker.wind_up(&mut team.runners(worker.index), &mut |_, _| {});
     }
 }
 

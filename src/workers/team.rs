@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
+use uxdp_core::{Hook, Plain};
 use uxdp_io::PortList;
 
 use super::mailbox::{Errand, Mailbox, Parcel};
@@ -14,6 +15,8 @@ use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Program, Resul
 /// Orders that workers look for between bursts.
 const STOP: u8 = 1;
 const PAUSE: u8 = 2;
+/// Comes with a stop that nobody has asked for.
+const FAIL: u8 = 4;
 /// How long a replaced object is kept for the frames that are queued for its programs.
 const HANDOVER: Duration = Duration::from_millis(20);
 
@@ -173,6 +176,29 @@ impl Team {
         self.changed.notify_all();
     }
 
+    pub(super) fn fail(&self) {
+        self.orders.fetch_or(FAIL | STOP, SeqCst);
+        self.stop();
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.orders.load(SeqCst) & FAIL != 0
+    }
+
+    /// Refuses a program that the kernel would not attach to an interface either.
+    pub(super) fn check_hook(&self, program: &Program) -> Result<()> {
+        let section = match program.prepared.source.flavour.hook {
+            Hook::DevMap => "devmap",
+            Hook::CpuMap => "cpumap",
+            _ => return Ok(()),
+        };
+        let why = format!(
+            "program `{}` is in an `xdp/{section}` section, so it runs only from such a map; choose another for the interface",
+            Plain(program.name())
+        );
+        if self.interfaces.is_empty() { Ok(()) } else { Err(Error::Invalid(why)) }
+    }
+
     /// After the workers have ended: counts what a failed one left in its queue, and gives up its error.
     pub(super) fn conclude(&self) -> Result<()> {
         let mut progress = lock(&self.progress);
@@ -242,6 +268,7 @@ impl Team {
         let loaded = old.successor(object)?;
         self.open_slots(&loaded)?;
         let program = loaded.program(name)?;
+        self.check_hook(&program)?;
         if self.has_fragments && !program.takes_fragments() {
             return Err(Error::invalid(format!(
                 "the ports carry multi-buffer frames, so `{name}` must be in an `xdp.frags` section"

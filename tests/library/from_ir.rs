@@ -129,3 +129,10 @@ fn what_cannot_be_compiled_from_ir_says_why() {
     }";
     assert!(refusal(&with_ir(beyond, &[])).contains("undefined behaviour"));
 }
+
+#[test]
+fn a_clock_that_ticks_during_the_trial_does_not_refuse_the_ir() {
+    needs_root!();
+    let source = "PROGRAM(test) { return note(bpf_ktime_get_coarse_ns()) + note(bpf_jiffies64()) & 1; }";
+    compiling_from(&Object::from_bytes(&with_ir(source, &[])).unwrap(), CompileFrom::Ir).load().unwrap();
+}

@@ -42,6 +42,14 @@ fn write_whole(path: &Path, input: &Path, make: impl FnOnce() -> Result<Vec<u8>>
     file.write(|out| out.write_all(&bytes).map_err(failed)).map(|()| bytes.len())
 }
 
+/// If a list of dependencies is asked for, has it name the object rather than a temporary file.
+fn dependency_flags(given: &[String], output: &Path) -> Vec<String> {
+    let has = |flags: &[&str]| given.iter().any(|arg| flags.iter().any(|flag| arg.starts_with(flag)));
+    let target = (!has(&["-MT", "-MQ"])).then(|| format!("-MQ{}", output.display()));
+    let file = (!has(&["-MF"])).then(|| format!("-MF{}", output.with_extension("d").display()));
+    target.into_iter().chain(file).filter(|_| has(&["-MD", "-MMD"])).collect()
+}
+
 pub fn build(args: &Build) -> Result<ExitCode> {
     let (clang, version) = find_clang()?;
     let run = |stage: &[&str], input: &Path, output: &Path| {
@@ -52,11 +60,14 @@ pub fn build(args: &Build) -> Result<ExitCode> {
         ensure!(status.success(), "{} could not compile {}", clang.display(), args.source.display());
         Ok(())
     };
+    let output = args.output.clone().unwrap_or_else(|| args.source.with_extension("o"));
     let make = || {
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
         let (bitcode, object) = (folder.path().join("program.bc"), folder.path().join("program.o"));
         // In one step clang would embed the IR from before its optimiser, or forget -mcpu.
-        run(&["-emit-llvm"], &args.source, &bitcode)?;
+        let dependencies = dependency_flags(&args.clang, &output);
+        let first: Vec<_> = dependencies.iter().map(String::as_str).chain(["-emit-llvm"]).collect();
+        run(&first, &args.source, &bitcode)?;
         run(
             &["-Xclang", "-disable-llvm-passes", "-Xclang", "-fembed-bitcode=bitcode", "-x", "ir"],
             &bitcode,
@@ -64,7 +75,6 @@ pub fn build(args: &Build) -> Result<ExitCode> {
         )?;
         Ok(std::fs::read(object)?)
     };
-    let output = args.output.clone().unwrap_or_else(|| args.source.with_extension("o"));
     write_whole(&output, &args.source, make)?;
     if version != Some(LLVM) {
         log::warn!(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{HumanCount, ProgressBar};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use uxdp::Workers;
 use uxdp::control::{Listener, Reporter, Running};
 
@@ -24,12 +24,23 @@ const REDRAW: Duration = Duration::from_millis(400);
 /// How soon a signal is noticed.
 pub const TICK: Duration = Duration::from_millis(50);
 
-/// Set by Ctrl-C or SIGTERM. A second one ends the process at once.
+/// Whether it runs under `nohup`.
+fn ignores_hang_ups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_none_or(|signals| signals >> (SIGHUP - 1) & 1 != 0)
+}
+
+/// Set by Ctrl-C, SIGTERM or a hang-up. A second Ctrl-C or SIGTERM ends the process at once.
 pub fn interruption() -> io::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())?;
         signal_hook::flag::register(signal, flag.clone())?;
+    }
+    if !ignores_hang_ups() {
+        signal_hook::flag::register(SIGHUP, flag.clone())?;
     }
     Ok(flag)
 }

@@ -20,8 +20,8 @@ pub enum Polling {
     Sleep,
 }
 
-/// What becomes of an interface's traffic if the process dies. An orderly stop always returns it
-/// to the kernel.
+/// What becomes of an interface's traffic if the process dies or a worker fails. An orderly stop
+/// always returns it to the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnExit {

@@ -72,6 +72,10 @@ pub trait Port: Send {
         0
     }
 
+    /// Says that the workers are ending because of an error, and not on request.
+    #[doc(hidden)]
+    fn fail(&mut self) {}
+
     /// Whether the frames that it lends are DPDK's, which [`Self::adopt`] can take.
     #[doc(hidden)]
     fn lends_mbufs(&self) -> bool {

@@ -165,6 +165,12 @@ impl MapDef {
         Self { flags, ..self }
     }
 
+    /// The offset and size of the value's spin lock and timer, as far as it has them.
+    pub fn special_fields(&self) -> impl Iterator<Item = (usize, usize)> {
+        let fields = [(self.lock_offset, 4), (self.timer_offset, 16)].into_iter();
+        fields.filter(|(offset, _)| *offset != Self::ABSENT).map(|(offset, size)| (offset as usize, size))
+    }
+
     /// Whether the value has a spin lock or a timer, which copies must leave out.
     pub fn has_special_fields(&self) -> bool {
         self.lock_offset & self.timer_offset != Self::ABSENT
@@ -206,10 +212,10 @@ impl MapDef {
         )?;
         require(self.extra <= if kind == BloomFilter { 15 } else { 0 }, "does not take this map_extra")?;
         require(!kind.is_per_cpu() || value <= 32 << 10, "takes values of at most 32 KiB")?;
-        for (offset, size) in [(self.lock_offset, 4), (self.timer_offset, 16)] {
-            let fits = offset.is_multiple_of(size.min(8)) && offset.saturating_add(size) <= value;
+        for (offset, size) in self.special_fields() {
+            let fits = offset.is_multiple_of(size.min(8)) && offset + size <= value as usize;
             let allowed = matches!(kind, Hash | Array) || (kind == LruHash && size == 16);
-            require(offset == Self::ABSENT || (fits && allowed), "cannot hold this spin lock or timer")?;
+            require(fits && allowed, "cannot hold this spin lock or timer")?;
         }
         if matches!(kind.storage(), Storage::Table | Storage::Trie) {
             require(entries <= Self::MAX_TABLE_ENTRIES, "holds at most 134,217,728 entries")?;

@@ -89,6 +89,8 @@ pub struct Env {
     pub(crate) sandbox: Option<NonNull<Sandbox>>,
     /// The timer whose callback is running, or zero.
     pub(crate) running_timer: u32,
+    /// What the coarse clock shows, if the clocks are stopped.
+    pub(crate) stopped_time: Option<u64>,
 }
 
 // SAFETY: the only pointer is set and cleared within one helper call.
@@ -119,14 +121,16 @@ impl Env {
             network: None,
             sandbox: None,
             running_timer: 0,
+            stopped_time: None,
         })
     }
 
     /// Stops the clocks and seeds the random numbers, so that two runs can be compared.
     pub fn make_repeatable(&mut self) {
-        self.random = 1;
+        const TIME: u64 = 1 << 40;
+        (self.random, self.stopped_time) = (1, Some(TIME));
         for clock in &mut self.clocks {
-            (clock.nanoseconds, clock.rate, clock.lease, clock.last) = (1 << 40, 0, u64::MAX, 0);
+            (clock.nanoseconds, clock.rate, clock.lease, clock.last) = (TIME, 0, u64::MAX, 0);
         }
     }
 

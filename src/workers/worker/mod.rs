@@ -79,7 +79,7 @@ impl Worker {
         });
         if let Err(error) = catch_unwind(work).unwrap_or_else(|_| Err(Error::invalid("a worker panicked"))) {
             lock(&self.team.progress).error.get_or_insert(error);
-            self.team.stop();
+            self.team.fail();
         }
     }
 
@@ -222,6 +222,10 @@ impl Worker {
         Ok(())
     }
 
+    fn tell_of_failure(&mut self) {
+        self.ports.iter_mut().filter(|_| self.team.has_failed()).for_each(|port| port.fail());
+    }
+
     fn stop_receiving(&mut self) {
         if std::mem::take(&mut self.is_receiving) {
             finish_one(&self.team);
@@ -254,6 +258,7 @@ fn finish_one(team: &Team) {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        self.tell_of_failure();
         self.stop_receiving();
         let mut progress = lock(&self.team.progress);
         (progress.running, progress.ended) = (progress.running - 1, Some(Instant::now()));

@@ -86,6 +86,7 @@ impl Worker {
         runners: &mut [Runner],
         application: &mut Application<'_>,
     ) -> Result<(), PortError> {
+        self.tell_of_failure();
         for (port, intake) in self.ports.iter_mut().zip(&mut self.intakes) {
             intake.budget =
                 if self.team.plane.is_some() { 0 } else { intake.budget.min(port.close_intake()) };

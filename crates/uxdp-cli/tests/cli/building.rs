@@ -85,3 +85,11 @@ fn an_unprivileged_user_runs_a_compiled_file() {
     let (status, _, log) = as_nobody(format!("run prog.uxdp {run}"));
     assert!(status == Some(1) && log.contains("add --trust"), "{log}");
 }
+
+#[test]
+fn a_list_of_dependencies_names_the_object() {
+    let workspace = Workspace::with(&[]);
+    workspace.run(&format!("build {EXAMPLES}/macswap.c -o prog.o -- -MMD")).text();
+    let rule = workspace.read("prog.d");
+    assert!(rule.starts_with("prog.o:") && rule.contains("common.h"), "{rule}");
+}

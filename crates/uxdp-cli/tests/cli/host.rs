@@ -150,3 +150,25 @@ fn only_steered_traffic_leaves_the_kernel() {
         .run("run counter.o --dpdk --steer udp:1 -- --vdev net_null0")
         .fails(1, "needs a kernel interface");
 }
+
+#[test]
+fn tcp_inside_a_tunnel_reaches_the_host() {
+    needs_root!();
+    let workspace = Workspace::with(&["counter"]);
+    for mode in MODES {
+        let wire = Wire::new(1);
+        give_addresses("near", &wire.far);
+        let tunnel = |own, other| {
+            format!(
+                "ip link add name tunnel up type vxlan id 1 remote 192.0.2.{other} dstport 4789; ip address add 198.51.100.{own}/24 dev tunnel"
+            )
+        };
+        if shell(&format!("{{ {}; }} 2>&1 || true", tunnel(1, 2))).contains("Unknown device type") {
+            return uxdp_testkit::skip("this kernel has no VXLAN");
+        }
+        wire.far.shell(&tunnel(2, 1));
+        let uxdp = Running::data_plane(&workspace, "counter.o", mode);
+        transfer(&wire.far, "198.51.100.1", 1);
+        assert!(count(&uxdp.interrupt()["passed"]) > 500, "{mode}");
+    }
+}

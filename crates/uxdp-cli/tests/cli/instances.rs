@@ -171,6 +171,38 @@ fn replacements_under_load_lose_no_packet_and_no_state() {
 }
 
 #[test]
+fn variables_and_compiled_settings_outlast_a_replacement() {
+    needs_root!();
+    let workspace = Workspace::with(&[]);
+    let source = |variables: &str| {
+        format!(
+            "struct {{ __uint(type, BPF_MAP_TYPE_HASH); __uint(max_entries, 4); __type(key, __u32); __type(value, __u32); }} table SEC(\".maps\");
+            const volatile int constant = 1;
+            struct {{ struct bpf_spin_lock lock; int count; }} guarded SEC(\".data.locked\");
+            {variables}
+            SEC(\"xdp\") int test(struct xdp_md *ctx) {{ return constant + limit + guarded.count + !bpf_map_lookup_elem(&table, &limit); }}"
+        )
+    };
+    workspace.compile("1.o", &source("__u64 limit;"));
+    workspace.compile("2.o", &source("__u64 limit = 5; int added SEC(\".data.locked\");"));
+    ["1.o -o 1 --set constant=2", "2.o -o 2 --set constant=3"]
+        .iter()
+        .for_each(|args| _ = workspace.run(&format!("compile {args} --max-entries table=64")).text());
+    let _uxdp = on_memory(&workspace, r#"1 --trust --set limit=1000 --set guarded={"count":7}"#);
+    let value = |section| {
+        workspace.run(&format!("map lookup {section} key 0 --json")).json()["formatted"]["value"].clone()
+    };
+
+    workspace.run("replace 2.o").text();
+    assert_eq!(
+        [&value(".data")["limit"], &value(".data.locked")["guarded"]["count"], &value(".rodata")["constant"]],
+        [1000, 7, 2]
+    );
+    workspace.run("replace 2 --trust").text();
+    assert_eq!(value(".rodata")["constant"], 3);
+}
+
+#[test]
 fn a_killed_writer_stalls_nobody_and_leaves_whole_entries() {
     needs_root!();
     let workspace = Workspace::with(&[]);

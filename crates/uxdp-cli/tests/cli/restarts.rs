@@ -61,6 +61,59 @@ fn a_crash_opens_or_closes_the_interface_and_a_stop_returns_it() {
 }
 
 #[test]
+fn an_error_keeps_a_closed_interface_closed() {
+    needs_root!();
+    let workspace = Workspace::with(&["counter"]);
+    workspace.compile("leaving.o", "SEC(\"xdp/devmap\") int leave(struct xdp_md *ctx) { return XDP_PASS; }");
+    for mode in MODES {
+        let (_wire, _other) = (Wire::new(1), Wire::add("other", 1, 1500));
+        let is_closed = || shell("ip link show dev near").contains("xdp");
+        let fail_to_start = || {
+            workspace.run(&format!("run counter.o --on-exit closed {mode} absent")).fails(1, "absent");
+            workspace.run(&format!("run leaving.o --on-exit closed {mode}")).fails(1, "`xdp/devmap` section");
+        };
+        fail_to_start();
+        assert!(!is_closed(), "{mode}: a mistake in the first start changes nothing");
+
+        let uxdp = Running::data_plane(&workspace, "counter.o --on-exit closed", &format!("{mode} other"));
+        workspace.run("replace leaving.o").fails(1, "`xdp/devmap` section");
+        shell("ip link delete dev other");
+        uxdp.finish().fails(1, "was removed");
+        assert!(is_closed(), "{mode}");
+        fail_to_start();
+        assert!(is_closed(), "{mode}");
+
+        let mut uxdp = Running::data_plane(&workspace, "counter.o --on-exit closed", mode);
+        uxdp.signal(Signal::TERM);
+        uxdp.finish().json();
+        assert!(!is_closed(), "{mode}");
+    }
+}
+
+#[test]
+fn a_hang_up_is_a_stop_except_under_nohup() {
+    let workspace = Workspace::with(&["counter"]);
+    workspace.write("in", packets::pcap(&numbered(1)));
+    for (disposition, stops) in [("default", true), ("ignore", false)] {
+        let mut command = std::process::Command::new("env");
+        command
+            .args([&format!("--{disposition}-signal=HUP"), &crate::binary()])
+            .current_dir(workspace.path(""));
+        command.args(
+            "run counter.o --engine checked --pcap in --repeat 100000000000 --duration 10m --json".split(' '),
+        );
+        let mut uxdp = Running::spawn(command.env("UXDP_RUNTIME_DIR", workspace.path("instances")));
+        eventually(|| workspace.run("stats").status == 0);
+        uxdp.signal(Signal::HUP);
+        if !stops {
+            workspace.run("top --duration 300ms").text();
+            uxdp.signal(Signal::TERM);
+        }
+        uxdp.finish().json();
+    }
+}
+
+#[test]
 fn a_stop_serves_the_frames_that_have_arrived() {
     needs_root!();
     let workspace = Workspace::with(&["macswap"]);
@@ -208,7 +261,7 @@ fn pinned_maps_survive_stops_and_crashes() {
     };
     workspace.compile("other.o", &PINNED.replace("__u32 level", "__u32 depth"));
     refused("other.o", "another shape");
-    refused("pinned.o --max-entries flows=65", "64 entries");
+    refused("pinned.o --max-entries flows=65", "capacity 64");
     let whole = std::fs::read(workspace.path("pins/flows.map")).unwrap();
     let flip = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
     let damages = [

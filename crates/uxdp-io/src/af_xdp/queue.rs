@@ -264,6 +264,10 @@ impl Port for Queue {
         self.takeover.check()
     }
 
+    fn fail(&mut self) {
+        self.takeover.fail();
+    }
+
     fn close_intake(&mut self) -> usize {
         self.takeover.release();
         self.socket.receive_buffers as usize

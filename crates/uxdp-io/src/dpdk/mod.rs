@@ -111,10 +111,16 @@ enum Host {
 
 /// All the running devices. Frames move between them, so they end together, in the order of these fields.
 struct Ports {
-    takeovers: Vec<Takeover>,
     devices: Vec<(Started, Host)>,
     pools: Vec<Pool>,
     _plugged: Option<eal::Plugged>,
+    takeovers: Vec<Takeover>,
+}
+
+impl Drop for Ports {
+    fn drop(&mut self) {
+        self.takeovers.iter().for_each(Takeover::abandon);
+    }
 }
 
 impl Ports {

@@ -323,6 +323,10 @@ impl Port for Queue {
         self.takeover().map_or(Ok(()), Takeover::check)
     }
 
+    fn fail(&mut self) {
+        self.takeover().inspect(|takeover| takeover.fail());
+    }
+
     fn close_intake(&mut self) -> usize {
         self.takeover().inspect(|takeover| takeover.release());
         self.device().ring_size.into()

@@ -11,15 +11,50 @@ fn word(bytes: &[u8], at: usize) -> Option<usize> {
     bytes.get(at..)?.first_chunk().map(|word| u16::from_be_bytes(*word).into())
 }
 
-/// The bytes that an unfinished checksum covers, and where it lies.
-fn unfinished(frame: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
-    let tags = (0..2).take_while(|tag| matches!(word(frame, 12 + 4 * tag), Some(0x8100 | 0x88a8))).count();
-    let (start, ip) = (14 + 4 * tags, frame.get(14 + 4 * tags..)?);
-    let (addresses, protocol, header, total) = match word(frame, start - 2)? {
-        0x0800 if word(ip, 6)? & 0x3fff == 0 => {
+/// A packet's EtherType, and where its IP header starts.
+type Network = (usize, usize);
+
+const IPV4: usize = 0x0800;
+const IPV6: usize = 0x86dd;
+const BRIDGED: usize = 0x6558;
+const VXLAN_PORTS: [usize; 2] = [4789, 8472];
+const GENEVE_PORT: usize = 6081;
+
+fn past_ethernet(frame: &[u8], start: usize) -> Option<Network> {
+    let tags =
+        (0..2).take_while(|tag| matches!(word(frame, start + 12 + 4 * tag), Some(0x8100 | 0x88a8))).count();
+    Some((word(frame, start + 12 + 4 * tags)?, start + 14 + 4 * tags))
+}
+
+/// The packet inside a tunnel whose header is at `at`. Its sender has reckoned the outer checksum
+/// as if the inner were finished.
+fn tunnelled(frame: &[u8], protocol: u8, at: usize) -> Option<Network> {
+    let (ether_type, start) = match protocol {
+        4 => (IPV4, at),
+        41 => (IPV6, at),
+        // GRE's checksum, key and sequence number take a word each.
+        47 => (word(frame, at + 2)?, at + 4 + 4 * (frame[at] & 0xb0).count_ones() as usize),
+        17 if VXLAN_PORTS.contains(&word(frame, at + 2)?) => (BRIDGED, at + 16),
+        17 if word(frame, at + 2)? == GENEVE_PORT => {
+            (word(frame, at + 10)?, at + 16 + 4 * usize::from(frame[at + 8] & 0x3f))
+        }
+        _ => return None,
+    };
+    if ether_type == BRIDGED { past_ethernet(frame, start) } else { Some((ether_type, start)) }
+}
+
+/// The bytes that an unfinished checksum covers and where it lies, in this packet or within `depth` tunnels.
+fn unfinished(
+    frame: &[u8],
+    (ether_type, start): Network,
+    depth: u32,
+) -> Option<(std::ops::Range<usize>, usize)> {
+    let ip = frame.get(start..)?;
+    let (addresses, protocol, header, total) = match ether_type {
+        IPV4 if word(ip, 6)? & 0x3fff == 0 => {
             (ip.get(12..20)?, ip[9], 4 * usize::from(ip[0] & 15), word(ip, 2)?)
         }
-        0x86dd => {
+        IPV6 => {
             let (addresses, mut protocol, mut header) = (ip.get(8..40)?, ip[6], 40);
             // Hop-by-hop and destination options.
             while matches!(protocol, 0 | 60) {
@@ -29,21 +64,21 @@ fn unfinished(frame: &[u8]) -> Option<(std::ops::Range<usize>, usize)> {
         }
         _ => return None,
     };
+    let inner = || unfinished(frame, tunnelled(frame, protocol, start + header)?, depth.checked_sub(1)?);
     let field = match protocol {
         6 => header + 16,
         17 => header + 6,
-        _ => return None,
+        _ => return inner(),
     };
     let pseudo = pseudo_header(addresses, protocol, total.checked_sub(header)?);
-    (field + 2 <= total && word(ip, field)? == pseudo.into())
-        .then_some((start + header..start + total, start + field))
+    let is_own = field + 2 <= total && word(ip, field)? == pseudo.into();
+    is_own.then_some((start + header..start + total, start + field)).or_else(inner)
 }
 
 pub fn finish_checksums(burst: &mut Burst) {
     for mut packet in burst.packets() {
-        let Some((covered, field)) =
-            unfinished(packet.data()).filter(|(covered, _)| covered.end <= packet.size())
-        else {
+        let found = past_ethernet(packet.data(), 0).and_then(|network| unfinished(packet.data(), network, 1));
+        let Some((covered, field)) = found.filter(|(covered, _)| covered.end <= packet.size()) else {
             continue;
         };
         let (mut total, mut at) = (0, 0);
@@ -67,6 +102,54 @@ mod tests {
         buffer.push(frame).unwrap();
         finish_checksums(buffer.burst());
         buffer.burst().packets().next().unwrap().to_vec()
+    }
+
+    #[test]
+    fn checksums_inside_tunnels_are_finished() {
+        let ip = |protocol, payload: &[u8]| {
+            [
+                &[
+                    0x45,
+                    0,
+                    0,
+                    20 + payload.len() as u8,
+                    0,
+                    0,
+                    0,
+                    0,
+                    64,
+                    protocol,
+                    0,
+                    0,
+                    1,
+                    1,
+                    1,
+                    1,
+                    2,
+                    2,
+                    2,
+                    2,
+                ],
+                payload,
+            ]
+            .concat()
+        };
+        let ethernet = |packet: &[u8]| [&[7; 12][..], &[8, 0], packet].concat();
+        let plain = ethernet(&ip(17, &[0, 1, 0, 2, 0, 10, 6, 6 + 17 + 10, 5, 5]));
+        let done = finished(&plain);
+        assert_ne!(done, plain);
+        let tunnels: [(u8, &[u8], usize); 4] = [
+            (4, &[], 14),
+            (47, &[0x20, 0, 8, 0, 9, 9, 9, 9], 14),
+            (17, &[0, 1, 0x12, 0xb5, 0, 60, 0, 0, 8, 0, 0, 0, 0, 0, 1, 0], 0),
+            (17, &[0, 1, 0x17, 0xc1, 0, 64, 0, 0, 1, 0, 0x65, 0x58, 0, 0, 1, 0, 9, 9, 9, 9], 0),
+        ];
+        for (protocol, header, skipped) in tunnels {
+            let [before, after] =
+                [&plain, &done].map(|inner| ethernet(&ip(protocol, &[header, &inner[skipped..]].concat())));
+            assert_eq!(finished(&before), after, "{protocol}");
+            (14..before.len()).for_each(|len| assert_eq!(finished(&before[..len]), before[..len]));
+        }
     }
 
     #[test]

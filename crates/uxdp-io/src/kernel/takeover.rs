@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,9 @@ pub struct Takeover {
     netlink: Netlink,
     watch: Arc<Watch>,
     attached: Mutex<Option<Attached>>,
+    /// Whether an earlier process had left it closed, as a start that fails must leave it too.
+    was_closed: bool,
+    has_failed: AtomicBool,
     host: Option<Tap>,
     stand_in: Option<Tap>,
 }
@@ -83,6 +86,8 @@ impl Takeover {
             netlink,
             watch,
             attached: None.into(),
+            was_closed: false,
+            has_failed: false.into(),
             host,
             stand_in: None,
         })
@@ -90,13 +95,16 @@ impl Takeover {
 
     /// Claims an interface that has no XDP program of anyone else's.
     pub fn begin(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
-        let takeover = Self::claim(interface, policy)?;
+        let mut takeover = Self::claim(interface, policy)?;
         // DPDK's program stays behind if the process dies in the moment before it is replaced.
         match takeover.present_program()? {
             Some((_, name, _)) if name != STEERING && name != "xsk_def_prog" => {
                 Err(takeover.refused(io::ErrorKind::ResourceBusy.into()))
             }
-            _ => Ok(takeover),
+            present => {
+                takeover.was_closed = present.is_some_and(|(_, name, _)| name == STEERING);
+                Ok(takeover)
+            }
         }
     }
 
@@ -236,8 +244,16 @@ impl Takeover {
         }
     }
 
-    /// Returns the interface's traffic to the kernel.
+    /// Makes what follows count as a crash.
+    pub fn fail(&self) {
+        self.has_failed.store(true, Relaxed);
+    }
+
+    /// Returns the interface's traffic to the kernel, unless it is to stay closed after a failure.
     pub fn release(&self) {
+        if self.policy.on_exit == OnExit::Closed && self.has_failed.load(Relaxed) {
+            return;
+        }
         let index = self.interface.index;
         match self.attached.lock().unwrap_or_else(PoisonError::into_inner).take() {
             Some(Attached::Program { program, generic }) => {
@@ -246,6 +262,12 @@ impl Takeover {
             Some(Attached::Filter) => self.netlink.clear_filter(index),
             Some(Attached::Link(_)) | None => {}
         }
+    }
+
+    /// Releases it without having been asked to stop. After an orderly stop nothing is left to do.
+    pub fn abandon(&self) {
+        self.has_failed.fetch_or(self.was_closed, Relaxed);
+        self.release();
     }
 
     pub fn pass(&self, packet: &Packet<'_>, counters: &Counters) {
@@ -286,6 +308,13 @@ impl Takeover {
 
 impl Drop for Takeover {
     fn drop(&mut self) {
-        self.release();
+        self.abandon();
+        // It is to stay closed, and DPDK takes any program off as its device ends.
+        if let Some(Attached::Program { program, generic }) =
+            self.attached.get_mut().unwrap_or_else(PoisonError::into_inner)
+        {
+            let _unless_there =
+                self.netlink.swap_program(self.interface.index, *generic, [None, Some(program.as_fd())]);
+        }
     }
 }

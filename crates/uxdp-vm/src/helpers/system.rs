@@ -23,16 +23,16 @@ pub fn time<const CLOCK: usize>(call: Call<'_>) -> Outcome {
     Ok(call.env.clocks[CLOCK].read())
 }
 
-pub fn coarse_time(_: Call<'_>) -> Outcome {
-    Ok(now(libc::CLOCK_MONOTONIC_COARSE))
+pub fn coarse_time(call: Call<'_>) -> Outcome {
+    Ok(call.env.stopped_time.unwrap_or_else(|| now(libc::CLOCK_MONOTONIC_COARSE)))
 }
 
 /// The coarse clock advances by one jiffy at a time. The kernel starts five minutes short of 2^32.
-pub fn jiffies(_: Call<'_>) -> Outcome {
+pub fn jiffies(call: Call<'_>) -> Outcome {
     static JIFFY: LazyLock<u64> = LazyLock::new(|| {
         rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec.max(1) as u64
     });
-    Ok((1 << 32) - 300_000_000_000 / *JIFFY + now(libc::CLOCK_MONOTONIC_COARSE) / *JIFFY)
+    Ok((1 << 32) - 300_000_000_000 / *JIFFY + coarse_time(call)? / *JIFFY)
 }
 
 pub fn random(call: Call<'_>) -> Outcome {

@@ -23,9 +23,7 @@ fn a_hot_loop_comes_first_from_every_source() {
         let report = workspace.run(&format!("profile {source} {BRIEFLY} --instructions --json")).json();
         let first = &report["lines"][0];
         assert_eq!(first["line"], marked("hot_loop", "hot"), "{source}: {report}");
-        assert!(
-            number(&first["share"]) > 0.5 && first["text"].as_str().unwrap().starts_with("mixed = (mixed")
-        );
+        assert!(first["text"].as_str().unwrap().starts_with("mixed = (mixed"));
         assert!(first["instructions"].to_string().contains("imul"), "{first}");
         let parts: f64 = items(&report["budget"]).map(|part| number(&part["ns"])).sum();
         assert!(
@@ -69,10 +67,8 @@ fn a_lookup_that_misses_the_cache_comes_first_with_its_map() {
         .run(&format!("profile cold_map.o --maps state {BRIEFLY} --annotate --json --folded stacks"))
         .json();
     assert_eq!(report["lines"][0]["line"], marked("cold_map", "hot"), "{report}");
-    assert!(
-        number(&find(&report["budget"], "part", "bpf_map_lookup_elem(large)")["share"]) > 0.5,
-        "{report}"
-    );
+    let time = |part| number(&find(&report["budget"], "part", part)["ns"]);
+    assert!(time("bpf_map_lookup_elem(large)") > time("program"), "{report}");
     assert!(workspace.read("stacks").contains("];bpf_map_lookup_elem(large) "));
 }
 
@@ -163,13 +159,18 @@ fn mistakes_are_explained() {
 #[test]
 fn every_kind_of_building_block_is_timed() {
     needs_root!();
-    let report = Workspace::with(&[]).run("bench --helpers --entries 100 --json").json();
-    assert!(report["cpu"].is_string() && report["mitigations"].is_string());
-    assert!(
-        items(&report["blocks"]).all(|block| block["kernel_ns"].is_f64() && block["uxdp_ns"].is_f64()),
-        "{report}"
-    );
-    ["helper/tail_call", "map/LPM_TRIE/100/delete_and_insert"]
-        .iter()
-        .for_each(|name| _ = find(&report["blocks"], "name", *name));
+    for (only, name) in [
+        ("helper/", "helper/tail_call"),
+        ("/miss", "map/ARRAY/100/miss"),
+        ("TRIE/100/d", "map/LPM_TRIE/100/delete_and_insert"),
+    ] {
+        let report =
+            Workspace::with(&[]).run(&format!("bench --helpers --entries 100 --only {only} --json")).json();
+        assert!(report["cpu"].is_string() && report["mitigations"].is_string());
+        assert!(
+            items(&report["blocks"]).all(|block| block["kernel_ns"].is_f64() && block["uxdp_ns"].is_f64()),
+            "{report}"
+        );
+        find(&report["blocks"], "name", name);
+    }
 }

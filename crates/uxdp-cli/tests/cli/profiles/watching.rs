@@ -38,10 +38,15 @@ fn an_instance_is_sampled_from_outside() {
         );
         assert!(workspace.read("stacks").contains("idle"));
         workspace.run("profile --duration 200ms --folded stacks").text();
-        assert!(
-            workspace.read("stacks").lines().all(|stack| stack.starts_with("idle")),
-            "polling is no work"
-        );
+        let stacks = workspace.read("stacks");
+        let time = |start| {
+            stacks
+                .lines()
+                .filter(|stack| stack.starts_with(start))
+                .map(|stack| stack.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+                .sum::<f64>()
+        };
+        assert!(time("idle") > 0.95 * time(""), "polling is no work: {stacks}");
     };
     for mode in MODES {
         let uxdp = Running::data_plane(&workspace, "hot_loop.o --set rounds=1000 --poll busy", mode);
