@@ -41,10 +41,11 @@ impl Machine<'_> {
             // A stand-in is the same program.
             Executable::Native(_, native) => unsafe {
                 let stand_in = (*env).trail.as_ref().map(|trail| trail.stand_in(native.run as usize));
-                match (stand_in, native.look_ahead.zip(planner)) {
-                    (Some(address), _) => std::mem::transmute::<usize, RunBurst>(address)(start, count, env),
-                    (None, Some((passes, planner))) => planner.run(native.run, passes, start, count, env),
-                    (None, None) => (native.run)(start, count, env),
+                let run =
+                    stand_in.map_or(native.run, |address| std::mem::transmute::<usize, RunBurst>(address));
+                match native.look_ahead.zip(planner) {
+                    Some((passes, planner)) => planner.run(run, passes, start, count, env),
+                    None => run(start, count, env),
                 }
             },
             // It has run already, and these are the frames that it redirected.

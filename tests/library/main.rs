@@ -7,6 +7,7 @@ mod compiled;
 mod from_ir;
 mod maps;
 mod objects;
+mod paths;
 mod pins;
 mod programs;
 mod random;

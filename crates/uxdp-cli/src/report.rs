@@ -17,7 +17,8 @@ pub fn rate(per_second: f64) -> String {
     match per_second {
         ..1e3 => format!("{per_second:.0} pps"),
         ..1e6 => format!("{:.1} kpps", per_second / 1e3),
-        _ => format!("{:.2} Mpps", per_second / 1e6),
+        ..1e9 => format!("{:.2} Mpps", per_second / 1e6),
+        _ => format!("{:.2} Gpps", per_second / 1e9),
     }
 }
 

@@ -4,11 +4,17 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use inferno::flamegraph::color::{MultiPalette, Palette};
 use inferno::flamegraph::{self, TextTruncateDirection};
 
 use crate::symbols::Symbols;
 use crate::unwind::{Site, Stack};
-use crate::{Part, Profile};
+use crate::{Line, Part, Profile};
+
+/// The customary endings of names, which give a flame graph its colours.
+const COMPILED: &str = "_[j]";
+const INLINED: &str = "_[i]";
+const KERNEL: &str = "_[k]";
 
 impl Profile {
     /// Each function of a program is followed by its line, because most of them are inlined in the source.
@@ -19,24 +25,25 @@ impl Profile {
             match *site {
                 Site::Process(address) => names.push(self.space.name(address)),
                 Site::Kernel(address) => {
-                    names.push(kernel.name(address).unwrap_or("[kernel]".into()) + "_[k]")
+                    names.push(kernel.name(address).unwrap_or("[kernel]".into()) + KERNEL)
                 }
                 Site::Compiled { image, native } => {
                     for frame in self.native((image, native)).frames.iter() {
+                        let mark = if frame.is_helper() { INLINED } else { COMPILED };
+                        names.push(format!("{}{mark}", frame.function));
                         let line = frame
                             .line
                             .filter(|_| !frame.is_helper())
                             .map(|line| &self.space.images[image].source.lines[line]);
-                        names.push(frame.function.clone());
-                        // The brackets keep a number at the text's end from being read as a count.
-                        names.extend(line.map(|line| {
-                            format!("{} [{}]", line.text.trim_end_matches([';', '{', ' ']), line.label())
-                        }));
+                        let name = |line: &Line| {
+                            format!("{} {}", line.label(), line.text.trim_end_matches([';', '{', ' ']))
+                        };
+                        names.extend(line.map(|line| name(line).trim_end().to_owned() + COMPILED));
                     }
                 }
             }
         }
-        names.iter().map(|name| name.trim().replace(';', ",")).collect()
+        names.iter().map(|name| name.replace(';', ",")).collect()
     }
 
     /// A line for each stack, with its microseconds.
@@ -55,6 +62,7 @@ impl Profile {
         let mut options = flamegraph::Options::default();
         (options.title, options.subtitle, options.count_name) = (title, Some(subtitle), "µs".into());
         (options.deterministic, options.text_truncate_direction) = (true, TextTruncateDirection::Right);
+        (options.colors, options.min_width) = (Palette::Multi(MultiPalette::Java), 0.1);
         flamegraph::from_lines(&mut options, self.folded().iter().map(String::as_str), out)
     }
 }

@@ -9,7 +9,7 @@ use crate::compiled::{Compiled, Native};
 use crate::unwind::{Site, Space, Stack};
 use crate::{Change, Line, Source};
 
-/// The share by which the two clocks may differ without any preemption.
+/// The share by which the two clocks may differ for no reason.
 const NEGLIGIBLE: f64 = 0.01;
 
 /// Where workers were, and for how long.
@@ -36,6 +36,8 @@ pub struct Profile {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub enum Part {
+    /// The poll that ends an idle spell, whose samples cannot know that yet.
+    WakeUp,
     Receive,
     LookAhead,
     Program,
@@ -57,6 +59,7 @@ impl Part {
     /// The name in reports.
     pub fn name(&self) -> &str {
         match self {
+            Self::WakeUp => "wake-up",
             Self::Receive => "receive",
             Self::LookAhead => "look-ahead",
             Self::Program => "program",
@@ -157,13 +160,14 @@ impl Profile {
     fn add_unseen(&self, parts: &mut BTreeMap<Part, f64>) {
         let [busy, polling] =
             [Activity::Busy, Activity::Polling].map(|activity| 1e9 * self.change.time(activity));
-        let preempted = busy * (1.0 - self.running / (busy + polling));
-        parts.extend((preempted > NEGLIGIBLE * busy).then_some((Part::Preempted, preempted)));
-        // A worker that has been polling still counts as idle while it receives its first frames.
-        let rest = busy - parts.values().sum::<f64>();
-        if self.change.idle() > 0.0 && rest > 0.0 {
-            *parts.entry(Part::Receive).or_default() += rest;
+        let mut rest = busy - parts.values().sum::<f64>();
+        // After any wait for its CPU a worker is likely to find frames, so it books that wait as busy.
+        let preempted = rest.min(busy + polling - self.running);
+        if preempted > NEGLIGIBLE * busy {
+            parts.insert(Part::Preempted, preempted);
+            rest -= preempted;
         }
+        parts.extend((self.change.idle() > 0.0 && rest > NEGLIGIBLE * busy).then_some((Part::WakeUp, rest)));
     }
 
     /// The parts of the time that went to frames, with the dearest helpers first.

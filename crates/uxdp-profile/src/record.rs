@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::Value;
 use uxdp::control::{Client, Reporter};
 use uxdp::inspect::Image;
@@ -102,6 +103,15 @@ impl<S: Subject> Recording<'_, S> {
     }
 }
 
+/// Keeps the calling thread off the workers' CPUs, if it has others.
+fn make_way(report: &Value) {
+    let Ok(mut others) = sched_getaffinity(None) else { return };
+    let taken =
+        report["workers"].as_array().into_iter().flatten().filter_map(|worker| worker["cpu"].as_u64());
+    taken.map(|cpu| cpu as usize).filter(|cpu| *cpu < CpuSet::MAX_CPU).for_each(|cpu| others.unset(cpu));
+    let _unless_none = sched_setaffinity(None, &others);
+}
+
 /// Samples each worker `frequency` times a second. `wait` is given the time so far and a pause. It
 /// sleeps for up to that, and tells whether to go on.
 pub fn record(
@@ -110,6 +120,7 @@ pub fn record(
     mut wait: impl FnMut(Duration, Duration) -> bool,
 ) -> Result<Profile> {
     let process = subject.process().ok_or(Error::Invisible)?;
+    make_way(&subject.report()?);
     let (sampler, space) = (Sampler::new(process, frequency)?, Space::new(process));
     let (serial, pending, periods, samples, running, report) = Default::default();
     let mut recording =

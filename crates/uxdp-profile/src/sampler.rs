@@ -139,6 +139,7 @@ impl Sampler {
             .observe_pid(thread)
             .any_cpu()
             .exclude_kernel(self.event == Event::UserClock)
+            .exclude_callchain_kernel(self.event == Event::UserClock)
             .exclude_callchain_user(true)
             .read_format(ReadFormat::TOTAL_TIME_RUNNING)
             .sample_frequency(self.frequency.into())

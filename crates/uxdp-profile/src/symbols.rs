@@ -29,6 +29,34 @@ impl Symbols {
     pub fn name(&self, address: u64) -> Option<String> {
         let (start, size, name) = self.0[..self.0.partition_point(|(start, ..)| *start <= address)].last()?;
         (address - start < *size)
-            .then(|| Plain(format_args!("{:#}", rustc_demangle::demangle(name))).to_string())
+            .then(|| Plain(shorten(&format!("{:#}", rustc_demangle::demangle(name)))).to_string())
+    }
+}
+
+/// Leaves out the modules before each type, which would fill a frame of a flame graph.
+fn shorten(name: &str) -> String {
+    let name = name.find("::<impl ").map_or(name, |at| &name[at + 2..]);
+    let from_type = |path: &str| {
+        let starts = std::iter::once(0).chain(path.match_indices("::").map(|(at, _)| at + 2));
+        starts
+            .map(|at| &path[at..])
+            .find(|rest| rest.starts_with(char::is_uppercase))
+            .unwrap_or(path)
+            .to_owned()
+    };
+    name.split_inclusive(['<', '>', ' ', '&']).map(from_type).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn types_lose_their_modules() {
+        for (long, short) in [
+            ("<uxdp_io::queue::Queue as uxdp_io::port::Port>::receive", "<Queue as Port>::receive"),
+            ("uxdp::resting::<impl uxdp::Worker>::rest", "<impl Worker>::rest"),
+            ("uxdp_maps::table::update", "uxdp_maps::table::update"),
+        ] {
+            assert_eq!(super::shorten(long), short);
+        }
     }
 }

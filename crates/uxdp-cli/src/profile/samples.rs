@@ -17,6 +17,8 @@ const FULL: f64 = 0.9995;
 const BAR: usize = 20;
 /// More native instructions in a row that have no sample are left out.
 const COLD_RUN: usize = 6;
+/// So are those of the look-ahead with a smaller share.
+const NOTABLE: f64 = 0.005;
 
 /// What times are measured against.
 #[derive(Clone, Copy)]
@@ -102,7 +104,8 @@ fn show_bursts(bursts: &Histogram, out: &mut dyn Write) -> io::Result<()> {
 fn show_instructions(hot: &HotLine<'_>, scale: Scale, out: &mut dyn Write) -> io::Result<()> {
     let share = |time: f64| if time > 0.0 { percent(scale.share(time)) } else { String::new() };
     writeln!(out, "\n{:>6}  {}  {}", share(hot.time), hot.line.label(), hot.line.text)?;
-    for Listed { pc, time, natives } in hot.listing() {
+    for Listed { pc, time, mut natives } in hot.listing() {
+        natives.retain(|native| !native.is_look_ahead || scale.share(native.time) >= NOTABLE);
         let text = pc.map_or("no BPF instruction in particular".into(), |pc| {
             format!("{pc}: {}", hot.source.instruction(pc))
         });

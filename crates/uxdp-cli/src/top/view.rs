@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use indicatif::HumanBytes;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -32,6 +31,17 @@ pub struct View<'a> {
 
 fn right<'a>(text: impl Into<Line<'a>>) -> Line<'a> {
     text.into().right_aligned()
+}
+
+/// In at most 11 cells, for a number that is cut off would mislead.
+fn amount(json: &Value) -> String {
+    if count(json) < 1_000_000_000 { text(json) } else { format!("{:.2}e9", count(json) as f64 / 1e9) }
+}
+
+/// In at most 8 cells.
+fn size(bytes: u64) -> String {
+    let step = ((bytes / 9).max(1).ilog2() / 10).min(4);
+    format!("{} {}", bytes >> (10 * step), ["B", "KiB", "MiB", "GiB", "TiB"][step as usize])
 }
 
 /// A bar and its number, in a colour that warns as it fills.
@@ -170,11 +180,8 @@ impl View<'_> {
     fn maps(&self, area: Rect, buffer: &mut Buffer) {
         let fill = |map: &Value| Some(map["entries"].as_f64()? / map["max_entries"].as_f64()?.max(1.0));
         let row = |map: &Value| {
-            let [entries, capacity] = ["entries", "max_entries"].map(|key| right(text(&map[key])));
-            let (fill, memory) = (
-                fill(map).map(|share| gauge(share, 6)),
-                right(format!("{:.0}", HumanBytes(count(&map["memory"])))),
-            );
+            let [entries, capacity] = ["entries", "max_entries"].map(|key| right(amount(&map[key])));
+            let (fill, memory) = (fill(map).map(|share| gauge(share, 6)), right(size(count(&map["memory"]))));
             Row::new([
                 text(&map["name"]).into(),
                 text(&map["type"]).into(),
@@ -187,7 +194,7 @@ impl View<'_> {
         let columns = [
             ("name".into(), Fill(1)),
             ("type".into(), Length(15)),
-            (right("entries"), Length(10)),
+            (right("entries"), Length(11)),
             (right("capacity"), Length(11)),
             ("fill".into(), Length(11)),
             (right("memory"), Length(8)),
@@ -218,6 +225,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn numbers_fit_their_columns() {
+        assert_eq!(
+            [0, 9215, 9216, 48 << 20, 1 << 40].map(size),
+            ["0 B", "9215 B", "9 KiB", "48 MiB", "1024 GiB"]
+        );
+        assert_eq!([999_999_999, u32::MAX].map(|count| amount(&json!(count))), ["999,999,999", "4.29e9"]);
+    }
 
     #[test]
     fn any_size_shows_only_text_and_scrolls_to_the_last_row() {

@@ -42,6 +42,22 @@ fn a_hot_loop_comes_first_from_every_source() {
 }
 
 #[test]
+fn an_unprivileged_user_has_samples_or_a_remedy() {
+    needs_root!();
+    let workspace = workspace("hot_loop", &[], &[[1, 2]; 64]);
+    workspace.run("compile hot_loop.o -o file").text();
+    std::fs::copy(binary(), workspace.path("uxdp")).unwrap();
+    let output = shell(&format!(
+        "cd {}; chmod -R a+rX .; setpriv --reuid 65534 --regid 65534 --clear-groups ./uxdp profile file --trust {BRIEFLY} --annotate --limit 1 2>&1 || true",
+        workspace.path("").display()
+    ));
+    let paranoia: i32 = shell("cat /proc/sys/kernel/perf_event_paranoid").trim().parse().unwrap();
+    let expected =
+        if paranoia > 2 { "CAP_PERFMON".into() } else { format!("hot_loop.c:{}", marked("hot_loop", "hot")) };
+    assert!(output.contains(&expected), "{output}");
+}
+
+#[test]
 fn without_btf_instructions_stand_for_lines() {
     needs_root!();
     let workspace = workspace("hot_loop", &["-g0"], &[[1, 2]; 64]);
@@ -69,7 +85,7 @@ fn a_lookup_that_misses_the_cache_comes_first_with_its_map() {
     assert_eq!(report["lines"][0]["line"], marked("cold_map", "hot"), "{report}");
     let time = |part| number(&find(&report["budget"], "part", part)["ns"]);
     assert!(time("bpf_map_lookup_elem(large)") > time("program"), "{report}");
-    assert!(workspace.read("stacks").contains("];bpf_map_lookup_elem(large) "));
+    assert!(workspace.read("stacks").contains("_[j];bpf_map_lookup_elem(large)_[i] "));
 }
 
 #[test]
@@ -86,9 +102,8 @@ fn a_helper_that_is_called_counts_for_its_line_and_map() {
     assert!(report["lines"][0]["text"].as_str().unwrap().contains("bpf_map_update_elem"), "{report}");
     let stacks = workspace.read("stacks");
     assert!(
-        stacks
-            .lines()
-            .any(|stack| stack.starts_with("program;nat;") && stack.contains("(connections);uxdp_")),
+        stacks.lines().any(|stack| stack.starts_with("program;nat_[j];nat.c:")
+            && stack.contains("(connections)_[i];Helper::entry")),
         "{stacks}"
     );
     assert!(
