@@ -81,7 +81,8 @@ const OPERATIONS: [(&str, &str, usize); 6] = [
 
 const MAX_FRAMES: u32 = 1_000_000;
 const MIN_PACKETS: u64 = 100_000;
-const ROUNDS: usize = 5;
+/// The rounds of a measurement with few frames, and with many.
+const ROUNDS: [usize; 2] = [9, 3];
 
 /// The contents of the program's `map`.
 #[derive(Clone, Copy)]
@@ -152,6 +153,7 @@ pub struct Block {
 /// A block's program and the empty one, ready on both sides.
 pub struct BlockTimer {
     timers: [Timer; 2],
+    rounds: usize,
     times: u32,
 }
 
@@ -202,6 +204,7 @@ impl Block {
         };
         Ok(BlockTimer {
             timers: [timer(self.table, self.statement)?, timer(Table::SMALL, "")?],
+            rounds: ROUNDS[usize::from(u64::from(entries) > MIN_PACKETS)],
             times: self.times,
         })
     }
@@ -217,8 +220,9 @@ impl BlockTimer {
 
     /// The kernel's time and uxdp's, over a few rounds in turn.
     pub fn measure(&mut self) -> Result<[Measurement; 2]> {
+        let count = self.rounds;
         let mut round = |_| Ok([self.time(true, 0)?, self.time(false, 0)?]);
-        let rounds = (0..=ROUNDS).map(&mut round).collect::<Result<Vec<_>>>()?;
+        let rounds = (0..=count).map(&mut round).collect::<Result<Vec<_>>>()?;
         // The first warms up.
         Ok([0, 1].map(|side| Measurement::of(rounds[1..].iter().map(|times| times[side]).collect())))
     }

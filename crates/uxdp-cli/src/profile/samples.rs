@@ -76,8 +76,8 @@ pub fn warn(profile: &Profile) {
     } else if profile.busy_samples() < FEW_SAMPLES {
         log::warn!("few samples fell on packets, so the budget is rough; raise --duration or --frequency");
     }
-    if profile.lost > 0 {
-        log::warn!("{} samples were lost; lower --frequency", HumanCount(profile.lost));
+    if profile.lost > profile.samples / 20 {
+        log::warn!("{} samples were lost, so the rest stand for them; lower --frequency", HumanCount(profile.lost));
     }
     if !profile.sees_kernel {
         log::warn!("this user may not sample the kernel, so all time there is one part, idle time too");

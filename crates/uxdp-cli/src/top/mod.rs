@@ -1,5 +1,6 @@
 //! `uxdp top`.
 
+mod keys;
 mod view;
 
 use std::collections::VecDeque;
@@ -12,7 +13,6 @@ use anyhow::{Context, Result};
 use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::buffer::Buffer;
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::Rect;
 use ratatui::widgets::Widget;
 use serde_json::{Value, json};
@@ -21,6 +21,7 @@ use uxdp_profile::Change;
 
 use crate::args::{Target, duration};
 use crate::run::{TICK, interruption};
+use keys::{Key, Keyboard};
 use view::View;
 
 /// The first picture comes this soon, whatever the interval.
@@ -66,27 +67,23 @@ impl Watch {
 
     fn follow(&mut self, args: &Top, terminal: &mut DefaultTerminal, interrupted: &AtomicBool) -> Result<()> {
         let (began, mut refreshed) = (Instant::now(), Instant::now());
-        let mut is_stale = true;
+        let (mut keyboard, mut is_stale) = (Keyboard::open().context("cannot read the terminal")?, true);
         while !interrupted.load(Relaxed) && args.duration.is_none_or(|duration| began.elapsed() < duration) {
             if refreshed.elapsed() >= args.interval {
                 self.refresh()?;
                 (refreshed, is_stale) = (Instant::now(), true);
             }
-            if std::mem::take(&mut is_stale) {
+            if std::mem::take(&mut is_stale) || terminal.size()? != terminal.get_frame().area().as_size() {
                 let area = terminal.draw(|frame| frame.render_widget(self.view(true), frame.area()))?.area;
                 self.scroll = self.scroll.min(self.view(true).hidden_rows(area));
             }
-            if !event::poll(args.interval.saturating_sub(refreshed.elapsed()).min(TICK))? {
-                continue;
-            }
-            is_stale = true;
-            let Event::Key(key) = event::read()? else { continue };
-            match key.code {
-                KeyCode::Char('q') | KeyCode::Esc => break,
-                KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => break,
-                KeyCode::Down | KeyCode::Char('j') => self.scroll += 1,
-                KeyCode::Up | KeyCode::Char('k') => self.scroll = self.scroll.saturating_sub(1),
-                _ => {}
+            for key in keyboard.wait(args.interval.saturating_sub(refreshed.elapsed()).min(TICK)) {
+                match key {
+                    Key::Quit => return Ok(()),
+                    Key::Down => self.scroll += 1,
+                    Key::Up => self.scroll = self.scroll.saturating_sub(1),
+                }
+                is_stale = true;
             }
         }
         Ok(())

@@ -115,7 +115,12 @@ fn top_shows_rates_losses_load_and_maps() {
     eventually(|| has_all(&tmux("capture-pane -p")));
     tmux("send-keys Down q");
     eventually(|| tmux("capture-pane -p").trim() == "status 0");
+    let command = format!("UXDP_RUNTIME_DIR={} {} top --duration 1m", instances.display(), binary());
+    let process = tmux(&format!("new-window -P -F '#{{pane_pid}}' 'exec env {command}'"));
+    eventually(|| has_all(&tmux("capture-pane -p")));
     tmux("kill-server");
+    // It ends with its terminal, and may then wait to be reaped.
+    eventually(|| std::fs::read(format!("/proc/{}/cmdline", process.trim())).unwrap_or_default().is_empty());
 
     let stats = workspace.run("stats --json").json();
     assert!(count(&stats["jitter"]["bursts"]) > 0 && workspace.run("stats").text().contains("p99.9"));
