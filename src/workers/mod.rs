@@ -74,8 +74,8 @@ impl Workers {
         self.team.replace(object, program, prepare)
     }
 
-    /// Makes the workers an instance of this name, which `uxdp stats`, `map`, `dump`, `replace` and
-    /// `stop` can reach until they are stopped here. Only this user and root can.
+    /// Makes the workers an instance of this name, which `uxdp stats`, `top`, `profile`, `map`, `dump`,
+    /// `replace` and `stop` can reach until they are stopped here. Only this user and root can.
     pub fn listen(&mut self, name: &str) -> Result<()> {
         let service = Running::in_application(self, self.ports.clone());
         self.server = Some(Listener::bind(name)?.serve(service)?);

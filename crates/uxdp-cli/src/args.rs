@@ -423,7 +423,7 @@ pub struct Bench {
         value_name = "LIST",
         conflicts_with = "of_object",
         value_delimiter = ',',
-        default_value = "1000,1000000"
+        default_value = "1000,100000"
     )]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     pub entries: Vec<u32>,

@@ -77,7 +77,10 @@ pub fn warn(profile: &Profile) {
         log::warn!("few samples fell on packets, so the budget is rough; raise --duration or --frequency");
     }
     if profile.lost > profile.samples / 20 {
-        log::warn!("{} samples were lost, so the rest stand for them; lower --frequency", HumanCount(profile.lost));
+        log::warn!(
+            "{} samples were lost, so the rest stand for them; lower --frequency",
+            HumanCount(profile.lost)
+        );
     }
     if !profile.sees_kernel {
         log::warn!("this user may not sample the kernel, so all time there is one part, idle time too");
