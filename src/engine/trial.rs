@@ -5,9 +5,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 use uxdp_core::{BURST, BurstBuffer, MapSpec, Relocated};
 use uxdp_maps::{Domain, Map, Storage, flags};
+use uxdp_vm::native::{Code, RunBurst};
 use uxdp_vm::{Env, Services};
-
-use super::Native;
 
 type Failure = Box<dyn std::error::Error>;
 
@@ -50,7 +49,9 @@ fn fill(map: &Map) {
 
 /// One form, with maps of its own.
 struct Side {
-    native: Native,
+    run: RunBurst,
+    /// Profilers are not told of it, for another thread may have held their registry's lock at the fork.
+    _code: Code,
     maps: Vec<Map>,
     env: Env,
     buffer: BurstBuffer,
@@ -74,12 +75,10 @@ impl Side {
         services.admit(maps.iter().cloned());
         let mut env = Env::new(0, services)?;
         env.make_repeatable();
-        Ok(Self {
-            native: Native::link(program, code.to_vec(), maps.clone())?,
-            maps,
-            env,
-            buffer: BurstBuffer::new(),
-        })
+        let code = Code::link(code, maps.clone())?;
+        // SAFETY: the code is the compiler's.
+        let (run, _) = unsafe { code.passes() }.ok_or("the compiler made no loop")?;
+        Ok(Self { run, _code: code, maps, env, buffer: BurstBuffer::new() })
     }
 
     fn run(&mut self, frames: &[Vec<u8>]) -> Result<Vec<(u32, Vec<u8>)>, Failure> {
@@ -89,7 +88,7 @@ impl Side {
         // unsound after all, it is in a process of its own.
         unsafe {
             let frames = self.buffer.burst().frames_mut();
-            (self.native.run)(frames.as_mut_ptr(), frames.len(), &mut self.env);
+            (self.run)(frames.as_mut_ptr(), frames.len(), &mut self.env);
         }
         Ok(self
             .buffer

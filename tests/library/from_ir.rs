@@ -136,3 +136,23 @@ fn a_clock_that_ticks_during_the_trial_does_not_refuse_the_ir() {
     let source = "PROGRAM(test) { return note(bpf_ktime_get_coarse_ns()) + note(bpf_jiffies64()) & 1; }";
     compiling_from(&Object::from_bytes(&with_ir(source, &[])).unwrap(), CompileFrom::Ir).load().unwrap();
 }
+
+#[test]
+fn profilers_hear_nothing_of_the_trials_code() {
+    use std::io::Write;
+
+    needs_root!();
+    // The trial is another process, which shares only files with this one.
+    let (heard, mut report) = std::os::unix::net::UnixDatagram::pair()
+        .map(|(heard, report)| (heard, std::fs::File::from(std::os::fd::OwnedFd::from(report))))
+        .unwrap();
+    uxdp::inspect::on_new_image(move |image| {
+        if image.listing.name == "watched" {
+            report.write_all(b"!").unwrap();
+        }
+    });
+    let object = Object::from_bytes(&with_ir("PROGRAM(watched) { return note(a.b[0]) & 1; }", &[])).unwrap();
+    compiling_from(&object, CompileFrom::Ir).load().unwrap();
+    heard.set_nonblocking(true).unwrap();
+    assert_eq!(std::iter::from_fn(|| heard.recv(&mut [0]).ok()).count(), 1);
+}
