@@ -116,18 +116,12 @@ impl Loaded {
 
     /// Gives variables whose section is new their values in `old`, which must be at rest.
     pub(crate) fn take_variables(&self, old: &Loaded) {
-        let mut contents = HashMap::new();
+        let (mut by_name, mut contents) = (HashMap::new(), HashMap::new());
+        for known in &old.0.object.file.globals {
+            by_name.entry((&known.name, known.size)).or_insert(known);
+        }
         for global in &self.0.object.file.globals {
-            let Some(known) = old
-                .0
-                .object
-                .file
-                .globals
-                .iter()
-                .find(|known| (&known.name, known.size) == (&global.name, global.size))
-            else {
-                continue;
-            };
+            let Some(known) = by_name.get(&(&global.name, global.size)) else { continue };
             let specs = [&old.specs()[known.map], &self.specs()[global.map]];
             let (Ok(before), Ok(after)) = (old.map(&specs[0].name), self.map(&specs[1].name)) else {
                 continue;
