@@ -96,9 +96,13 @@ pub(crate) struct Linked {
     _image: Arc<Image>,
 }
 
+pub(super) fn link(object: &[u8], maps: Vec<Map>) -> Result<Code> {
+    Code::link(object, maps).map_err(|error| Error::Unsupported(error.to_string()))
+}
+
 impl Linked {
     pub fn new(program: &Relocated, object: Vec<u8>, maps: Vec<Map>) -> Result<Self> {
-        let code = Code::link(&object, maps).map_err(|error| Error::Unsupported(error.to_string()))?;
+        let code = link(&object, maps)?;
         let entry =
             [symbol::BURST, symbol::ENTRY].into_iter().find_map(|name| Some((name, code.symbol(name)?)));
         let (name, entry) = entry.ok_or_else(|| Error::Unsupported("the compiler made no entry".into()))?;

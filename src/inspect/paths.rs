@@ -8,6 +8,7 @@ use uxdp_core::Hook;
 use uxdp_vm::native::Code;
 use uxdp_vm::trail::{Instrumented, Trail};
 
+use super::images::link;
 use super::{Linked, Listing};
 use crate::compare::Side;
 use crate::engine::Executable;
@@ -91,8 +92,7 @@ unsafe fn instrument(
         forms.into_iter().zip([false, true]).filter_map(|(code, form)| Some((code?, form)))
     {
         let (object, lookups) = recipe.instrument(is_callee, first_probe)?;
-        let code = Code::link(&object, program.maps.clone())
-            .map_err(|error| Error::Unsupported(error.to_string()))?;
+        let code = link(&object, program.maps.clone())?;
         // SAFETY: it was compiled for this, and the rest is the caller's promise.
         unsafe { all.add(original, code) };
         counted.lookups = lookups;
