@@ -3,10 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use uxdp_core::btf::Btf;
-pub use uxdp_core::kernel::is_at_least as kernel_is_at_least;
 use uxdp_core::{MapSpec, ObjectFile, Verified};
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-pub use uxdp_io::Interface;
+pub use uxdp_io::{Forecast, Occupant, Stripping, has_multi_buffer};
 use uxdp_maps::Target;
 use uxdp_vm::Services;
 
@@ -21,12 +20,14 @@ fn assemble(file: ObjectFile, maps: Vec<uxdp_maps::Map>) -> Loaded {
     Loaded::assemble(Object::new(file, &[]), maps, Arc::default(), None, Vec::new())
 }
 
-/// Has the kernel verify the simplest program, to learn if it would any.
+/// Has the kernel verify a simple program, to learn if it would any. It names a map as uxdp
+/// does, by an index, which Linux takes since 5.14.
 pub fn try_verifier() -> Result<()> {
     let mut code = uxdp_core::asm::Assembler::default();
-    code.set(0, crate::Action::Pass as i32).exit();
+    code.map(1, 0).set(0, crate::Action::Pass as i32).exit();
+    let maps = vec![MapSpec::new("uxdp_probe", uxdp_maps::MapDef::new(uxdp_maps::MapKind::Array, 4, 4, 1))];
     let program =
-        uxdp_core::Relocated { name: "uxdp_probe".into(), insns: code.finish(), ..Default::default() };
+        uxdp_core::Relocated { name: "uxdp_probe".into(), insns: code.finish(), maps, ..Default::default() };
     uxdp_core::kernel::verify(program).map(drop).map_err(Error::from_load)
 }
 

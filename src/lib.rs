@@ -84,7 +84,7 @@ pub use uxdp_io::AfXdp;
 pub use uxdp_io::Dpdk;
 pub use uxdp_io::{
     Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Polling, Port,
-    PortError, Replay, Stats, Steer, SteerError,
+    PortError, Replay, Stats, Steer, SteerError, XdpMode, ZeroCopy,
 };
 pub use uxdp_vm::Fault;
 pub use workers::{Attachment, Socket, WorkerHandle, Workers};

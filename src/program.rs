@@ -52,6 +52,12 @@ impl Program {
         self.prepared.source.flavour.fragments
     }
 
+    /// False if it never passes a frame to the host, so that a port needs no way there.
+    #[doc(hidden)]
+    pub fn may_pass(&self) -> bool {
+        self.prepared.source.may_pass()
+    }
+
     /// The number of BPF instructions, with those of its subprograms.
     pub fn instructions(&self) -> usize {
         self.prepared.source.insns.len()

@@ -84,7 +84,7 @@ impl Side {
     /// Runs some passes through the worker's own loop, and returns the time for each packet.
     pub fn turn(&self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
         let ports =
-            Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false, Polling::Busy))?;
+            Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false, Polling::Busy, true))?;
         let (mut worker, began) = (Worker::new(self.team.clone(), 0, ports), Instant::now());
         worker.serve()?;
         Ok(began.elapsed().as_nanos() as f64 / (passes * frames.len() as u64) as f64)

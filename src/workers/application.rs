@@ -160,6 +160,8 @@ pub struct WorkerHandle {
 impl WorkerHandle {
     pub(super) fn new(team: &Arc<Team>, index: usize) -> Self {
         let mut interfaces: Vec<_> = team.interfaces.iter().map(|(ifindex, _)| *ifindex).collect();
+        interfaces.extend(team.bonds.keys());
+        interfaces.sort_unstable();
         interfaces.dedup();
         Self { team: Arc::downgrade(team), index, cpu: team.seats[index].cpu, interfaces }
     }

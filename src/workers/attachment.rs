@@ -151,7 +151,8 @@ impl Attachment {
         }
         let runner = |cpu: &u32| Runner::new(self.program.clone(), Some(*cpu), loaded.0.services.clone());
         let runners = cpus.iter().map(runner).collect::<Result<Vec<_>>>()?;
-        let needs = Needs::new(cpus.len(), self.program.takes_fragments(), self.polling);
+        let needs =
+            Needs::new(cpus.len(), self.program.takes_fragments(), self.polling, self.program.may_pass());
         let shares = share(Self::open(&self.program, self.devices, needs, &maps)?, cpus.len());
         for (cpu, ports) in cpus.iter().zip(&shares) {
             let own = uxdp_maps::numa_node(*cpu);

@@ -12,6 +12,7 @@ use uxdp_io::PortList;
 use uxdp_vm::Services;
 
 use super::attachment::share;
+use super::router::Lender;
 use super::team::Seat;
 use super::{Team, Worker, cpus};
 use crate::loaded::lock;
@@ -57,8 +58,9 @@ pub struct Plane {
     crew: Option<(Arc<Team>, Vec<JoinHandle<PortList>>)>,
 }
 
+/// The interface that a port's program is attached to.
 fn ifindex(port: &dyn Port) -> u32 {
-    port.origin().map_or(0, |origin| origin.0)
+    Lender::of(port).map_or(0, Lender::attached)
 }
 
 impl Plane {
@@ -107,10 +109,15 @@ impl Plane {
         self.assemble(ports)?;
         std::thread::sleep(LAST_FRAMES);
         // Closing takes long, so it waits until the others run again.
-        let (_leaving, staying): (PortList, _) =
+        let (mut leaving, staying): (PortList, _) =
             self.disband().into_iter().partition(|port| ifindex(&**port) == interface);
         self.programs.remove(&interface);
-        self.assemble(staying)
+        let (assembled, counters) = (
+            self.assemble(staying),
+            self.ledger.lend(self.cpus.first().copied().unwrap_or_else(cpus::default_cpu)),
+        );
+        leaving.iter_mut().for_each(|port| port.finish(&counters));
+        assembled
     }
 
     /// Starts the workers again if a port's error has ended them.

@@ -1,6 +1,9 @@
 //! Carries out `XDP_REDIRECT`: to another port, to every port of a map, or to another worker.
 
+use std::sync::Arc;
+
 use uxdp_core::{Frame, Redirect};
+use uxdp_io::{Bond, Link};
 use uxdp_maps::{Destination, MapKind, RawMap, Target};
 
 use super::application::Application;
@@ -19,6 +22,48 @@ enum Exit {
     Worker(usize),
 }
 
+/// An interface that the workers serve.
+struct Way {
+    ifindex: u32,
+    exit: Exit,
+    link: Option<Arc<Link>>,
+}
+
+/// The port that has lent a burst.
+#[derive(Clone, Copy)]
+pub(super) struct Lender {
+    pub ifindex: u32,
+    pub lends_mbufs: bool,
+    pub can_send: bool,
+    /// The index of the bond that its interface is a slave of.
+    pub bond: Option<u32>,
+    pub keeps_tags: bool,
+}
+
+impl Lender {
+    /// None for a port with no interface.
+    pub fn of(port: &dyn Port) -> Option<Self> {
+        let wiring = port.wiring();
+        Some(Self {
+            ifindex: port.origin()?.0,
+            lends_mbufs: port.lends_mbufs(),
+            can_send: wiring.as_ref().is_none_or(|wiring| wiring.can_send),
+            keeps_tags: wiring.as_ref().is_some_and(|wiring| wiring.keeps_tags),
+            bond: wiring.and_then(|wiring| wiring.bond).map(|bond| bond.index),
+        })
+    }
+
+    /// The interface that its program is attached to.
+    pub fn attached(self) -> u32 {
+        self.bond.unwrap_or(self.ifindex)
+    }
+
+    /// Whether its `XDP_TX` frames may have to leave through another port.
+    pub fn needs_router_for_tx(self) -> bool {
+        !self.can_send || self.bond.is_some()
+    }
+}
+
 /// A worker's ports, but for the one that has lent the burst, which lies between them.
 pub(super) struct Others<'a>(pub &'a mut [Box<dyn Port>], pub &'a mut [Box<dyn Port>]);
 
@@ -34,7 +79,9 @@ impl Others<'_> {
 
 /// What a worker keeps for its redirects.
 pub(super) struct Router {
-    exits: Vec<(u32, Exit)>,
+    /// Sorted by index.
+    ways: Vec<Way>,
+    bonds: Vec<Bond>,
     /// The parcel being filled for each worker.
     outbox: Vec<Option<Parcel>>,
     /// The ports that have frames to flush.
@@ -49,13 +96,19 @@ pub(super) struct Router {
 
 impl Router {
     pub fn new(team: &Team, worker: usize, ports: &[Box<dyn Port>]) -> Self {
-        let exit = |servers: &[(u32, usize)]| {
+        let way = |servers: &[(u32, usize)]| {
             let (ifindex, other) = servers[worker % servers.len()];
-            let own = ports.iter().position(|port| port.origin().is_some_and(|origin| origin.0 == ifindex));
-            (ifindex, own.map_or(Exit::Worker(other), Exit::Port))
+            let sends = |port: Lender| port.ifindex == ifindex && port.can_send;
+            let own = ports.iter().position(|port| Lender::of(&**port).is_some_and(sends));
+            Way {
+                ifindex,
+                exit: own.map_or(Exit::Worker(other), Exit::Port),
+                link: team.links.get(&ifindex).cloned(),
+            }
         };
         Self {
-            exits: team.interfaces.chunk_by(|one, next| one.0 == next.0).map(exit).collect(),
+            ways: team.interfaces.chunk_by(|one, next| one.0 == next.0).map(way).collect(),
+            bonds: team.bonds.values().cloned().collect(),
             outbox: team.seats.iter().map(|_| None).collect(),
             touched: vec![false; ports.len()],
             inbox: None,
@@ -73,9 +126,8 @@ pub(super) struct Routing<'a, 'm> {
     pub worker: usize,
     pub machine: &'a mut Machine<'m>,
     pub ports: Others<'a>,
-    /// The interface of the port that lent the burst, if one did.
-    pub lender: Option<u32>,
-    pub lends_mbufs: bool,
+    /// The port that lent the burst, if one with an interface did.
+    pub lender: Option<Lender>,
 }
 
 fn prepared(program: &Target) -> &Prepared {
@@ -97,8 +149,20 @@ impl<'a> Routing<'a, '_> {
         self.consult(burst, application);
         let mut tally = Tally::default();
         for mut packet in burst.packets() {
-            if packet.action() == Action::Redirect && self.lender.is_some() {
-                let action = self.redirect(&mut packet);
+            let action = match (packet.action(), self.lender) {
+                (Action::Redirect, Some(lender)) => {
+                    if lender.keeps_tags {
+                        // SAFETY: a port that says so keeps a tag beside each frame.
+                        unsafe { uxdp_io::restore_tag(&mut packet) };
+                    }
+                    Some(self.redirect(&mut packet))
+                }
+                (Action::Tx, Some(lender)) if lender.needs_router_for_tx() => {
+                    Some(self.send_back(lender, &mut packet))
+                }
+                _ => None,
+            };
+            if let Some(action) = action {
                 packet.set_action(action);
             }
             tally.add(packet.code());
@@ -113,7 +177,7 @@ impl<'a> Routing<'a, '_> {
         let burst = inbox.burst();
         match &parcel.errand {
             Errand::Send { ifindex } => {
-                burst.packets().for_each(|mut packet| _ = self.send(*ifindex, &mut packet, false))
+                burst.packets().for_each(|mut packet| _ = self.transmit(*ifindex, &mut packet, false))
             }
             Errand::Pass { ifindex } => burst.packets().for_each(|packet| self.pass(*ifindex, &packet)),
             Errand::Originate { ifindex } => _ = self.originate(*ifindex, burst, false),
@@ -228,18 +292,35 @@ impl<'a> Routing<'a, '_> {
         self.send(device.number, packet, is_last_use)
     }
 
-    fn exit(&mut self, ifindex: u32) -> Option<Exit> {
-        let found = self.router.exits.binary_search_by_key(&ifindex, |(known, _)| *known);
+    fn way(&mut self, ifindex: u32) -> Option<&Way> {
+        let found = self.router.ways.binary_search_by_key(&ifindex, |way| way.ifindex);
         if found.is_err() && !std::mem::replace(&mut self.router.has_warned, true) {
             log::warn!(
                 "frames are redirected to interface {ifindex}, which uxdp has not taken; they count as `no_target`"
             );
         }
-        found.ok().map(|place| self.router.exits[place].1)
+        found.ok().map(|place| &self.router.ways[place])
+    }
+
+    fn exit(&mut self, ifindex: u32) -> Option<Exit> {
+        self.way(ifindex).map(|way| way.exit)
+    }
+
+    /// The interface that a frame for `ifindex` leaves through, which for a bond is one of its slaves.
+    fn leaves_through(&mut self, ifindex: u32, packet: &Packet<'_>) -> Option<u32> {
+        let Some(bond) = self.router.bonds.iter_mut().find(|bond| bond.index == ifindex) else {
+            return Some(ifindex);
+        };
+        let slave = bond.slave_for(packet.data());
+        self.counters().add_drops(DropReason::TxFailed, slave.is_none().into());
+        slave
     }
 
     /// How many frames the way to an interface takes now.
     pub fn room(&mut self, ifindex: u32) -> usize {
+        if self.team.bonds.contains_key(&ifindex) {
+            return usize::MAX;
+        }
         let (exit, counters) = (self.exit(ifindex), self.counters());
         let Some(Exit::Port(index)) = exit else { return usize::MAX };
         self.ports.get(index).map_or(usize::MAX, |port| {
@@ -250,9 +331,36 @@ impl<'a> Routing<'a, '_> {
         })
     }
 
-    /// `is_last_use` says that nothing else needs the frame, so its own buffer may go.
+    /// Carries out `XDP_TX` for a port that may not send the frame itself.
+    fn send_back(&mut self, lender: Lender, packet: &mut Packet<'_>) -> Action {
+        let Some(ifindex) = self.leaves_through(lender.attached(), packet) else { return Action::Drop };
+        if lender.keeps_tags {
+            // SAFETY: a port that says so keeps a tag beside each frame.
+            unsafe { uxdp_io::restore_tag(packet) };
+        }
+        // In the kernel, another slave is reached by a redirect.
+        if ifindex == lender.ifindex {
+            self.transmit(ifindex, packet, true)
+        } else {
+            self.send(ifindex, packet, true)
+        }
+    }
+
+    /// Redirects a frame to an interface. `is_last_use` says that nothing else needs the frame, so its own buffer may go.
     pub fn send(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
-        if is_last_use && self.lender == Some(ifindex) {
+        let Some(ifindex) = self.leaves_through(ifindex, packet) else { return Action::Drop };
+        let link = self.way(ifindex).and_then(|way| way.link.as_ref());
+        if let Some(Err(reason)) = link.map(|link| link.admits_redirect(packet.size())) {
+            self.counters().add_drops(reason, 1);
+            return Action::Drop;
+        }
+        self.transmit(ifindex, packet, is_last_use)
+    }
+
+    /// Hands a frame to a port of an interface, whatever its MTU.
+    fn transmit(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
+        let lender = self.lender.filter(|_| is_last_use);
+        if lender.is_some_and(|lender| lender.ifindex == ifindex && lender.can_send) {
             return Action::Tx;
         }
         let counters = self.counters();
@@ -263,7 +371,9 @@ impl<'a> Routing<'a, '_> {
                 self.router.touched[index] = true;
                 match self.ports.get(index) {
                     // SAFETY: the lender has said what its frames are, and the packet goes straight back to it.
-                    Some(port) if is_last_use && self.lends_mbufs => unsafe { port.adopt(packet, counters) },
+                    Some(port) if lender.is_some_and(|lender| lender.lends_mbufs) => unsafe {
+                        port.adopt(packet, counters)
+                    },
                     Some(port) => port.send(packet, counters),
                     // The lender is busy, and takes the copy after this burst.
                     None => self.post(self.worker, Wish::Send { ifindex }, packet),

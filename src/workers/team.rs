@@ -1,13 +1,15 @@
 //! What the workers share with each other, and with those who control them.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use uxdp_core::{Hook, Plain};
-use uxdp_io::PortList;
+use uxdp_io::{Bond, Link, PortList};
 
 use super::mailbox::{Errand, Mailbox, Parcel};
+use super::router::Lender;
 use crate::loaded::lock;
 use crate::wiretap::Wiretap;
 use crate::{Counters, DropReason, Error, Loaded, Object, Polling, Program, Result, Runner, Stats};
@@ -57,8 +59,11 @@ pub(super) struct Progress {
 
 pub(crate) struct Team {
     pub(super) seats: Vec<Seat>,
-    /// Each port's interface and worker, sorted.
+    /// The interface and worker of each port that can send, sorted.
     pub(super) interfaces: Vec<(u32, usize)>,
+    /// The links of the live ports' interfaces, and the bonds that they are slaves of, by index.
+    pub(super) links: BTreeMap<u32, Arc<Link>>,
+    pub(super) bonds: BTreeMap<u32, Bond>,
     pub(super) polling: Polling,
     /// In a [`Plane`](super::Plane), the interface of each runner. Its ports outlast the team.
     pub(super) plane: Option<Vec<u32>>,
@@ -95,13 +100,17 @@ impl Team {
         let ports = || {
             shares.iter().enumerate().flat_map(|(worker, ports)| ports.iter().map(move |port| (worker, port)))
         };
+        let senders = ports().filter_map(|(worker, port)| Some((Lender::of(&**port)?, worker)));
         let mut interfaces: Vec<_> =
-            ports().filter_map(|(worker, port)| Some((port.origin()?.0, worker))).collect();
+            senders.filter(|(port, _)| port.can_send).map(|(port, worker)| (port.ifindex, worker)).collect();
         interfaces.sort_unstable();
+        let wirings = || ports().filter_map(|(_, port)| Some((port.origin()?.0, port.wiring()?)));
         Self {
             seats,
             plane: None,
             interfaces,
+            links: wirings().map(|(ifindex, wiring)| (ifindex, wiring.link)).collect(),
+            bonds: wirings().filter_map(|(_, wiring)| wiring.bond).map(|bond| (bond.index, bond)).collect(),
             polling,
             unfinished: 0.into(),
             progress: Mutex::default(),

@@ -191,6 +191,68 @@ pub enum OnExit {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+pub enum ZeroCopy {
+    /// Where the driver has it
+    Auto,
+    /// Always, or fail with the driver's reason
+    On,
+    /// Never
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum XdpMode {
+    /// The driver's hook where it works, and otherwise the generic one
+    Auto,
+    /// The driver's hook, or fail with its reason
+    #[value(alias = "drv")]
+    Native,
+    /// The stack's hook, which every driver has
+    #[value(alias = "skb")]
+    Generic,
+}
+
+/// How kernel interfaces give uxdp their frames.
+#[derive(Args)]
+pub struct Modes {
+    /// Whether AF_XDP sockets share their buffers with the NIC
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub zero_copy: ZeroCopy,
+    /// Which XDP hook of an interface to use
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub xdp_mode: XdpMode,
+}
+
+impl From<OnExit> for uxdp::OnExit {
+    fn from(on_exit: OnExit) -> Self {
+        match on_exit {
+            OnExit::Open => Self::Open,
+            OnExit::Closed => Self::Closed,
+        }
+    }
+}
+
+impl From<ZeroCopy> for uxdp::ZeroCopy {
+    fn from(zero_copy: ZeroCopy) -> Self {
+        match zero_copy {
+            ZeroCopy::Auto => Self::Auto,
+            ZeroCopy::On => Self::On,
+            ZeroCopy::Off => Self::Off,
+        }
+    }
+}
+
+impl From<XdpMode> for uxdp::XdpMode {
+    fn from(xdp_mode: XdpMode) -> Self {
+        match xdp_mode {
+            XdpMode::Auto => Self::Auto,
+            XdpMode::Native => Self::Native,
+            XdpMode::Generic => Self::Generic,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Polling {
     /// Never sleep
     Busy,
@@ -264,7 +326,7 @@ pub struct Run {
     #[command(flatten)]
     pub source: Source,
     /// Read frames from a pcap or pcapng file, or from - for standard input
-    #[arg(long, value_name = "IN", conflicts_with_all = ["iface", "dpdk"])]
+    #[arg(long, value_name = "IN", conflicts_with_all = ["iface", "dpdk", "zero_copy", "xdp_mode", "mtu"])]
     pub pcap: Option<PathBuf>,
     /// Write the frames that are not dropped to a pcap file
     #[arg(long, value_name = "OUT", conflicts_with_all = ["iface", "dpdk"])]
@@ -281,6 +343,11 @@ pub struct Run {
     /// Use DPDK: its own ports, or each --iface through a virtual device
     #[arg(long)]
     pub dpdk: bool,
+    /// The MTU of DPDK's own ports, and of their TAP devices
+    #[arg(long, value_name = "N", requires = "dpdk", value_parser = clap::value_parser!(u32).range(68..=65_521))]
+    pub mtu: Option<u32>,
+    #[command(flatten)]
+    pub modes: Modes,
     /// Take only this traffic from the kernel, such as udp:443,tcp:80-89,icmp
     #[arg(long, value_name = "LIST", conflicts_with = "pcap")]
     pub steer: Option<uxdp::Steer>,

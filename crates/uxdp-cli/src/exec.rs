@@ -9,7 +9,7 @@ use clap::Args;
 use uxdp::Plain;
 use uxdp_exec::{LaunchError, Options};
 
-use crate::args::{Cpus, OnExit, Polling, cpu_list};
+use crate::args::{Cpus, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list};
 use crate::perf::PerfFiles;
 
 #[derive(Args)]
@@ -26,6 +26,8 @@ pub struct Exec {
     /// What becomes of an interface's traffic if the instance dies [default: open]
     #[arg(long, conflicts_with = "dpdk")]
     on_exit: Option<OnExit>,
+    #[command(flatten)]
+    modes: Modes,
     /// The instance to join or start
     #[arg(long, value_name = "INSTANCE", default_value = "exec")]
     name: String,
@@ -54,6 +56,14 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
         cpus: args.cpus.clone().map(|cpus| cpus.0),
         polling: args.polling.map(Into::into),
         fails_closed: args.on_exit.map(|on_exit| matches!(on_exit, OnExit::Closed)),
+        zero_copy: match args.modes.zero_copy {
+            ZeroCopy::Auto => None,
+            forced => Some(matches!(forced, ZeroCopy::On)),
+        },
+        is_generic: match args.modes.xdp_mode {
+            XdpMode::Auto => None,
+            forced => Some(matches!(forced, XdpMode::Generic)),
+        },
     };
     let mut instance = Command::new(std::env::current_exe()?);
     instance.arg("serve").args(args.perf.flags()).args(["--", &args.name, &serde_json::to_string(&options)?]);

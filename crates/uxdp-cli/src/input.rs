@@ -148,12 +148,13 @@ pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
     #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
     macro_rules! with_policy {
         ($device:expr) => {
-            args.steer.iter().cloned().fold($device, |device, steer| device.steer(steer)).on_exit(match args
-                .on_exit
-            {
-                crate::args::OnExit::Open => uxdp::OnExit::Open,
-                crate::args::OnExit::Closed => uxdp::OnExit::Closed,
-            })
+            args.steer
+                .iter()
+                .cloned()
+                .fold($device, |device, steer| device.steer(steer))
+                .on_exit(args.on_exit.into())
+                .zero_copy(args.modes.zero_copy.into())
+                .xdp_mode(args.modes.xdp_mode.into())
         };
     }
     if let Some((_, name)) =
@@ -163,9 +164,10 @@ pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
     }
     let attachment = match &args.iface[..] {
         #[cfg(feature = "dpdk")]
-        names if args.dpdk => program.attach(with_policy!(
-            names.iter().fold(uxdp::Dpdk::new().eal_args(&args.eal), uxdp::Dpdk::interface)
-        )),
+        names if args.dpdk => {
+            let dpdk = names.iter().fold(uxdp::Dpdk::new().eal_args(&args.eal), uxdp::Dpdk::interface);
+            program.attach(with_policy!(args.mtu.into_iter().fold(dpdk, uxdp::Dpdk::mtu)))
+        }
         #[cfg(feature = "af-xdp")]
         [first, rest @ ..] if !args.dpdk => {
             let device = |name| with_policy!(uxdp::AfXdp::new(name));

@@ -98,7 +98,7 @@ fn explain(error: &anyhow::Error, whole_log: bool, out: &mut impl Write) -> std:
     writeln!(out, "error: {:#}", Plain(format_args!("{error:#}")))?;
     match cause {
         Some(Error::Rejected(_)) if !whole_log => writeln!(out, "Add --verifier-log for the whole log."),
-        Some(Error::Port(PortError::Dpdk(_))) => {
+        Some(Error::Port(PortError::Dpdk(_))) if !std::env::args().any(|arg| arg.starts_with("--iface")) => {
             let program = std::env::args().find(|arg| arg.ends_with(".o")).unwrap_or("PROG".into());
             writeln!(
                 out,

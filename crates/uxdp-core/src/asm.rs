@@ -143,6 +143,11 @@ impl Assembler {
         self.push(Insn::new(CALL, 0, 0, 0, number))
     }
 
+    /// Calls the kfunc with this place in the program's list.
+    pub fn kfunc(&mut self, index: i32) -> &mut Self {
+        self.push(Insn::new(CALL, 0, pseudo::KFUNC, 0, index))
+    }
+
     pub fn call(&mut self, start: Label) -> &mut Self {
         self.refer(start).push(Insn::new(CALL, 0, pseudo::CALL, 0, 0))
     }

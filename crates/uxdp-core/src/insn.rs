@@ -55,6 +55,7 @@ pub mod helper {
     pub const ADJUST_TAIL: i32 = 65;
     pub const RINGBUF_OUTPUT: i32 = 130;
     pub const CHECK_MTU: i32 = 163;
+    pub const GET_BUFF_LEN: i32 = 188;
     pub const STORE_BYTES: i32 = 190;
 }
 

@@ -28,6 +28,7 @@ pub mod kernel;
 pub mod netlink;
 mod program;
 mod text;
+mod verdicts;
 
 pub use action::{Action, Tally};
 pub use buffer::{BurstBuffer, Line, Misfit};

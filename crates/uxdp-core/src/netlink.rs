@@ -1,144 +1,141 @@
-//! Just enough of rtnetlink to read and change its tables, and to hear that they changed.
+//! Netlink sockets that stay in their network namespace. `netlink-bindings` has the messages.
 
-#![allow(missing_docs)]
-
-use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+use std::{fmt, io};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use netlink_bindings::builtin::Nlmsghdr;
+use netlink_bindings::traits::NetlinkRequest;
+use netlink_bindings::{nlctrl, rt_link};
+use netlink_socket2::{NetlinkSocket, ReplyError};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 
-const HEADER: usize = 16;
-const BUFFER: usize = 64 << 10;
-
-/// The first bytes of `bytes` as a number, with zeros for any that are missing.
-pub fn number(bytes: &[u8]) -> u32 {
-    bytes.iter().take(4).rev().fold(0, |number, byte| number << 8 | u32::from(*byte))
+/// Why the kernel refused a request.
+#[derive(Debug)]
+pub struct Error {
+    /// The error number.
+    pub errno: Errno,
+    /// The kernel's or the driver's own words, from the extended ACK.
+    pub reason: Option<String>,
 }
 
-/// Records that start with their own length in `width` bytes, each aligned to four.
-pub fn records(mut bytes: &[u8], width: usize) -> impl Iterator<Item = &[u8]> + Clone {
-    std::iter::from_fn(move || {
-        let record =
-            bytes.get(..number(bytes.get(..width)?) as usize).filter(|record| record.len() >= 2 * width)?;
-        bytes = bytes.get(record.len().next_multiple_of(4)..).unwrap_or_default();
-        Some(record)
-    })
-}
-
-/// An attribute, with its header and padding.
-pub fn attribute(kind: u16, payload: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + payload.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), payload].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-/// An attribute that holds others.
-pub fn nest(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | libc::NLA_F_NESTED as u16, &attributes.concat())
-}
-
-/// A list of attributes.
-#[derive(Clone, Copy)]
-pub struct Attributes<'a>(pub &'a [u8]);
-
-impl<'a> Attributes<'a> {
-    pub fn get(self, kind: u16) -> Option<&'a [u8]> {
-        records(self.0, 2)
-            .find(|record| number(&record[2..4]) & 0x3fff == u32::from(kind))
-            .map(|record| &record[4..])
-    }
-
-    pub fn number(self, kind: u16) -> Option<u32> {
-        self.get(kind).map(number)
-    }
-
-    pub fn nested(self, kind: u16) -> Self {
-        Self(self.get(kind).unwrap_or_default())
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.reason {
+            Some(reason) => write!(f, "\"{}\"", crate::Plain(reason)),
+            None => self.errno.fmt(f),
+        }
     }
 }
 
-pub struct Socket(OwnedFd);
+impl std::error::Error for Error {}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let errno = Errno::from_io_error(&error);
+        Self { errno: errno.unwrap_or(Errno::PROTO), reason: errno.is_none().then(|| error.to_string()) }
+    }
+}
+
+impl From<ReplyError> for Error {
+    fn from(error: ReplyError) -> Self {
+        let message =
+            error.ext_ack().and_then(|ack| Some(ack.get_msg().ok()?.to_string_lossy().into_owned()));
+        let plain = Self::from(io::Error::from(error));
+        Self { reason: message.or(plain.reason), ..plain }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error.reason {
+            Some(_) if error.errno != Errno::PERM => Self::new(error.errno.kind(), error),
+            _ => error.errno.into(),
+        }
+    }
+}
+
+/// Makes requests in the network namespace of the thread that opened it.
+pub struct Socket(Mutex<NetlinkSocket>);
 
 impl Socket {
+    /// Opens it in the calling thread's namespace.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(rustix::net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            None,
-        )?))
-    }
-
-    /// A socket that hears of changes in these `RTNLGRP_*` groups.
-    pub fn subscribed(groups: &[u32]) -> io::Result<Self> {
-        let (socket, mask) = (Self::new()?, groups.iter().fold(0, |mask, group| mask | 1 << (group - 1)));
-        rustix::net::bind(&socket.0, &SocketAddrNetlink::new(0, mask))?;
+        // The crate opens each protocol's socket on first use, in whatever namespace the thread has by then.
+        let socket = Self(NetlinkSocket::new().into());
+        let loopback = rt_link::Ifinfomsg { ifi_index: 1, ..Default::default() };
+        socket.each(&rt_link::Request::new().op_getlink_do(&loopback), |_| {})?;
+        let mut family = nlctrl::Request::new().op_getfamily_do();
+        family.encode().push_family_name(c"nlctrl");
+        socket.each(&family, |_| {})?;
         Ok(socket)
     }
 
-    /// Waits a moment for notifications, and gives `visit` the type and the first bytes of each.
-    /// Those that were lost come as `NLMSG_OVERRUN`.
-    pub fn wait(&self, mut visit: impl FnMut(u16, &[u8; 16])) {
-        let _or_timed_out = poll(
-            &mut [PollFd::new(&self.0, PollFlags::IN)],
-            Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }),
-        );
-        let mut parts = [[0; HEADER]; 2];
-        for _ in 0..100_000 {
-            match rustix::net::recv(&self.0, parts.as_flattened_mut(), RecvFlags::DONTWAIT) {
-                Err(Errno::AGAIN) => break,
-                Ok(_) => visit(number(&parts[0][4..6]) as u16, &parts[1]),
-                Err(_) => visit(libc::NLMSG_OVERRUN as u16, &[0; _]),
-            }
+    /// Sends a request, and calls `visit` with each reply.
+    pub fn each<R: NetlinkRequest>(
+        &self,
+        request: &R,
+        mut visit: impl FnMut(R::ReplyType<'_>),
+    ) -> Result<(), Error> {
+        let mut socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut replies = socket.request(request)?;
+        while let Some(reply) = replies.recv() {
+            visit(reply?);
         }
+        Ok(())
     }
 
-    /// Calls `visit` with the fixed part and the attributes of each object in a table.
-    pub fn dump<const FIXED: usize>(
+    /// Sends a request that has one reply, and returns what `read` makes of it.
+    pub fn get<R: NetlinkRequest, T>(
         &self,
-        request: u16,
-        mut visit: impl FnMut(&[u8; FIXED], Attributes<'_>),
-    ) -> io::Result<()> {
-        let outcome = self.exchange(request, libc::NLM_F_DUMP, &[0; FIXED], |body| {
-            body.split_first_chunk().inspect(|(fixed, attributes)| visit(fixed, Attributes(attributes)));
-        });
-        // A kernel without policy routing has no rules to list.
-        outcome
-            .or_else(|error| if error.raw_os_error() == Some(libc::EOPNOTSUPP) { Ok(()) } else { Err(error) })
+        request: &R,
+        read: impl Fn(R::ReplyType<'_>) -> T,
+    ) -> Result<T, Error> {
+        let mut answer = None;
+        self.each(request, |reply| answer = Some(read(reply)))?;
+        answer.ok_or(Error { errno: Errno::NOMSG, reason: None })
     }
 
-    /// Sends a request with these `NLM_F_*` flags, and returns its answer, which may be empty.
-    pub fn request(&self, request: u16, flags: i32, body: &[Vec<u8>]) -> io::Result<Vec<u8>> {
-        let mut answer = Vec::new();
-        self.exchange(request, flags | libc::NLM_F_ACK, &body.concat(), |body| answer = body.to_vec())?;
-        Ok(answer)
+    /// Sends a request that changes something.
+    pub fn change(&self, request: &impl NetlinkRequest) -> Result<(), Error> {
+        self.each(request, |_| {})
+    }
+}
+
+/// Hears of changes in the network namespace of the thread that opened it.
+pub struct Notifications(OwnedFd);
+
+impl Notifications {
+    /// Joins these `RTNLGRP_*` groups.
+    pub fn subscribe(groups: &[u32]) -> io::Result<Self> {
+        let socket =
+            rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, mask))?;
+        Ok(Self(socket))
     }
 
-    fn exchange(
-        &self,
-        request: u16,
-        flags: i32,
-        body: &[u8],
-        mut visit: impl FnMut(&[u8]),
-    ) -> io::Result<()> {
-        let (len, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
-        let message = [&len.to_ne_bytes()[..], &request.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body];
-        rustix::net::send(&self.0, &message.concat(), SendFlags::empty())?;
-        let mut buffer = vec![0; BUFFER];
-        loop {
-            let (len, _) = rustix::io::retry_on_intr(|| {
-                rustix::net::recv(&self.0, &mut buffer[..], RecvFlags::empty())
-            })?;
-            for message in records(&buffer[..len], 4) {
-                let body = message.get(HEADER..).unwrap_or_default();
-                match (number(&message[4..6]) as i32, number(body) as i32) {
-                    (libc::NLMSG_DONE, _) | (libc::NLMSG_ERROR, 0) => return Ok(()),
-                    (libc::NLMSG_ERROR, errno) => return Err(io::Error::from_raw_os_error(-errno)),
-                    _ => visit(body),
-                }
+    /// Waits up to 200 ms for notifications. See [`Self::wait_for`].
+    pub fn wait(&self, visit: impl FnMut(u16, &[u8])) {
+        self.wait_for(Duration::from_millis(200), visit);
+    }
+
+    /// Waits for notifications, and gives `visit` the type and the fixed header of each. Those that
+    /// were lost come as one `NLMSG_OVERRUN`.
+    pub fn wait_for(&self, timeout: Duration, mut visit: impl FnMut(u16, &[u8])) {
+        // After a timeout or a signal the loop finds nothing.
+        _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.try_into().ok().as_ref());
+        let mut message = [0; 2 * Nlmsghdr::len()];
+        // A flood of changes must not keep the caller from acting on them.
+        for _ in 0..100_000 {
+            match rustix::net::recv(&self.0, &mut message, RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => break,
+                Ok(_) => visit(Nlmsghdr::new_from_zeroed(&message).r#type, &message[Nlmsghdr::len()..]),
+                Err(_) => visit(libc::NLMSG_OVERRUN as u16, &[]),
             }
         }
     }

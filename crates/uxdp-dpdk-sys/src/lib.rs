@@ -31,21 +31,56 @@ pub struct Mempool {
     _opaque: [u8; 0],
 }
 
+/// `struct rte_device`.
+#[repr(C)]
+pub struct Device {
+    _opaque: [u8; 0],
+}
+
+/// `struct uxdp_dpdk_info`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Info {
     pub driver: *const c_char,
+    pub device: *mut Device,
     pub if_index: u32,
+    pub max_frame: u32,
+    pub min_mtu: u16,
+    pub max_mtu: u16,
     pub max_queues: u16,
+    pub has_rss: bool,
+    pub can_scatter: bool,
     pub mac: [u8; 6],
     pub name: [u8; 64],
 }
 
+impl Info {
+    pub const EMPTY: Self = Self {
+        driver: c"".as_ptr(),
+        device: std::ptr::null_mut(),
+        if_index: 0,
+        max_frame: 0,
+        min_mtu: 0,
+        max_mtu: 0,
+        max_queues: 1,
+        has_rss: false,
+        can_scatter: false,
+        mac: [0; 6],
+        name: [0; 64],
+    };
+}
+
+/// The bits that [`uxdp_dpdk_watch`] sets.
+pub const EVENT_RESET: u32 = 1;
+pub const EVENT_REMOVED: u32 = 2;
+
 unsafe extern "C" {
     pub safe fn rte_thread_register() -> c_int;
     pub safe fn rte_thread_unregister();
-    pub fn rte_eal_hotplug_add(bus: *const c_char, name: *const c_char, args: *const c_char) -> c_int;
-    pub fn rte_eal_hotplug_remove(bus: *const c_char, name: *const c_char) -> c_int;
-    pub fn rte_eth_dev_get_port_by_name(name: *const c_char, port: *mut u16) -> c_int;
+    pub fn rte_dev_probe(device: *const c_char) -> c_int;
+    pub fn rte_eth_dev_is_removed(port: u16) -> c_int;
+    pub fn rte_eth_allmulticast_enable(port: u16) -> c_int;
+    pub fn rte_mempool_in_use_count(pool: *const Mempool) -> c_uint;
     pub safe fn rte_eth_dev_socket_id(port: u16) -> c_int;
     pub fn rte_eth_dev_start(port: u16) -> c_int;
     pub fn rte_eth_promiscuous_enable(port: u16) -> c_int;
@@ -66,13 +101,16 @@ unsafe extern "C" {
     pub fn uxdp_dpdk_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
     pub safe fn uxdp_dpdk_next_port(from: u16) -> c_int;
     pub fn uxdp_dpdk_info(port: u16, info: *mut Info) -> c_int;
-    pub fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32) -> c_int;
+    pub fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32, chains: bool) -> c_int;
+    pub fn uxdp_dpdk_watch(port: u16, events: *mut u32, is_wanted: bool);
+    pub fn uxdp_dpdk_remove_if_unused(device: *mut Device);
+    pub fn uxdp_dpdk_linearize(mbuf: *mut Mbuf);
     pub fn uxdp_dpdk_set_up_queue(port: u16, queue: u16, ring_size: u16, pool: *mut Mempool) -> c_int;
     pub fn uxdp_dpdk_link(port: u16) -> c_int;
     /// `out` is an array of a pointer, a 32-bit length and a 32-bit capacity.
     pub fn uxdp_dpdk_fragments(mbuf: *const Mbuf, out: *mut c_void);
     pub fn uxdp_dpdk_append(pool: *mut Mempool, head: *mut Mbuf, bytes: *const u8, len: usize) -> *mut Mbuf;
-    pub fn uxdp_dpdk_losses(port: u16, losses: *mut [u64; 3]);
+    pub fn uxdp_dpdk_losses(port: u16, losses: *mut [u64; 4]) -> c_int;
     pub fn uxdp_dpdk_receive(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
     pub fn uxdp_dpdk_send(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
 }

@@ -1,5 +1,10 @@
 /* DPDK's inline functions and version-dependent structures, behind plain calls. */
 
+#define ALLOW_EXPERIMENTAL_API
+
+#include <stdbool.h>
+
+#include <rte_dev.h>
 #include <rte_errno.h>
 #include <rte_ethdev.h>
 #include <rte_mbuf.h>
@@ -25,11 +30,22 @@ struct uxdp_dpdk_fragment {
 
 struct uxdp_dpdk_info {
 	const char *driver;
+	struct rte_device *device;
 	uint32_t if_index;
+	uint32_t max_frame;
+	uint16_t min_mtu;
+	uint16_t max_mtu;
 	uint16_t max_queues;
+	bool has_rss;
+	bool can_scatter;
 	uint8_t mac[RTE_ETHER_ADDR_LEN];
 	char name[RTE_ETH_NAME_MAX_LEN];
 };
+
+#define EVENT_RESET 1
+#define EVENT_REMOVED 2
+
+#define RSS_FIELDS (RTE_ETH_RSS_IP | RTE_ETH_RSS_TCP | RTE_ETH_RSS_UDP)
 
 int uxdp_dpdk_errno(void)
 {
@@ -59,36 +75,76 @@ int uxdp_dpdk_info(uint16_t port, struct uxdp_dpdk_info *out)
 	if (error)
 		return error;
 	out->driver = info.driver_name;
+	out->device = info.device;
 	out->if_index = info.if_index;
+	out->max_frame = info.max_rx_pktlen;
+	out->min_mtu = info.min_mtu;
+	out->max_mtu = info.max_mtu;
+	out->has_rss = info.flow_type_rss_offloads & RSS_FIELDS;
+	out->can_scatter = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER;
 	out->max_queues = RTE_MIN(info.max_rx_queues, info.max_tx_queues);
 	rte_eth_dev_get_name_by_port(port, out->name);
 	return rte_eth_macaddr_get(port, (struct rte_ether_addr *)out->mac);
 }
 
-/* Configures `queues` queue pairs, spread by RSS, and as much of `mtu` as the device can have. */
-int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu)
+/* Configures `queues` queue pairs, spread by RSS. With `chains` a frame may have several buffers. */
+int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu, bool chains)
 {
-	struct rte_eth_conf conf = {0};
+	struct rte_eth_conf conf = {.rxmode.mtu = mtu};
 	struct rte_eth_dev_info info;
 	int error = rte_eth_dev_info_get(port, &info);
 
 	if (error)
 		return error;
-	if (queues > 1) {
-		uint64_t wanted = RTE_ETH_RSS_IP | RTE_ETH_RSS_TCP | RTE_ETH_RSS_UDP;
-
-		conf.rx_adv_conf.rss_conf.rss_hf = wanted & info.flow_type_rss_offloads;
-		if (conf.rx_adv_conf.rss_conf.rss_hf)
-			conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+	if (queues > 1 && info.flow_type_rss_offloads & RSS_FIELDS) {
+		conf.rx_adv_conf.rss_conf.rss_hf = info.flow_type_rss_offloads & RSS_FIELDS;
+		conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
 	}
-	if (mtu > RTE_ETHER_MTU && info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER) {
-		uint32_t framing = RTE_ETHER_HDR_LEN + RTE_ETHER_CRC_LEN;
-
-		conf.rxmode.mtu = RTE_MIN(mtu, RTE_MIN(info.max_mtu, info.max_rx_pktlen - framing));
+	if (chains) {
 		conf.rxmode.offloads = RTE_ETH_RX_OFFLOAD_SCATTER;
 		conf.txmode.offloads = RTE_ETH_TX_OFFLOAD_MULTI_SEGS & info.tx_offload_capa;
 	}
+	conf.intr_conf.rmv = !!(*info.dev_flags & RTE_ETH_DEV_INTR_RMV);
 	return rte_eth_dev_configure(port, queues, queues, &conf);
+}
+
+static int on_port_event(uint16_t port, enum rte_eth_event_type event, void *events, void *unused)
+{
+	__atomic_fetch_or((uint32_t *)events, event == RTE_ETH_EVENT_INTR_RESET ? EVENT_RESET : EVENT_REMOVED, __ATOMIC_RELAXED);
+	return 0;
+}
+
+/* This is how the kernel's request for a VFIO device arrives. */
+static void on_device_event(const char *name, enum rte_dev_event_type event, void *events)
+{
+	if (event == RTE_DEV_EVENT_REMOVE)
+		__atomic_fetch_or((uint32_t *)events, EVENT_REMOVED, __ATOMIC_RELAXED);
+}
+
+/* Has resets and removals set their bits in `events`, or ends that. A running callback is waited for. */
+void uxdp_dpdk_watch(uint16_t port, uint32_t *events, bool is_wanted)
+{
+	const enum rte_eth_event_type kinds[] = {RTE_ETH_EVENT_INTR_RESET, RTE_ETH_EVENT_INTR_RMV};
+	char name[RTE_ETH_NAME_MAX_LEN] = "";
+
+	rte_eth_dev_get_name_by_port(port, name);
+	for (size_t kind = 0; kind < RTE_DIM(kinds); kind++) {
+		if (is_wanted)
+			rte_eth_dev_callback_register(port, kinds[kind], on_port_event, events);
+		while (!is_wanted && rte_eth_dev_callback_unregister(port, kinds[kind], on_port_event, events) == -EAGAIN)
+			rte_pause();
+	}
+	if (is_wanted)
+		rte_dev_event_callback_register(name, on_device_event, events);
+	while (!is_wanted && rte_dev_event_callback_unregister(name, on_device_event, events) == -EAGAIN)
+		rte_pause();
+}
+
+/* Has DPDK forget a device, unless it still has a port. */
+void uxdp_dpdk_remove_if_unused(struct rte_device *device)
+{
+	if (rte_eth_find_next_of(0, device) >= RTE_MAX_ETHPORTS)
+		rte_dev_remove(device);
 }
 
 int uxdp_dpdk_set_up_queue(uint16_t port, uint16_t queue, uint16_t ring_size, struct rte_mempool *pool)
@@ -140,15 +196,22 @@ struct rte_mbuf *uxdp_dpdk_append(struct rte_mempool *pool, struct rte_mbuf *hea
 	return head;
 }
 
-/* Frames that the device lost: for a full ring, for want of a buffer, and to errors. */
-void uxdp_dpdk_losses(uint16_t port, uint64_t out[3])
+void uxdp_dpdk_linearize(struct rte_mbuf *mbuf)
+{
+	rte_pktmbuf_linearize(mbuf);
+}
+
+/* Frames that the device lost: for a full ring, for want of a buffer, and to errors coming in and going out. */
+int uxdp_dpdk_losses(uint16_t port, uint64_t out[4])
 {
 	struct rte_eth_stats stats = {0};
+	int error = rte_eth_stats_get(port, &stats);
 
-	rte_eth_stats_get(port, &stats);
 	out[0] = stats.imissed;
 	out[1] = stats.rx_nombuf;
 	out[2] = stats.ierrors;
+	out[3] = stats.oerrors;
+	return error;
 }
 
 uint16_t uxdp_dpdk_receive(uint16_t port, uint16_t queue, struct rte_mbuf **mbufs, uint16_t count)

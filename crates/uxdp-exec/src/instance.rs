@@ -185,14 +185,19 @@ impl Instance {
         }
     }
 
-    /// Counts the frames that stand-ins have dropped for want of workers, and tells if there were any.
+    /// Counts the frames that stand-ins have dropped, and tells if any came from an interface without workers.
     fn count_strays(&self) -> bool {
-        let strays: u64 = self.sites().iter().map(|site| site.switchboard.take_strays()).sum();
-        if strays > 0 {
+        let sites = self.sites();
+        let strays: Vec<_> = sites
+            .iter()
+            .flat_map(|site| site.switchboard.take_strays())
+            .filter(|(_, count)| *count > 0)
+            .collect();
+        for (reason, count) in &strays {
             let (counters, _) = &mut *self.own_counters.lock();
-            counters[0].get_or_insert_with(|| self.ledger.lend(0)).add_drops(DropReason::Device, strays);
+            counters[0].get_or_insert_with(|| self.ledger.lend(0)).add_drops(*reason, *count);
         }
-        strays > 0
+        strays.iter().any(|(reason, _)| *reason == DropReason::Device)
     }
 
     /// Finds programs in namespaces where no command has made a call: an interface may have moved there.

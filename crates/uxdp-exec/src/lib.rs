@@ -28,6 +28,7 @@ mod switchboard;
 pub use instance::serve;
 pub use launch::{LaunchError, launch};
 pub use options::Options;
+pub use seccomp::is_supported;
 pub use signals::imitate;
 
 /// The kernel's name for the MIT licence, under which this crate's kernel programs come.

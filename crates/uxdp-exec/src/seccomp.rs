@@ -14,6 +14,10 @@ const I386: u32 = 0x4000_0003;
 const I386_BPF: u32 = 357;
 const X32_BIT: u32 = 1 << 30;
 const SYNC_WAKE_UP: u64 = 1;
+/// With the second flag a signal cannot restart a call that is already being carried out.
+const FLAGS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+    | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+    | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
 
 /// A filter that notifies of these commands, in all three of the processor's system call conventions.
 pub fn filter(commands: &[u32]) -> Vec<sock_filter> {
@@ -44,17 +48,21 @@ pub fn filter(commands: &[u32]) -> Vec<sock_filter> {
 /// Puts a filter on the calling thread and all that it starts, and returns its listener. It allocates nothing.
 pub fn install(filter: &[sock_filter]) -> io::Result<OwnedFd> {
     let program = sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
-    // With the second flag a signal cannot restart a call that is already being carried out.
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
-        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: the program is live, and the result is a new descriptor.
     unsafe {
-        match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
+        match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FLAGS, &program) {
             ..0 => Err(io::Error::last_os_error()),
             fd => Ok(OwnedFd::from_raw_fd(fd as i32)),
         }
     }
+}
+
+/// Whether this kernel has the kind of filter that `uxdp exec` needs.
+pub fn is_supported() -> bool {
+    // SAFETY: with no program nothing is installed. The flags are checked before its absence is noticed.
+    let failed =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FLAGS, 0usize) } < 0;
+    failed && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }
 
 /// Whether the calling thread has any filter.
@@ -85,6 +93,19 @@ pub enum Reply {
     Descriptor(OwnedFd),
 }
 
+/// Whether a wait for a call ends with the last process, as since Linux 6.11. This cannot be probed, since the
+/// sign of its absence is a wait that never ends. A kernel that has it under a lower number only costs a poll.
+fn ends_waits() -> bool {
+    let system = rustix::system::uname();
+    system
+        .release()
+        .to_string_lossy()
+        .split(['.', '-'])
+        .take(2)
+        .map(|part| part.parse().unwrap_or(0))
+        .ge([6, 11])
+}
+
 pub struct Listener {
     fd: OwnedFd,
     /// Before Linux 6.11 a wait for a call outlasts the last process, so a poll must come first.
@@ -95,7 +116,7 @@ impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
         // SAFETY: the argument is a number. Since Linux 6.6, this hands the caller's CPU straight over.
         unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Self { fd, must_poll: !uxdp_core::kernel::is_at_least(6, 11) }
+        Self { fd, must_poll: !ends_waits() }
     }
 
     /// # Safety

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use uxdp::hosting::Plane;
 use uxdp::{Needs, PortError};
 use uxdp_core::kernel::sys;
-use uxdp_core::netlink::Socket;
-use uxdp_io::{Interface, Netlink, PortList};
+use uxdp_core::netlink::Notifications;
+use uxdp_io::{Attached, Interface, Netlink, PortList, Queues, Route};
 use uxdp_vm::Services;
 
 use crate::instance::Instance;
@@ -28,8 +28,31 @@ use crate::switchboard::{Connection, Switchboard};
 /// How often all interfaces are read without cause, and one that could not be served is tried again.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// What the ports were opened for: the generic hook, the queues, and whether frames have fragments.
-type Form = (bool, u32, bool);
+/// What the ports were opened for. After any change they are opened again.
+#[derive(PartialEq)]
+struct Form {
+    is_generic: bool,
+    /// The interfaces that have the queues.
+    members: Vec<(u32, Queues)>,
+    has_fragments: bool,
+    /// Whether frames come in one piece however large, as behind generic XDP.
+    is_linear_jumbo: bool,
+    /// Whether VLAN tags may come from a bridge on the other end of a veth.
+    is_peer_enslaved: bool,
+}
+
+impl Form {
+    fn new(netlink: &Netlink, interface: &Interface, is_generic: bool, program: &ServedProgram) -> Self {
+        let members = if is_generic { vec![interface.clone()] } else { netlink.members(interface.clone()) };
+        Self {
+            is_generic,
+            members: members.iter().map(|member| (member.index, member.queues)).collect(),
+            has_fragments: interface.is_jumbo() && program.compiled.takes_fragments(),
+            is_linear_jumbo: interface.is_jumbo() && is_generic,
+            is_peer_enslaved: netlink.is_peer_enslaved(interface),
+        }
+    }
+}
 
 struct Attachment {
     name: String,
@@ -40,7 +63,7 @@ struct Attachment {
 }
 
 struct Ports {
-    sockets: Vec<OwnedFd>,
+    route: Route,
     connections: Vec<Connection>,
 }
 
@@ -60,20 +83,23 @@ pub struct Site {
     attachments: Mutex<Attachments>,
 }
 
-fn open_ports(instance: &Instance, interface: Interface, fragments: bool) -> Result<PortList, PortError> {
-    let needs = Needs::new(1, fragments, instance.options.polling.unwrap_or_default());
+fn open_ports(
+    instance: &Instance,
+    interface: &Interface,
+    needs: Needs,
+) -> Result<(PortList, Route), PortError> {
     #[cfg(feature = "dpdk")]
     if instance.options.dpdk {
-        return uxdp_io::open_diverted(interface, needs);
+        return uxdp_io::open_diverted(interface, &instance.options.policy(), needs);
     }
-    uxdp_io::open_sockets(interface, needs)
+    uxdp_io::open_sockets(interface, &instance.options.policy(), needs)
 }
 
 impl Ports {
     fn connect(&mut self, ifindex: u32, program: &ServedProgram) -> io::Result<()> {
         let switchboard = &program.site.switchboard;
         if !self.connections.iter().any(|known| Arc::ptr_eq(&known.switchboard, switchboard)) {
-            self.connections.push(switchboard.connect(ifindex, &self.sockets)?);
+            self.connections.extend(switchboard.connect(ifindex, &self.route)?);
         }
         Ok(())
     }
@@ -86,14 +112,14 @@ impl Attachments {
         &mut self,
         instance: &Instance,
         interface: Interface,
-        form: Form,
+        form: &Form,
         program: &ServedProgram,
     ) -> Result<Ports, Failure> {
         let index = interface.index;
-        let opened = open_ports(instance, interface, form.2)?;
-        let sockets = opened.iter().filter(|_| !instance.options.dpdk).filter_map(|port| port.descriptor());
-        let sockets = sockets.map(|socket| socket.try_clone_to_owned()).collect::<io::Result<_>>()?;
-        let mut ports = Ports { sockets, connections: Vec::new() };
+        let polling = instance.options.polling.unwrap_or_default();
+        let needs = Needs::new(1, form.has_fragments, polling, program.compiled.may_pass());
+        let (opened, route) = open_ports(instance, &interface, needs)?;
+        let mut ports = Ports { route, connections: Vec::new() };
         ports.connect(index, program)?;
         self.plane.add(index, program.compiled.clone(), opened)?;
         Ok(ports)
@@ -110,10 +136,11 @@ impl Attachments {
             Err(PortError::NoInterface(_)) => return self.close(index),
             other => other?,
         };
-        let served =
-            interface.program.and_then(|(id, generic)| Some((instance.registry.program(id)?, generic)));
-        let Some((program, generic)) = served else { return self.close(index) };
-        let form = (generic, interface.queues, interface.is_jumbo() && program.compiled.takes_fragments());
+        let served = |Attached { id, is_generic }| Some((instance.registry.program(id)?, is_generic));
+        let Some((program, is_generic)) = interface.program.and_then(served) else {
+            return self.close(index);
+        };
+        let form = Form::new(&self.netlink, &interface, is_generic, &program);
         let mut known_failure = None;
         match self.by_index.get_mut(&index).filter(|present| present.form == form) {
             Some(Attachment { program: present, ports: Ok(_), .. }) if present.id == program.id => {
@@ -141,7 +168,7 @@ impl Attachments {
         self.close(index)?;
         let name = interface.name.clone();
         let ports =
-            self.open(instance, interface, form, &program).map_err(|why| (why.to_string(), Instant::now()));
+            self.open(instance, interface, &form, &program).map_err(|why| (why.to_string(), Instant::now()));
         if let Some((why, _)) = ports.as_ref().err().filter(|(why, _)| Some(why) != known_failure.as_ref()) {
             log::error!(
                 "{}: its XDP program cannot run, so its frames are dropped: {why}",
@@ -171,7 +198,8 @@ impl Attachments {
     /// Takes a stand-in off its interface, unless a link holds it there.
     fn detach(&self, index: u32, attachment: &Attachment) -> io::Result<()> {
         let stand_in = sys::open_by_id(sys::PROG_GET_FD_BY_ID, attachment.program.id)?;
-        let by_netlink = self.netlink.swap_program(index, attachment.form.0, [Some(stand_in.as_fd()), None]);
+        let by_netlink =
+            self.netlink.swap_program(index, attachment.form.is_generic, [Some(stand_in.as_fd()), None]);
         by_netlink.or_else(|_| kernel::detach_links(attachment.program.id))
     }
 }
@@ -197,7 +225,7 @@ impl Site {
                 attachments: attachments.into(),
             });
             let (events, instance, weak) =
-                (Socket::subscribed(&[libc::RTNLGRP_LINK])?, instance.clone(), Arc::downgrade(&site));
+                (Notifications::subscribe(&[libc::RTNLGRP_LINK])?, instance.clone(), Arc::downgrade(&site));
             std::thread::Builder::new()
                 .name("uxdp-site".into())
                 .spawn(move || watch(&instance, &events, &weak))?;
@@ -239,9 +267,19 @@ impl Site {
                 .ok()?
                 .into_iter()
                 .filter_map(|index| netlink.interface(index).ok()?.program);
-            programs.find_map(|(id, _)| instance.registry.program(id))
+            programs.find_map(|attached| instance.registry.program(attached.id))
         };
         in_namespace(namespace, look).is_ok_and(|found| found.is_some())
+    }
+
+    /// Logs why a driver has refused a link to its native hook.
+    pub fn explain_refusal(&self, ifindex: u32, program: BorrowedFd<'_>) {
+        let netlink = &self.attachments.lock().netlink;
+        if let (Ok(interface), Err(error)) =
+            (netlink.interface(ifindex), netlink.try_program(ifindex, false, program))
+        {
+            log::error!("cannot attach to {interface} in native mode: the driver answers {error}");
+        }
     }
 
     pub fn has_failed(&self, ifindex: u32) -> bool {
@@ -273,7 +311,7 @@ impl Site {
     }
 }
 
-fn watch(instance: &Instance, events: &Socket, site: &Weak<Site>) {
+fn watch(instance: &Instance, events: &Notifications, site: &Weak<Site>) {
     let mut read_all = Instant::now();
     loop {
         let mut has_changed = read_all.elapsed() > PATIENCE;

@@ -45,7 +45,7 @@ reasons! {
     TxRingFull = "tx_ring_full",
     /// There was no buffer to copy it into for sending.
     TxNoBuffer = "tx_no_buffer",
-    /// It is larger than the outgoing link's MTU allows.
+    /// It is larger than the outgoing link can send, or was redirected to one whose MTU is too small.
     TxTooLarge = "tx_too_large",
     /// The link was down or refused it.
     TxFailed = "tx_failed",
@@ -59,6 +59,8 @@ reasons! {
     NoHost = "no_host",
     /// It came from the host through a DPDK port's TAP device, and could not be sent.
     HostUnsent = "host_unsent",
+    /// It came in on a queue that no worker served, so the program did not see it.
+    Unserved = "unserved",
 }
 
 /// What a worker spends its time on.
@@ -162,9 +164,9 @@ impl Counters {
         self.drops[reason as usize].add(frames);
     }
 
-    /// Counts frames that had been counted as sent, and were then refused.
-    #[cfg(feature = "af-xdp")]
-    pub(crate) fn add_refused(&self, frames: u64) {
+    /// Counts frames as lost that had been counted as sent.
+    pub(crate) fn take_back_sent(&self, frames: u64) {
+        let frames = frames.min(self.sent.get());
         self.sent.add(frames.wrapping_neg());
         self.add_drops(DropReason::TxFailed, frames);
     }

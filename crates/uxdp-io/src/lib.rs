@@ -2,8 +2,12 @@
 //!
 //! It is an implementation detail of `uxdp`.
 
+// The two kinds of live port share much, and each needs only a part of it.
+#![cfg_attr(not(all(feature = "af-xdp", feature = "dpdk")), allow(dead_code, unused_imports))]
+
 #[cfg(feature = "af-xdp")]
 mod af_xdp;
+mod bond;
 mod capture;
 mod counters;
 #[cfg(feature = "dpdk")]
@@ -11,14 +15,16 @@ mod dpdk;
 mod error;
 mod histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-#[cfg_attr(not(all(feature = "af-xdp", feature = "dpdk")), allow(dead_code, unused_imports))]
 mod kernel;
+mod link;
 mod memory;
 mod policy;
 mod port;
+mod vlan;
 
 #[cfg(feature = "af-xdp")]
 pub use af_xdp::{AfXdp, open_sockets};
+pub use bond::Bond;
 pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
@@ -26,7 +32,11 @@ pub use dpdk::{Dpdk, open_diverted};
 pub use error::PortError;
 pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-pub use kernel::{Interface, Netlink};
+pub use kernel::{
+    Attached, Forecast, Interface, Netlink, Occupant, PROXY_FRAME, Queues, Route, Stripping, has_multi_buffer,
+};
+pub use link::{Link, Wiring};
 pub use memory::{Frames, Replay};
-pub use policy::{OnExit, Polling, Steer, SteerError};
+pub use policy::{OnExit, Policy, Polling, Steer, SteerError, XdpMode, ZeroCopy};
 pub use port::{Device, Needs, Port, PortList};
+pub use vlan::restore_tag;

@@ -32,6 +32,44 @@ pub enum OnExit {
     Closed,
 }
 
+/// Whether AF_XDP sockets share their buffers with the NIC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ZeroCopy {
+    /// Where the driver can. Otherwise the log says why not.
+    #[default]
+    Auto,
+    /// Always. A driver that cannot fails the start.
+    On,
+    /// Never: the kernel copies each frame.
+    Off,
+}
+
+/// Which XDP hook of an interface gives uxdp its frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// The driver's where it can. Otherwise the log says why not.
+    #[default]
+    Auto,
+    /// The driver's. One that refuses fails the start, with its reason.
+    #[doc(alias = "xdpdrv")]
+    Native,
+    /// The stack's, which every driver has.
+    #[doc(alias = "skb")]
+    Generic,
+}
+
+/// How a kernel interface is to be taken over.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Policy {
+    pub steer: Option<Steer>,
+    pub on_exit: OnExit,
+    pub zero_copy: ZeroCopy,
+    pub xdp_mode: XdpMode,
+}
+
 /// The traffic that leaves the kernel, parsed from a list such as `udp:443,tcp:8000-8099,icmp`.
 ///
 /// An item is `arp`, or an IP protocol: `tcp`, `udp`, `sctp`, `icmp` (of both versions), `ipip`,

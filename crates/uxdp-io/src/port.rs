@@ -3,7 +3,7 @@ use std::os::fd::BorrowedFd;
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Burst, Packet, Tally};
 
-use crate::{Counters, DropReason, Polling, PortError};
+use crate::{Counters, DropReason, Polling, PortError, Wiring};
 
 /// One queue of frames, served by one worker: it lends a burst, then acts on the verdicts.
 ///
@@ -76,6 +76,16 @@ pub trait Port: Send {
     #[doc(hidden)]
     fn fail(&mut self) {}
 
+    /// What the worker needs of a live port, to send its frames as the kernel would.
+    #[doc(hidden)]
+    fn wiring(&self) -> Option<Wiring> {
+        None
+    }
+
+    /// Called once before it is dropped, to count the frames that are still on their way in or out.
+    #[doc(hidden)]
+    fn finish(&mut self, _counters: &Counters) {}
+
     /// Whether the frames that it lends are DPDK's, which [`Self::adopt`] can take.
     #[doc(hidden)]
     fn lends_mbufs(&self) -> bool {
@@ -105,12 +115,14 @@ pub struct Needs {
     pub fragments: bool,
     /// How the workers wait for frames.
     pub polling: Polling,
+    /// False if the program never passes a frame to the host.
+    pub may_pass: bool,
 }
 
 impl Needs {
     #[doc(hidden)]
-    pub fn new(workers: usize, fragments: bool, polling: Polling) -> Self {
-        Self { workers, fragments, polling }
+    pub fn new(workers: usize, fragments: bool, polling: Polling, may_pass: bool) -> Self {
+        Self { workers, fragments, polling, may_pass }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Programs, traffic and namespaces for uxdp's tests, benchmarks and demo.
 
 pub mod clang;
+pub mod guest;
 pub mod packets;
+pub mod sniffer;
 pub mod wire;
 pub mod workloads;
 

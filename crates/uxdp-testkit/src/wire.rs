@@ -18,7 +18,8 @@ const QUIET: &str = "ip link set dev lo up; cd /proc/sys/net/ipv6/conf/default 2
 pub struct Namespace(File);
 
 impl Namespace {
-    fn current() -> Self {
+    /// The calling thread's.
+    pub fn current() -> Self {
         Self(File::open("/proc/thread-self/ns/net").expect("a network namespace"))
     }
 

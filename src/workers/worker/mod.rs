@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use super::application::{Application, Handler};
-use super::router::{Others, Router, Routing};
+use super::router::{Lender, Others, Router, Routing};
 use super::team::Team;
 use super::timekeeper::Timekeeper;
 use crate::inspect::{Marker, Phase};
@@ -22,7 +22,7 @@ const PARCELS: usize = 8;
 /// What the worker needs to know of a port in each round.
 struct Intake {
     origin: Option<(u32, u32)>,
-    lends_mbufs: bool,
+    lender: Option<Lender>,
     /// Which of the worker's runners has its program.
     runner: usize,
     /// How many more frames to take from it.
@@ -50,10 +50,9 @@ impl Worker {
         lock(&team.progress).running += 1;
         let intake = |port: &dyn Port| Intake {
             origin: port.origin(),
-            lends_mbufs: port.lends_mbufs(),
-            runner: port
-                .origin()
-                .and_then(|origin| team.plane.as_ref()?.binary_search(&origin.0).ok())
+            lender: Lender::of(port),
+            runner: Lender::of(port)
+                .and_then(|lender| team.plane.as_ref()?.binary_search(&lender.attached()).ok())
                 .unwrap_or(0),
             budget: usize::MAX,
         };
@@ -178,14 +177,14 @@ impl Worker {
                     marker.set(Phase::Dump);
                     arrivals.after(burst);
                 }
-                if tally.count(Action::Redirect) == 0 || !is_routed {
+                let (lender, has) = (intake.lender, |action| tally.count(action) > 0);
+                let routes_tx = lender.is_some_and(Lender::needs_router_for_tx);
+                if !(has(Action::Redirect) && is_routed || routes_tx && has(Action::Tx)) {
                     return Ok(tally);
                 }
                 marker.set(Phase::Redirect);
-                let (ports, lends_mbufs, lender) =
-                    (Others(before, after), intake.lends_mbufs, intake.origin.map(|_| ifindex));
-                Routing { router, team, worker: *worker, machine, ports, lender, lends_mbufs }
-                    .route(burst, application)
+                let ports = Others(before, after);
+                Routing { router, team, worker: *worker, machine, ports, lender }.route(burst, application)
             })?;
             marker.set(Phase::Send);
             port.complete(tally, &seat.counters)?;
@@ -204,7 +203,7 @@ impl Worker {
         let Self { team, index: worker, ports, router, .. } = self;
         runners[0].with_machine(|machine| {
             let ports = Others(ports, &mut []);
-            task(Routing { router, team, worker: *worker, machine, ports, lender: None, lends_mbufs: false })
+            task(Routing { router, team, worker: *worker, machine, ports, lender: None })
         })
     }
 
@@ -259,6 +258,7 @@ fn finish_one(team: &Team) {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.tell_of_failure();
+        self.ports.iter_mut().for_each(|port| port.finish(&self.team.seats[self.index].counters));
         self.stop_receiving();
         let mut progress = lock(&self.team.progress);
         (progress.running, progress.ended) = (progress.running - 1, Some(Instant::now()));

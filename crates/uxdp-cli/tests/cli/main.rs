@@ -2,6 +2,7 @@
 
 mod building;
 mod captures;
+mod conformance;
 mod dumps;
 mod errors;
 mod examples;

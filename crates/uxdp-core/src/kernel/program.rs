@@ -89,6 +89,16 @@ impl AsFd for KernelProgram {
 impl KernelProgram {
     /// Loads `program`, with one of `maps` for each of its own.
     pub fn load(program: &Relocated, maps: &[impl AsFd], btf: Option<&KernelBtf>) -> Result<Self, LoadError> {
+        Self::load_for(None, program, maps, btf)
+    }
+
+    /// Like [`Self::load`]. A program that is bound to a `device` may ask its driver for receive metadata.
+    pub fn load_for(
+        device: Option<u32>,
+        program: &Relocated,
+        maps: &[impl AsFd],
+        btf: Option<&KernelBtf>,
+    ) -> Result<Self, LoadError> {
         let unsupported = |what| LoadError::Unsupported { program: program.name.clone(), what };
         let insns = with_kfunc_ids(program)
             .map_err(|name| unsupported(format!("kfunc `{name}`, which this kernel lacks")))?;
@@ -124,6 +134,9 @@ impl KernelProgram {
             fd_array: address(&*fds),
             ..Default::default()
         };
+        if let Some(ifindex) = device {
+            (attr.ifindex, attr.flags) = (ifindex, attr.flags | sys::DEV_BOUND_ONLY);
+        }
         if let Some(btf) = btf {
             attr.btf_fd = btf.0.as_raw_fd() as u32;
             (attr.functions, attr.function_count) =
@@ -188,7 +201,7 @@ impl KernelProgram {
 
     /// Attaches the program to an interface, for as long as the returned link is open.
     pub fn attach(&self, ifindex: u32, generic: bool) -> io::Result<OwnedFd> {
-        let mode = if generic { 1 << 1 } else { 1 << 2 };
+        let mode = sys::xdp_mode(generic);
         // SAFETY: the attribute holds no address.
         unsafe {
             sys::bpf_open(sys::LINK_CREATE, &mut [self.fd.as_raw_fd() as u32, ifindex, ATTACH_XDP, mode])

@@ -45,6 +45,13 @@ pub const LOG_STEPS: u32 = 1;
 pub const LOG_STATISTICS: u32 = 4;
 /// The flag of a program that takes multi-buffer frames.
 pub const HAS_FRAGS: u32 = 1 << 5;
+/// The flag of a program that is bound to a device, and not offloaded to it.
+pub const DEV_BOUND_ONLY: u32 = 1 << 6;
+
+/// The `XDP_FLAGS_*_MODE` of the generic hook, or of the driver's.
+pub fn xdp_mode(is_generic: bool) -> u32 {
+    if is_generic { 1 << 1 } else { 1 << 2 }
+}
 
 // Each structure spells out its padding, because the kernel insists that unused bytes are zero.
 

@@ -1,5 +1,7 @@
 //! Attaching by a link. Unlike netlink, it can wait for the workers, and fail if they cannot start.
 
+use std::os::fd::AsFd;
+
 use uxdp_core::kernel::sys;
 use uxdp_maps::{Errno, Result};
 
@@ -9,7 +11,7 @@ use crate::{errno, kernel};
 
 impl Call<'_> {
     pub(super) fn create_link(&self) -> Result<Reply> {
-        let mut attr @ [_, ifindex, attach_type, _flags] = self.attr::<[u32; 4]>();
+        let mut attr @ [_, ifindex, attach_type, flags] = self.attr::<[u32; 4]>();
         if attach_type != sys::ATTACH_XDP {
             return Ok(Reply::Continue);
         }
@@ -23,10 +25,19 @@ impl Call<'_> {
             return Ok(Reply::Continue);
         }
         let site = self.site()?;
+        if let Some(is_generic) = self.instance().options.is_generic {
+            attr[3] = flags & !(sys::xdp_mode(true) | sys::xdp_mode(false)) | sys::xdp_mode(is_generic);
+        }
         // SAFETY: the attribute holds no address.
-        let link = self
-            .caller
-            .impersonate(|| unsafe { sys::bpf_open(sys::LINK_CREATE, &mut attr) }.map_err(errno))?;
+        let link =
+            self.caller.impersonate(|| unsafe { sys::bpf_open(sys::LINK_CREATE, &mut attr) }.map_err(errno));
+        if let (Err(errno), Some(program), Some(false)) =
+            (&link, &program, self.instance().options.is_generic)
+            && *errno != Errno::PERM
+        {
+            site.explain_refusal(ifindex, program.as_fd());
+        }
+        let link = link?;
         site.settle(self.instance());
         if site.has_failed(ifindex) { Err(Errno::IO) } else { Ok(Reply::Descriptor(link)) }
     }

@@ -3,7 +3,6 @@
 use std::mem::offset_of;
 
 use uxdp_core::kernel::sys::{self, InfoQuery, address};
-use uxdp_core::netlink::number;
 use uxdp_maps::{Errno, Result};
 
 use super::Call;
@@ -46,7 +45,8 @@ impl Call<'_> {
         let whole: [u8; INFO_SIZE] = sys::info(&program.real).map_err(errno)?;
         let mut arrays = ARRAYS.map(|(pointer, length, item)| {
             let theirs: u64 = bytemuck::pod_read_unaligned(&info[pointer..][..8]);
-            let count = number(&info[length..]).min(number(&whole[length..]));
+            let count_in = |info: &[u8]| bytemuck::pod_read_unaligned::<u32>(&info[length..][..4]);
+            let count = count_in(&info).min(count_in(&whole));
             // The kernel keeps these two null if they are, and writes nothing.
             let is_wanted = theirs != 0 || item == 1 || pointer == 56;
             let mut buffer = vec![0u8; if is_wanted { count as usize * item } else { 0 }];

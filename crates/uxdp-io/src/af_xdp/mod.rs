@@ -1,20 +1,19 @@
 //! AF_XDP: a socket on each queue of an interface, and a kernel program that steers frames to them.
 
+mod open;
+mod proxied;
 mod queue;
 mod ring;
 mod socket;
 
-use std::sync::Arc;
-
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 
-use crate::kernel::{Interface, Policy, Takeover};
-use crate::{Device, Needs, OnExit, Port, PortError, PortList, Steer};
-use queue::Queue;
-use socket::Socket;
+use crate::kernel::{Interface, Netlink, Route, Takeover};
+use crate::{Device, Needs, OnExit, Policy, Port, PortError, PortList, Steer, XdpMode, ZeroCopy};
 
-/// Every queue of a network interface, through AF_XDP. It uses zero-copy where the driver has it,
-/// and logs which mode it got. The interface returns to the kernel when the workers stop.
+/// Every queue of a network interface, or of a bond's slaves, through AF_XDP. It uses native XDP and
+/// zero-copy where the driver has them, and logs which mode it got, and why. The interface returns to the
+/// kernel when the workers stop.
 #[derive(Clone, Debug)]
 pub struct AfXdp {
     interface: String,
@@ -38,48 +37,41 @@ impl AfXdp {
         self.policy.on_exit = on_exit;
         self
     }
+
+    /// Insists on zero-copy, or on copy mode.
+    pub fn zero_copy(mut self, zero_copy: ZeroCopy) -> Self {
+        self.policy.zero_copy = zero_copy;
+        self
+    }
+
+    /// Insists on the driver's XDP hook, or on the generic one.
+    pub fn xdp_mode(mut self, xdp_mode: XdpMode) -> Self {
+        self.policy.xdp_mode = xdp_mode;
+        self
+    }
+
+    /// The interfaces that have the queues: a bond's slaves, or the interface itself.
+    fn members(&self) -> Vec<Interface> {
+        let find =
+            |netlink: Netlink| netlink.find(&self.interface).map(|interface| netlink.members(interface));
+        Netlink::new().and_then(find).unwrap_or_default()
+    }
 }
 
-fn bind(interface: &Interface, needs: Needs) -> Result<Vec<Socket>, PortError> {
-    let node = interface.numa_node();
-    (0..interface.queues).map(|queue| Socket::bind(interface, queue, node, needs.polling)).collect()
-}
-
-fn ports(takeover: Takeover, sockets: Vec<Socket>, is_generic: bool, needs: Needs) -> PortList {
-    let mode = if sockets.iter().all(Socket::is_zero_copy) {
-        "zero-copy mode"
-    } else {
-        "copy mode (the driver has no zero-copy)"
-    };
-    takeover.warn_of_jumbo_frames(needs.fragments);
-    log::info!(
-        "{}: AF_XDP in {mode} on {} queue{}{}",
-        takeover.interface,
-        sockets.len(),
-        if sockets.len() == 1 { "" } else { "s" },
-        if is_generic { ", behind generic XDP" } else { "" }
-    );
-    let takeover = Arc::new(takeover);
-    let port = |(queue, socket)| Box::new(Queue::new(takeover.clone(), socket, queue, needs.fragments)) as _;
-    (0..).zip(sockets).map(port).collect()
-}
-
-/// A port for each queue of an interface whose XDP program is the caller's, which must steer frames
-/// to each port's [descriptor](Port::descriptor).
-pub fn open_sockets(interface: Interface, needs: Needs) -> Result<PortList, PortError> {
-    let takeover = Takeover::claim(interface, &Policy::default())?;
-    let sockets = bind(&takeover.interface, needs)?;
-    takeover.leave_steering();
-    let is_generic = takeover.interface.program.is_some_and(|(_, generic)| generic);
-    Ok(ports(takeover, sockets, is_generic, needs))
+/// The ports of an interface whose XDP program is the caller's, and how that must steer frames to them.
+pub fn open_sockets(
+    interface: &Interface,
+    policy: &Policy,
+    needs: Needs,
+) -> Result<(PortList, Route), PortError> {
+    open::open(Takeover::attached(interface, policy, needs, false)?, needs)
 }
 
 impl Device for AfXdp {
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
-        let mut takeover = Takeover::begin(Interface::find(&self.interface)?, &self.policy)?;
-        let sockets = bind(&takeover.interface, needs)?;
-        let is_generic = takeover.steer(&sockets)?;
-        Ok(ports(takeover, sockets, is_generic, needs))
+        let takeover =
+            Takeover::with_steering(&Interface::find(&self.interface)?, &self.policy, needs, false)?;
+        open::open(takeover, needs).map(|(ports, _)| ports)
     }
 
     fn open_behind(
@@ -95,27 +87,28 @@ impl Device for AfXdp {
                 action,
                 "a program in the kernel does its own steering; leave out `steer` and `on_exit`",
             ));
-        } else if interface.queues > map.def().max_entries {
-            let why = format!(
-                "it has {} queues, and the XSKMAP has fewer entries; raise its max_entries",
-                interface.queues
-            );
+        }
+        let takeover = Takeover::behind(&interface, &self.policy, needs, program)?;
+        let queues = takeover.members[0].interface.queues.receive;
+        if queues > map.def().max_entries {
+            let why =
+                format!("it has {queues} queues, and the XSKMAP has fewer entries; raise its max_entries");
             return Err(PortError::because(action, why));
         }
-        let mut takeover = Takeover::begin(interface, &self.policy)?;
-        let sockets = bind(&takeover.interface, needs)?;
-        let stored =
-            (0u32..).zip(&sockets).try_for_each(|(queue, socket)| map.store_fd(&queue.to_ne_bytes(), socket));
-        stored.map_err(|error| PortError::system(action, error))?;
-        let is_generic = takeover.link(program)?;
-        Ok(ports(takeover, sockets, is_generic, needs))
+        let (ports, route) = open::open(takeover, needs)?;
+        if let Route::Sockets(members) = route {
+            let mut sockets = (0u32..).zip(&members[0].1);
+            let stored = sockets.try_for_each(|(queue, socket)| map.store_fd(&queue.to_ne_bytes(), socket));
+            stored.map_err(|error| PortError::system(action, error))?;
+        }
+        Ok(ports)
     }
 
     fn queues(&self) -> usize {
-        Interface::find(&self.interface).map_or(1, |interface| interface.queues as usize)
+        self.members().iter().map(|member| member.queues.receive as usize).sum::<usize>().max(1)
     }
 
     fn numa_nodes(&self) -> Vec<u32> {
-        Interface::find(&self.interface).iter().filter_map(Interface::numa_node).collect()
+        self.members().iter().filter_map(Interface::numa_node).collect()
     }
 }

@@ -5,23 +5,16 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::xdp::*;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::ring::Ring;
-use crate::kernel::Interface;
-use crate::{Polling, PortError};
+use crate::kernel::{Buffers, CHUNK};
 
-/// A buffer. The kernel puts a frame 256 bytes into it.
-pub const CHUNK: u64 = 4096;
-/// The receive buffers of an interface, shared out among its queues down to [`MIN_BUFFERS`] each.
-const BUFFERS: u32 = 16384;
-const MIN_BUFFERS: u32 = 4096;
-/// Further buffers, for copies of the frames that are redirected to a queue.
-pub const SEND_BUFFERS: u32 = 1024;
 /// A queue that was just closed stays busy for a moment.
-const BIND_PATIENCE: Duration = Duration::from_secs(2);
+const BIND_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A ring, with its mapping.
 pub struct Mapped<T> {
@@ -56,11 +49,10 @@ pub struct Socket {
     pub receive: Mapped<XdpDesc>,
     pub transmit: Mapped<XdpDesc>,
     pub completion: Mapped<u64>,
-    pub buffers: MmapRaw,
-    /// How many of the buffers are for receiving. The fill ring can hold them all.
-    pub receive_buffers: u32,
-    /// Whether a frame may have several descriptors.
-    pub has_fragments: bool,
+    pub memory: MmapRaw,
+    /// The buffers for receiving come first in the memory.
+    pub buffers: Buffers,
+    pub mode: Mode,
     /// Whether the driver leaves it to this socket's calls to poll the device.
     pub drives_device: bool,
 }
@@ -81,83 +73,69 @@ fn prefer_node(memory: &MmapRaw, node: u32) {
     };
 }
 
-impl Socket {
-    pub fn bind(
-        interface: &Interface,
-        queue: u32,
-        node: Option<u32>,
-        polling: Polling,
-    ) -> Result<Self, PortError> {
-        let deadline = Instant::now() + BIND_PATIENCE;
-        let action = || format!("open an AF_XDP socket on queue {queue} of {interface}");
-        let mut socket = Self::new(interface, node).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOBUFS) => {
-                PortError::because(action(), "its buffers exceed the locked-memory limit; raise `ulimit -l`")
-            }
-            _ => PortError::system(action(), error),
-        })?;
-        loop {
-            // With no mode given, the kernel tries zero-copy and falls back to copying.
-            let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
-            flags.set(SocketAddrXdpFlags::XDP_USE_SG, socket.has_fragments);
-            match rustix::net::bind(&socket.fd, &SocketAddrXdp::new(flags, interface.index, queue)) {
-                Ok(()) => break,
-                Err(Errno::INVAL) if socket.has_fragments => {
-                    log::warn!(
-                        "{interface}: jumbo frames will be lost, because AF_XDP has them only since Linux 6.6"
-                    );
-                    socket.has_fragments = false;
-                }
-                Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
-                Err(Errno::BUSY) => {
-                    return Err(PortError::because(action(), "another socket has the queue; stop its owner"));
-                }
-                Err(errno) => return Err(PortError::system(action(), errno)),
-            }
-        }
-        socket.drives_device = polling == Polling::Busy && socket.prefer_busy_polling();
-        Ok(socket)
-    }
+/// What a socket is to be bound with.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    pub is_zero_copy: bool,
+    /// The most descriptors of a frame.
+    pub parts: usize,
+}
 
-    fn new(interface: &Interface, node: Option<u32>) -> std::io::Result<Self> {
+impl Socket {
+    /// A socket with its buffers in the fill ring, which is not yet bound.
+    pub fn new(buffers: Buffers, node: Option<u32>) -> std::io::Result<Self> {
         let fd = rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-        let count = (BUFFERS / interface.queues.next_power_of_two()).max(MIN_BUFFERS);
-        let buffers = MmapRaw::from(MmapMut::map_anon((count + SEND_BUFFERS) as usize * CHUNK as usize)?);
-        let _if_available = buffers.advise(memmap2::Advice::HugePage);
-        node.inspect(|node| prefer_node(&buffers, *node));
-        let (addr, len) = (buffers.as_ptr() as u64, buffers.len() as u64);
-        sockopt::set_xdp_umem_reg(
-            &fd,
-            XdpUmemReg {
-                addr,
-                len,
-                chunk_size: CHUNK as u32,
-                headroom: 0,
-                flags: XdpUmemRegFlags::empty(),
-                tx_metadata_len: 0,
-            },
-        )?;
-        sockopt::set_xdp_umem_fill_ring_size(&fd, count)?;
-        sockopt::set_xdp_umem_completion_ring_size(&fd, count)?;
-        sockopt::set_xdp_rx_ring_size(&fd, count)?;
-        sockopt::set_xdp_tx_ring_size(&fd, count / 2)?;
+        let memory = MmapRaw::from(MmapMut::map_anon(buffers.bytes() as usize)?);
+        // Small pages work too.
+        _ = memory.advise(memmap2::Advice::HugePage);
+        if let Some(node) = node {
+            prefer_node(&memory, node);
+        }
+        let (addr, len, flags) = (memory.as_ptr() as u64, memory.len() as u64, XdpUmemRegFlags::empty());
+        let umem = XdpUmemReg { addr, len, chunk_size: CHUNK as u32, headroom: 0, flags, tx_metadata_len: 0 };
+        sockopt::set_xdp_umem_reg(&fd, umem)?;
+        // The fill and completion rings can hold every buffer that may be in them.
+        let fill_size = buffers.receive.next_power_of_two();
+        let completion_size = (buffers.receive + buffers.send).next_power_of_two();
+        let transmit_size = (buffers.ring / 2).max(buffers.send);
+        sockopt::set_xdp_umem_fill_ring_size(&fd, fill_size)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, completion_size)?;
+        sockopt::set_xdp_rx_ring_size(&fd, buffers.ring)?;
+        sockopt::set_xdp_tx_ring_size(&fd, transmit_size)?;
         let offsets = sockopt::xdp_mmap_offsets(&fd)?;
-        let mut fill = Mapped::new(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, count)?;
-        fill.ring.push(&(0..count.into()).map(|index: u64| index * CHUNK).collect::<Vec<_>>());
+        let mut fill = Mapped::new(&fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_size)?;
+        fill.ring.push(&(0..buffers.receive.into()).map(|index: u64| index * CHUNK).collect::<Vec<_>>());
         Ok(Self {
             fill,
-            receive: Mapped::new(&fd, XDP_PGOFF_RX_RING, offsets.rx, count)?,
-            transmit: Mapped::new(&fd, XDP_PGOFF_TX_RING, offsets.tx, count / 2)?,
-            completion: Mapped::new(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, count)?,
+            receive: Mapped::new(&fd, XDP_PGOFF_RX_RING, offsets.rx, buffers.ring)?,
+            transmit: Mapped::new(&fd, XDP_PGOFF_TX_RING, offsets.tx, transmit_size)?,
+            completion: Mapped::new(&fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, completion_size)?,
             fd,
+            memory,
             buffers,
-            receive_buffers: count,
-            has_fragments: interface.is_jumbo(),
+            mode: Mode { is_zero_copy: false, parts: 1 },
             drives_device: false,
         })
     }
 
-    fn prefer_busy_polling(&self) -> bool {
+    /// Binds it in exactly this mode. Left to choose, the kernel would fall back to copying without
+    /// a word, or take zero-copy behind generic XDP, where some drivers then never transmit.
+    pub fn bind(&mut self, interface: u32, queue: u32, mode: Mode) -> Result<(), Errno> {
+        let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        flags |=
+            if mode.is_zero_copy { SocketAddrXdpFlags::XDP_ZEROCOPY } else { SocketAddrXdpFlags::XDP_COPY };
+        flags.set(SocketAddrXdpFlags::XDP_USE_SG, mode.parts > 1);
+        let deadline = Instant::now() + BIND_TIMEOUT;
+        loop {
+            match rustix::net::bind(&self.fd, &SocketAddrXdp::new(flags, interface, queue)) {
+                Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+                outcome => return outcome.map(|()| self.mode = mode),
+            }
+        }
+    }
+
+    /// Asks the driver to leave the polling of its queue to this socket's calls.
+    pub fn prefer_busy_polling(&mut self) {
         const SO_PREFER_BUSY_POLL: i32 = 69;
         const SO_BUSY_POLL_BUDGET: i32 = 70;
         let options = [
@@ -165,22 +143,36 @@ impl Socket {
             (libc::SO_BUSY_POLL, 20),
             (SO_BUSY_POLL_BUDGET, uxdp_core::BURST as i32),
         ];
-        options.iter().all(|(option, value)| {
+        self.drives_device = options.iter().all(|(option, value)| {
+            let value = std::ptr::from_ref(value).cast();
             // SAFETY: each of these options is an integer.
-            unsafe {
-                libc::setsockopt(
-                    self.fd.as_raw_fd(),
-                    libc::SOL_SOCKET,
-                    *option,
-                    std::ptr::from_ref(value).cast(),
-                    4,
-                ) == 0
-            }
-        })
+            unsafe { libc::setsockopt(self.fd.as_raw_fd(), libc::SOL_SOCKET, *option, value, 4) == 0 }
+        });
     }
 
-    pub fn is_zero_copy(&self) -> bool {
-        sockopt::xdp_options(&self.fd)
-            .is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
+    /// Has the kernel send what is in the transmit ring, and returns how many frames the device refused.
+    pub fn kick(&self) -> u64 {
+        let (transmit, mut refused) = (&self.transmit, 0);
+        let progress = || (transmit.ring.len(), self.completion.ring.len());
+        // In copy mode a call sends only a few.
+        while transmit.ring.len() > 0 && (transmit.needs_wakeup() || self.drives_device) {
+            let before = progress();
+            match rustix::net::send(self, &[], SendFlags::DONTWAIT) {
+                Err(Errno::BUSY) if !self.mode.is_zero_copy => refused += 1,
+                _ if progress() == before => break,
+                _ => {}
+            }
+        }
+        // With busy polling, `send` runs only the receive queue's NAPI. A driver that transmits in another needs this.
+        if self.drives_device && self.mode.is_zero_copy && transmit.ring.len() > 0 {
+            self.wake_driver();
+        }
+        refused
+    }
+
+    /// Has a zero-copy driver look at the rings, whatever it was told of busy polling.
+    pub fn wake_driver(&self) {
+        // Only the side effect is wanted.
+        _ = poll(&mut [PollFd::new(self, PollFlags::OUT)], Some(&Timespec::default()));
     }
 }

@@ -3,7 +3,7 @@
 use uxdp_core::{BURST, Fragment, Fragments, Frame, MAX_FRAGMENTS};
 use uxdp_dpdk_sys::{self as sys, Mbuf};
 
-use crate::kernel::DISGUISE;
+use crate::vlan::{Tag, Tags};
 
 /// Buffers on their way to the device or back to the pool.
 pub struct Batch {
@@ -71,18 +71,20 @@ pub fn split(mbuf: &Mbuf, frame: &mut Frame, list: &mut Fragments) -> bool {
     true
 }
 
+/// Takes a new frame's stripped VLAN tag out of it.
+///
 /// # Safety
 /// The buffer must be the caller's.
-pub unsafe fn remove_disguise(mbuf: &mut Mbuf) {
+pub unsafe fn strip(mbuf: &mut Mbuf, tags: Tags) -> Tag {
     // SAFETY: a buffer holds the bytes that it says.
     let bytes = unsafe {
         std::slice::from_raw_parts_mut(mbuf.buf_addr.add(mbuf.data_off.into()), mbuf.data_len.into())
     };
-    if bytes.get(12..20) == Some(&DISGUISE) {
-        bytes.copy_within(..12, DISGUISE.len());
-        (mbuf.data_off, mbuf.data_len, mbuf.pkt_len) =
-            (mbuf.data_off + 8, mbuf.data_len - 8, mbuf.pkt_len - 8);
-    }
+    let (removed, tag) = tags.strip(bytes);
+    mbuf.data_off += removed as u16;
+    mbuf.data_len -= removed as u16;
+    mbuf.pkt_len -= removed as u32;
+    tag
 }
 
 /// Whether the frame's own buffer can carry it as it is now.

@@ -2,16 +2,24 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use uxdp_core::{Action, BURST, Burst, Fragments, Frame, HEADROOM, MAX_LINEAR, MIN_FRAME, Packet, Tally};
 use uxdp_dpdk_sys::{self as sys, Mbuf};
 
 use super::device::Started;
-use super::mbuf::{Batch, is_whole, remove_disguise, split, update};
-use super::{Host, Ports};
+use super::mbuf::{Batch, is_whole, split, strip, update};
+use super::monitor::Watched;
+use super::ports::{Host, Ports};
 use crate::kernel::{SocketLosses, Takeover, Tap, finish_checksums};
-use crate::{Counters, DropReason, Port, PortError};
+use crate::link::{Link, fits};
+use crate::vlan::{TAG_ROOM, Tags, keep_tag, restore_tag};
+use crate::{Counters, DropReason, Port, PortError, Wiring};
 
+/// What a frame is padded to, if it is too short for the NIC. On the wire it would be anyway.
+const PADDED: usize = 60;
+/// How long the NIC gets to send the last frames.
+const LAST_FRAMES: Duration = Duration::from_millis(5);
 /// How many full rounds go by between looks at a silent TAP device, each of which is a system call.
 const HOST_EVERY: u32 = 512;
 /// The token of a frame whose buffer another queue has adopted.
@@ -32,14 +40,16 @@ pub struct Queue {
     /// Room for a frame from the host, on the one queue that forwards those.
     from_host: Vec<u8>,
     rounds_until_host: u32,
-    /// The device's counts of drops, as far as they are accounted for.
-    losses: [u64; 3],
+    link: Arc<Link>,
     socket_losses: SocketLosses,
-    was_up: bool,
+    /// How many frames it has counted as sent, and how many the device has since failed to send.
+    /// A count must not fall, so that many of the next frames are counted as lost instead.
+    sent: u64,
+    failed_late: u64,
+    shortest: usize,
+    tags: Tags,
     /// Whether frames may have unfinished checksums.
     is_virtual: bool,
-    /// Whether they come by way of a kernel interface's stand-in.
-    is_diverted: bool,
 }
 
 // SAFETY: the buffers in the batch are this queue's alone.
@@ -53,15 +63,21 @@ impl Queue {
         origin: (u32, u32),
         fragments: bool,
     ) -> Self {
-        let (device, host) = &ports.devices[index];
-        let reads_host = queue == 0 && matches!(host, Host::Tap(Some(_)));
+        let (device, host) = (&ports.devices[index], &ports.hosts[index]);
+        let reads_host = queue == 0 && matches!(host, Host::Own(_, Some(_)));
         let lists = if fragments && !device.is_af_xdp() { BURST } else { 0 };
+        let (link, tags, is_virtual) = match host {
+            Host::Interface(place) => {
+                let member = &ports.takeovers[*place].members[0];
+                (member.link.clone(), member.tags, member.interface.kind.is_some() && device.is_af_xdp())
+            }
+            Host::Own(watched, _) => (watched.link.clone(), Tags::Absent, device.driver == "net_af_packet"),
+        };
         Self {
-            is_virtual: match host {
-                Host::Interface(place) => ports.takeovers[*place].interface.is_virtual,
-                Host::Tap(_) => device.driver == "net_af_packet",
-            },
-            is_diverted: matches!(host, Host::Interface(_)) && !device.is_af_xdp(),
+            link,
+            tags,
+            is_virtual,
+            shortest: device.shortest_frame(),
             id: device.id,
             ports,
             index,
@@ -73,38 +89,43 @@ impl Queue {
             outgoing: Batch::new(),
             from_host: vec![0; if reads_host { 1 << 16 } else { 0 }],
             rounds_until_host: 0,
-            losses: [0; 3],
             socket_losses: SocketLosses::default(),
-            was_up: true,
+            sent: 0,
+            failed_late: 0,
         }
     }
 
     fn device(&self) -> &Started {
-        &self.ports.devices[self.index].0
+        &self.ports.devices[self.index]
     }
 
     fn takeover(&self) -> Option<&Takeover> {
-        if let Host::Interface(place) = self.ports.devices[self.index].1 {
+        if let Host::Interface(place) = self.ports.hosts[self.index] {
             self.ports.takeovers.get(place)
         } else {
             None
         }
     }
 
+    fn watched(&self) -> Option<&Watched> {
+        if let Host::Own(watched, _) = &self.ports.hosts[self.index] { Some(watched) } else { None }
+    }
+
     fn tap(&self) -> Option<&Tap> {
-        if let Host::Tap(tap) = &self.ports.devices[self.index].1 { tap.as_ref() } else { None }
+        if let Host::Own(_, tap) = &self.ports.hosts[self.index] { tap.as_deref() } else { None }
     }
 
-    /// Whether the link can carry a frame of this size. If not, it is counted as lost.
+    /// Whether a frame can leave in its own buffer, as it is.
     #[inline]
-    fn admits(&self, size: usize, counters: &Counters) -> bool {
-        let verdict = self.takeover().map_or(Ok(()), |takeover| takeover.admits(size));
-        verdict.inspect_err(|reason| counters.add_drops(*reason, 1)).is_ok()
+    fn takes_as_it_is(&self, mbuf: &Mbuf, frame: &Frame, limit: u32) -> bool {
+        is_whole(mbuf, frame) && (self.shortest..=limit as usize).contains(&frame.linear_len())
     }
 
-    /// The bytes in new buffers, if there are enough.
-    fn copy<'a>(&self, mut parts: impl Iterator<Item = &'a [u8]>) -> Option<*mut Mbuf> {
-        parts.try_fold(std::ptr::null_mut(), |head, bytes| {
+    /// A frame of `size` bytes in new buffers, if the link can carry it and there are enough.
+    fn copy<'a>(&self, size: usize, parts: impl Iterator<Item = &'a [u8]>) -> Result<*mut Mbuf, DropReason> {
+        fits(size, self.link.wire_limit())?;
+        let padding = (size < self.shortest).then(|| &[0; PADDED][size..]);
+        parts.chain(padding).try_fold(std::ptr::null_mut(), |head, bytes| {
             // SAFETY: the pool is live, and `head` is null or this function's own.
             let head = unsafe {
                 sys::uxdp_dpdk_append(
@@ -114,7 +135,7 @@ impl Queue {
                     bytes.len(),
                 )
             };
-            (!head.is_null()).then_some(head)
+            if head.is_null() { Err(DropReason::TxNoBuffer) } else { Ok(head) }
         })
     }
 
@@ -134,7 +155,10 @@ impl Queue {
     fn send_outgoing(&mut self, counters: &Counters) {
         if self.outgoing.len > 0 {
             let (sent, refused) = self.transmit();
-            counters.add_sent(sent);
+            let failed = self.failed_late.min(sent);
+            (self.sent, self.failed_late) = (self.sent + sent - failed, self.failed_late - failed);
+            counters.add_sent(sent - failed);
+            counters.add_drops(DropReason::TxFailed, failed);
             counters.add_drops(DropReason::TxRingFull, refused);
         }
     }
@@ -155,7 +179,9 @@ impl Queue {
         while read < BURST as u64
             && let Some(frame) = self.tap().and_then(|tap| tap.read(&mut buffer))
         {
-            self.copy([frame].into_iter()).inspect(|mbuf| self.outgoing.push(*mbuf));
+            if let Ok(mbuf) = self.copy(frame.len(), [frame].into_iter()) {
+                self.outgoing.push(mbuf);
+            }
             read += 1;
         }
         let sent = if read == 0 { 0 } else { self.transmit().0 };
@@ -177,14 +203,24 @@ impl Queue {
         }
     }
 
-    fn watch_link(&mut self) {
-        // SAFETY: the port is started.
-        let is_up = unsafe { sys::uxdp_dpdk_link(self.id) } != 0;
-        match (std::mem::replace(&mut self.was_up, is_up), is_up) {
-            (true, false) => log::warn!("{}: the link is down", self.device()),
-            (false, true) => log::info!("{}: the link is up", self.device()),
-            _ => {}
+    /// Puts back the stripped tags of the lent frames that take theirs along.
+    #[inline(never)]
+    fn restore_tags(&mut self) {
+        let keeps_tags = self.takeover().is_some_and(|takeover| takeover.keeps_tags);
+        for frame in self.frames[..self.lent].iter_mut().filter(|frame| frame.token != ADOPTED) {
+            if frame.code == Action::Pass as u32 || frame.code == Action::Tx as u32 && keeps_tags {
+                // SAFETY: the frame is lent, and `receive` has kept a tag beside it.
+                unsafe { restore_tag(&mut Packet::from_frame(frame)) };
+            }
         }
+    }
+
+    fn count_losses(&mut self, counters: &Counters) {
+        if let Some(socket) = self.ports.devices[self.index].sockets.get(usize::from(self.queue)) {
+            self.socket_losses.update(socket, counters);
+        }
+        self.failed_late += self.link.take_lost(DropReason::TxFailed);
+        self.link.count_lost(counters);
     }
 }
 
@@ -197,15 +233,18 @@ impl Port for Queue {
             let count = sys::uxdp_dpdk_receive(self.id, self.queue, received.as_mut_ptr(), BURST as u16);
             std::slice::from_raw_parts(received.as_mut_ptr(), count.into())
         };
-        if self.is_diverted {
-            // SAFETY: the driver has handed the buffers over.
-            mbufs.iter().for_each(|mbuf| unsafe { remove_disguise(&mut **mbuf) });
-        }
-        let extra = usize::from(self.device().extra_headroom);
-        let least_offset = HEADROOM.saturating_sub(extra);
+        let (extra, has_tags) = (usize::from(self.device().extra_headroom), self.tags != Tags::Absent);
+        let least_offset = (HEADROOM + TAG_ROOM).saturating_sub(extra);
         for &address in mbufs {
             // SAFETY: the driver has handed the buffer over.
-            let mbuf = unsafe { &*address };
+            let mbuf = unsafe { &mut *address };
+            // SAFETY: the driver has handed the buffer over.
+            let tag = has_tags.then(|| unsafe { strip(mbuf, self.tags) });
+            if mbuf.nb_segs > 1 && mbuf.pkt_len as usize <= MAX_LINEAR {
+                // Some NICs use only a part of each buffer. If this fails, the frame stays a chain.
+                // SAFETY: the whole chain is this queue's.
+                unsafe { sys::uxdp_dpdk_linearize(mbuf) };
+            }
             let (offset, len) = (usize::from(mbuf.data_off), usize::from(mbuf.data_len));
             // Less what the head may borrow from the private area, so that sliding back always fits.
             let room = usize::from(mbuf.buf_len).saturating_sub(offset.max(HEADROOM)).min(MAX_LINEAR);
@@ -217,6 +256,10 @@ impl Port for Queue {
             let fits = (mbuf.nb_segs == 1 && len <= room)
                 || self.fragments.get_mut(lent).is_some_and(|list| split(mbuf, frame, list));
             if len >= MIN_FRAME && fits && offset >= least_offset && is_direct {
+                if let Some(tag) = tag {
+                    // SAFETY: the least offset leaves the room for it.
+                    unsafe { keep_tag(frame, tag) };
+                }
                 lent += 1;
             } else {
                 counters
@@ -240,18 +283,19 @@ impl Port for Queue {
     }
 
     fn complete(&mut self, _: Tally, counters: &Counters) -> Result<(), PortError> {
-        let (mut done, is_watched) = (Batch::new(), self.takeover().is_some());
+        let (mut done, limit) = (Batch::new(), self.link.wire_limit());
+        if self.tags != Tags::Absent {
+            self.restore_tags();
+        }
         for index in 0..std::mem::take(&mut self.lent) {
             let frame = &self.frames[index];
             // SAFETY: any other token is the buffer that the frame was lent from.
             let Some(mbuf) = (unsafe { (frame.token as *mut Mbuf).as_mut() }) else { continue };
-            if frame.code == Action::Tx as u32 && is_whole(mbuf, frame) {
-                if !is_watched || self.admits(frame.linear_len(), counters) {
-                    // SAFETY: as above.
-                    unsafe { update(mbuf, frame) };
-                    self.enqueue(mbuf, counters);
-                    continue;
-                }
+            if frame.code == Action::Tx as u32 && self.takes_as_it_is(mbuf, frame, limit) {
+                // SAFETY: the frame was lent from this buffer.
+                unsafe { update(mbuf, frame) };
+                self.enqueue(mbuf, counters);
+                continue;
             } else if frame.code == Action::Tx as u32 || frame.code == Action::Pass as u32 {
                 self.complete_by_copy(index, counters);
             }
@@ -274,19 +318,16 @@ impl Port for Queue {
         match self.takeover() {
             Some(takeover) => takeover.interface.numa_node(),
             // A virtual device says 0 or nothing, and has no hardware to be far from.
-            None => sys::rte_eth_dev_socket_id(self.id)
-                .try_into()
-                .ok()
-                .filter(|_| !self.device().name.starts_with("net_")),
+            None => {
+                sys::rte_eth_dev_socket_id(self.id).try_into().ok().filter(|_| self.device().is_hardware())
+            }
         }
     }
 
     fn send(&mut self, packet: &Packet<'_>, counters: &Counters) {
-        if self.admits(packet.size(), counters) {
-            match self.copy(packet.buffers()) {
-                Some(mbuf) => self.enqueue(mbuf, counters),
-                None => counters.add_drops(DropReason::TxNoBuffer, 1),
-            }
+        match self.copy(packet.size(), packet.buffers()) {
+            Ok(mbuf) => self.enqueue(mbuf, counters),
+            Err(reason) => counters.add_drops(reason, 1),
         }
     }
 
@@ -297,7 +338,7 @@ impl Port for Queue {
 
     fn pass(&mut self, packet: &Packet<'_>, counters: &Counters) {
         match self.takeover() {
-            Some(takeover) => takeover.pass(packet, counters),
+            Some(takeover) => takeover.pass(0, packet, counters),
             None => Tap::pass(self.tap(), packet, counters),
         }
     }
@@ -307,28 +348,42 @@ impl Port for Queue {
     }
 
     fn tend(&mut self, counters: &Counters) -> Result<(), PortError> {
-        if let Some(socket) = self.ports.devices[self.index].0.sockets.get(usize::from(self.queue)) {
-            self.socket_losses.update(socket, counters);
-        } else if self.queue == 0 {
-            // The counts are the whole device's.
-            let mut totals = [0; 3];
-            // SAFETY: the port is started.
-            unsafe { sys::uxdp_dpdk_losses(self.id, &mut totals) };
-            self.watch_link();
-            let reasons = [DropReason::RxRingFull, DropReason::NoBuffer, DropReason::Device];
-            for ((reason, total), known) in reasons.into_iter().zip(totals).zip(&mut self.losses) {
-                counters.add_drops(reason, total.saturating_sub(std::mem::replace(known, total)));
-            }
+        self.count_losses(counters);
+        self.watched().map_or(Ok(()), Watched::check)?;
+        self.takeover().map_or(Ok(()), |takeover| takeover.tend(0, counters))
+    }
+
+    fn wiring(&self) -> Option<Wiring> {
+        let own = || Wiring { link: self.link.clone(), bond: None, can_send: true, keeps_tags: false };
+        Some(self.takeover().map_or_else(own, |takeover| takeover.wiring(0, true)))
+    }
+
+    fn finish(&mut self, counters: &Counters) {
+        self.send_outgoing(counters);
+        if self.device().is_hardware() {
+            std::thread::sleep(LAST_FRAMES);
         }
-        self.takeover().map_or(Ok(()), Takeover::check)
+        match &self.ports.hosts[self.index] {
+            Host::Interface(place) => self.ports.takeovers[*place].finish(counters),
+            Host::Own(watched, _) => _ = watched.refresh(),
+        }
+        self.count_losses(counters);
+        // No later frames will make up for these. What this queue cannot have sent is left to another.
+        let own = self.failed_late.min(self.sent);
+        counters.take_back_sent(own);
+        self.link.note_lost(DropReason::TxFailed, std::mem::take(&mut self.failed_late) - own);
     }
 
     fn fail(&mut self) {
-        self.takeover().inspect(|takeover| takeover.fail());
+        if let Some(takeover) = self.takeover() {
+            takeover.fail();
+        }
     }
 
     fn close_intake(&mut self) -> usize {
-        self.takeover().inspect(|takeover| takeover.release());
+        if let Some(takeover) = self.takeover() {
+            takeover.release();
+        }
         self.device().ring_size.into()
     }
 
@@ -340,9 +395,9 @@ impl Port for Queue {
         // SAFETY: by the caller's promise the token is a buffer, which the lender leaves alone once it is cleared.
         unsafe {
             let (frame, mbuf) = (packet.frame_mut() as *mut Frame, packet.frame_mut().token as *mut Mbuf);
-            if !is_whole(&*mbuf, &*frame) {
+            if !self.takes_as_it_is(&*mbuf, &*frame, self.link.wire_limit()) {
                 self.send(packet, counters);
-            } else if self.admits((*frame).linear_len(), counters) {
+            } else {
                 update(&mut *mbuf, &*frame);
                 (*frame).token = ADOPTED;
                 self.enqueue(mbuf, counters);

@@ -1,41 +1,185 @@
-//! Reads and changes network interfaces.
+//! What the kernel says of a network interface.
 
-#![allow(missing_docs)]
+use std::ffi::CStr;
+use std::path::PathBuf;
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use uxdp_core::netlink::{Attributes, Socket, attribute, nest, number};
+use netlink_bindings::rt_link::{Ifinfomsg, IterableLinkAttrs, LinkinfoDataMsg, LinkinfoMemberDataMsg};
+use netlink_bindings::utils::find_attr;
 use uxdp_core::{MAX_LINEAR, Plain};
 
+use super::Netlink;
 use crate::PortError;
+use crate::link::FRAMING;
 
-/// What a frame may have besides the MTU: an Ethernet header and a VLAN tag.
-pub const FRAMING: u32 = 18;
-const XDP_PROGRAM_ID: u16 = 4;
+/// A program on an interface's XDP hook.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attached {
+    /// The kernel's number for it.
+    pub id: u32,
+    /// Whether it is on the generic hook, and not the driver's.
+    pub is_generic: bool,
+}
 
-/// What the kernel says of an interface at one moment.
-#[derive(Clone)]
+/// The numbers of an interface's queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Queues {
+    /// Those that receive.
+    pub receive: u32,
+    /// Those that transmit.
+    pub transmit: u32,
+    /// Whether the driver counts them as pairs.
+    pub are_paired: bool,
+    /// False if the driver does not tell, and may have more than these.
+    pub are_known: bool,
+}
+
+/// A bond's settings, in the kernel's numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BondSettings {
+    pub mode: u8,
+    pub hash_policy: u8,
+    pub frames_per_slave: u32,
+    pub active_slave: Option<u32>,
+    /// The 802.3ad aggregator that is in use.
+    pub aggregator: Option<u16>,
+}
+
+/// What a bond thinks of a slave.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SlaveState {
+    /// Whether its link is up, and it is no backup.
+    pub is_active: bool,
+    pub aggregator: Option<u16>,
+}
+
+/// An interface at one moment.
+#[derive(Clone, Debug)]
 pub struct Interface {
+    /// Its primary name.
     pub name: String,
+    /// Its index.
     pub index: u32,
-    pub flags: u32,
+    /// Its MTU.
     pub mtu: u32,
-    pub queues: u32,
-    /// Whether each receive queue is paired with a transmit queue.
-    pub paired: bool,
-    /// Whether frames may come from this kernel's own stack, with no hardware in between.
-    pub is_virtual: bool,
-    /// The id of its XDP program, and whether that is on the generic hook.
-    pub program: Option<(u32, bool)>,
+    /// Its queues.
+    pub queues: Queues,
+    /// Its XDP program.
+    pub program: Option<Attached>,
+    pub(crate) flags: u32,
+    /// Its `ARPHRD_*` type.
+    pub(crate) link_type: u16,
+    /// The kind of a software device, such as `veth` or `bridge`.
+    pub(crate) kind: Option<String>,
+    /// The bus and the address of its hardware.
+    pub(crate) hardware: Option<[String; 2]>,
+    pub(crate) master: Option<u32>,
+    /// The device that it lies on or is paired with, and the id of that device's namespace if it is another.
+    pub(crate) lower: Option<(u32, Option<i32>)>,
+    pub(crate) alternative_names: Vec<String>,
+    /// Whether it is a tunnel that hands the outer header to the stack, beside each frame.
+    pub(crate) is_external: bool,
+    pub(crate) bond: Option<BondSettings>,
+    pub(crate) slave: Option<SlaveState>,
+    /// The frames that the NIC has had no buffer for.
+    pub(crate) missed: u64,
+    pub(crate) tx_dropped: u64,
+}
+
+fn text(name: &CStr) -> String {
+    name.to_string_lossy().into_owned()
+}
+
+fn is_external(kind: &str, link_info: &[u8]) -> bool {
+    // Each kind's `IFLA_*_COLLECT_METADATA`, which is a flag or a byte.
+    let attribute = match kind {
+        "vxlan" => 25,
+        "geneve" => 6,
+        "gretap" | "ip6gretap" | "erspan" | "ip6erspan" => 18,
+        _ => return false,
+    };
+    find_attr(link_info, libc::IFLA_INFO_DATA)
+        .and_then(|data| find_attr(data, attribute))
+        .is_some_and(|set| set != [0])
 }
 
 impl Interface {
+    /// The one with this name or alternative name, in the calling thread's network namespace.
     pub fn find(name: &str) -> Result<Self, PortError> {
-        let netlink = Netlink::new()?;
-        let index = rustix::net::netdevice::name_to_index(&netlink.control, name);
-        netlink.interface(index.map_err(|_| PortError::NoInterface(name.into()))?)
+        Netlink::new()?.find(name)
+    }
+
+    /// Reads an `RTM_NEWLINK` message, which has only an upper bound for the queues.
+    pub(super) fn parse((header, attributes): (Ifinfomsg, IterableLinkAttrs<'_>)) -> Self {
+        const ATTACHED_SKB: u8 = 2;
+        let (info, stats) = (attributes.get_linkinfo().ok(), attributes.get_stats64().unwrap_or_default());
+        let kind = info.and_then(|info| info.get_kind().ok()).map(text);
+        let program = attributes.get_xdp().ok().and_then(|xdp| {
+            Some(Attached {
+                id: xdp.get_prog_id().ok()?,
+                is_generic: xdp.get_attached().ok()? == ATTACHED_SKB,
+            })
+        });
+        let bond = match info.map(|info| info.get_data()) {
+            Some(Ok(LinkinfoDataMsg::Bond(bond))) => Some(BondSettings {
+                mode: bond.get_mode().unwrap_or(0),
+                hash_policy: bond.get_xmit_hash_policy().unwrap_or(0),
+                frames_per_slave: bond.get_packets_per_slave().unwrap_or(1),
+                active_slave: bond.get_active_slave().ok(),
+                aggregator: bond.get_ad_info().and_then(|info| info.get_aggregator()).ok(),
+            }),
+            _ => None,
+        };
+        let slave = match info.map(|info| info.get_slave_data()) {
+            Some(Ok(LinkinfoMemberDataMsg::Bond(slave))) => Some(SlaveState {
+                // `BOND_STATE_ACTIVE` and `BOND_LINK_UP` are both zero.
+                is_active: matches!((slave.get_state(), slave.get_mii_status()), (Ok(0), Ok(0))),
+                aggregator: slave.get_ad_aggregator_id().ok(),
+            }),
+            _ => None,
+        };
+        let hardware = attributes.get_parent_dev_bus_name().ok().zip(attributes.get_parent_dev_name().ok());
+        let are_known = attributes.get_num_rx_queues().is_ok_and(|most| most == 1);
+        Self {
+            name: attributes.get_ifname().map(text).unwrap_or_default(),
+            index: header.ifi_index as u32,
+            mtu: attributes.get_mtu().unwrap_or(1500),
+            queues: Queues { receive: 1, transmit: 1, are_paired: true, are_known },
+            program,
+            flags: header.ifi_flags,
+            link_type: header.ifi_type,
+            is_external: kind
+                .as_ref()
+                .zip(info)
+                .is_some_and(|(kind, info)| is_external(kind, info.get_buf())),
+            kind,
+            hardware: hardware.map(|(bus, address)| [bus, address].map(text)),
+            master: attributes.get_master().ok(),
+            lower: attributes.get_link().ok().map(|lower| (lower, attributes.get_link_netnsid().ok())),
+            alternative_names: attributes
+                .get_prop_list()
+                .iter()
+                .flat_map(|list| list.get_alt_ifname())
+                .map(text)
+                .collect(),
+            bond,
+            slave,
+            // Drivers report a queue without buffers as one or the other.
+            missed: stats.rx_missed_errors.max(stats.rx_fifo_errors),
+            tx_dropped: stats.tx_dropped,
+        }
+    }
+
+    /// Whether it has been set up.
+    pub fn is_up(&self) -> bool {
+        self.flags & libc::IFF_UP as u32 != 0
+    }
+
+    pub(crate) fn has_carrier(&self) -> bool {
+        self.is_up() && self.flags & libc::IFF_LOWER_UP as u32 != 0
+    }
+
+    pub(crate) fn is_kind(&self, kind: &str) -> bool {
+        self.kind.as_deref() == Some(kind)
     }
 
     /// Whether its frames may need several buffers.
@@ -43,14 +187,28 @@ impl Interface {
         (self.mtu + FRAMING) as usize > MAX_LINEAR
     }
 
-    /// The node of its PCI device.
+    /// Whether a hypervisor makes its frames, with no wire in between.
+    pub(crate) fn is_paravirtual(&self) -> bool {
+        self.hardware.as_ref().is_some_and(|[bus, _]| matches!(&**bus, "virtio" | "xen" | "vmbus"))
+    }
+
+    fn device_folder(&self) -> Option<PathBuf> {
+        self.hardware.as_ref().map(|[bus, address]| format!("/sys/bus/{bus}/devices/{address}").into())
+    }
+
+    /// The name of its driver, or its kind.
+    pub fn driver_name(&self) -> Option<String> {
+        let of_hardware = || {
+            Some(self.device_folder()?.join("driver").read_link().ok()?.file_name()?.display().to_string())
+        };
+        self.kind.clone().or_else(of_hardware)
+    }
+
+    /// The node of its hardware. A virtio device has that of the PCI device above it.
     pub fn numa_node(&self) -> Option<u32> {
-        const ETHTOOL_GDRVINFO: u32 = 3;
-        // The command, then the driver, two versions and the bus address, of 32 bytes each.
-        let info = Netlink::new().ok()?.ethtool(&self.name, ETHTOOL_GDRVINFO);
-        let address = std::ffi::CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[25..33])).ok()?;
-        let path = format!("/sys/bus/pci/devices/{}/numa_node", address.to_str().ok()?);
-        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+        let folder = self.device_folder()?;
+        let read = |file| std::fs::read_to_string(folder.join(file)).ok();
+        read("numa_node").or_else(|| read("../numa_node"))?.trim().parse().ok()
     }
 }
 
@@ -66,151 +224,5 @@ pub fn request_for(name: &str) -> libc::ifreq {
     libc::ifreq {
         ifr_name: std::array::from_fn(|at| letter(at).unwrap_or(0) as libc::c_char),
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: std::ptr::null_mut() },
-    }
-}
-
-/// Which way frames go when they meet a filter.
-#[derive(Clone, Copy)]
-pub enum Direction {
-    Ingress = 0xfff2,
-    Egress = 0xfff3,
-}
-
-/// Sockets into the network namespace of the thread that made them.
-pub struct Netlink {
-    socket: Socket,
-    control: OwnedFd,
-}
-
-/// A `struct ifinfomsg` that sets these flags.
-fn link_header(index: u32, flags: u32) -> Vec<u8> {
-    bytemuck::cast_slice(&[0, index, flags, flags]).to_vec()
-}
-
-/// A `struct tcmsg`, and the kind of what it is about.
-fn control_header(index: u32, handle: u32, parent: u32, info: u32, kind: &[u8]) -> Vec<u8> {
-    [bytemuck::cast_slice(&[0, index, handle, parent, info]), &attribute(libc::TCA_KIND, kind)[..]].concat()
-}
-
-/// Names uxdp's one filter, by a priority and a handle that spell "ux".
-fn filter_header(index: u32, direction: Direction) -> Vec<u8> {
-    const OURS: u32 = 0x7578;
-    let every_protocol = u32::from((libc::ETH_P_ALL as u16).to_be());
-    control_header(index, OURS, 0xffff_0000 | direction as u32, OURS << 16 | every_protocol, b"bpf\0")
-}
-
-impl Netlink {
-    pub fn new() -> Result<Self, PortError> {
-        let open = || {
-            let (family, kind) = (AddressFamily::INET, SocketType::DGRAM);
-            let control = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
-            io::Result::Ok(Self { socket: Socket::new()?, control })
-        };
-        open().map_err(|error| PortError::system("open a socket", error))
-    }
-
-    /// The answer to a command that only reads, or zeros if the driver has none.
-    fn ethtool(&self, name: &str, command: u32) -> [u32; 64] {
-        let (mut data, mut request) = ([0; 64], request_for(name));
-        data[0] = command;
-        request.ifr_ifru.ifru_data = data.as_mut_ptr().cast();
-        // SAFETY: the answers to the commands in this file fit the buffer.
-        unsafe { libc::ioctl(self.control.as_raw_fd(), libc::SIOCETHTOOL, &mut request) };
-        data
-    }
-
-    pub fn interface(&self, index: u32) -> Result<Interface, PortError> {
-        const ETHTOOL_GCHANNELS: u32 = 0x3c;
-        const XDP_ATTACHED: u16 = 2;
-        const GENERIC: u32 = 2;
-        let answer = match self.socket.request(libc::RTM_GETLINK, 0, &[link_header(index, 0)]) {
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
-                Err(PortError::NoInterface(index.to_string()))
-            }
-            other => other.map_err(|error| PortError::system("read the interfaces", error)),
-        }?;
-        let (fixed, attributes) = answer.split_at_checked(16).unwrap_or((&[0; 16], &[]));
-        let (attributes, flags) = (Attributes(attributes), number(&fixed[8..]));
-        let name = String::from_utf8_lossy(attributes.get(libc::IFLA_IFNAME).unwrap_or_default());
-        let (name, xdp) = (name.trim_end_matches('\0').to_owned(), attributes.nested(libc::IFLA_XDP));
-        // After the command and four limits come the counts of receive, transmit, other and combined queues.
-        let channels = self.ethtool(&name, ETHTOOL_GCHANNELS);
-        Ok(Interface {
-            name,
-            index,
-            flags,
-            mtu: attributes.number(libc::IFLA_MTU).unwrap_or(1500),
-            queues: (channels[5] + channels[8]).max(1),
-            paired: channels[5] == 0,
-            is_virtual: attributes.nested(libc::IFLA_LINKINFO).get(libc::IFLA_INFO_KIND).is_some(),
-            program: xdp.number(XDP_PROGRAM_ID).map(|id| (id, xdp.number(XDP_ATTACHED) == Some(GENERIC))),
-        })
-    }
-
-    /// The indices of the interfaces that have an XDP program.
-    pub fn with_programs(&self) -> io::Result<Vec<u32>> {
-        let mut found = Vec::new();
-        self.socket.dump::<16>(libc::RTM_GETLINK, |header, attributes| {
-            found.extend(attributes.nested(libc::IFLA_XDP).get(XDP_PROGRAM_ID).map(|_| number(&header[4..])));
-        })?;
-        Ok(found)
-    }
-
-    fn set(&self, index: u32, flags: u32, attribute: Vec<u8>) -> io::Result<()> {
-        self.socket.request(libc::RTM_SETLINK, 0, &[link_header(index, flags), attribute]).map(drop)
-    }
-
-    /// Sets an `IFLA_*` attribute.
-    pub fn set_attribute(&self, index: u32, kind: u16, value: &[u8]) -> io::Result<()> {
-        self.set(index, 0, attribute(kind, value))
-    }
-
-    /// Brings a device up without a link-local address, so that it sends nothing unless it is given one.
-    pub fn raise_quietly(&self, index: u32) -> io::Result<()> {
-        const ADDRESS_GENERATION: u16 = 8;
-        let none =
-            nest(libc::IFLA_AF_SPEC, &[nest(libc::AF_INET6 as u16, &[attribute(ADDRESS_GENERATION, &[1])])]);
-        let _unless_without_ipv6 = self.set(index, 0, none);
-        self.set(index, libc::IFF_UP as u32, Vec::new())
-    }
-
-    /// Swaps the XDP program, if it is `old`. Unlike a link, this outlasts the process.
-    pub fn swap_program(
-        &self,
-        index: u32,
-        generic: bool,
-        [old, new]: [Option<BorrowedFd<'_>>; 2],
-    ) -> io::Result<()> {
-        const REPLACE: u32 = 1 << 4;
-        let (fd, mode) = (
-            |fd: Option<BorrowedFd<'_>>| fd.map_or(-1, |fd| fd.as_raw_fd()).to_ne_bytes(),
-            if generic { 1 << 1 } else { 1 << 2 },
-        );
-        // `IFLA_XDP_FD`, `IFLA_XDP_FLAGS` and `IFLA_XDP_EXPECTED_FD`.
-        let parts =
-            [attribute(1, &fd(new)), attribute(3, &(REPLACE | mode).to_ne_bytes()), attribute(8, &fd(old))];
-        self.set(index, 0, nest(libc::IFLA_XDP, &parts))
-    }
-
-    /// Installs a classifier as uxdp's filter, in place of any earlier one.
-    pub fn set_filter(&self, index: u32, direction: Direction, program: impl AsFd) -> io::Result<()> {
-        const DIRECT_ACTION: u32 = 1;
-        let clsact = control_header(index, 0xffff_0000, 0xffff_fff1, 0, b"clsact\0");
-        let _unless_present =
-            self.socket.request(libc::RTM_NEWQDISC, libc::NLM_F_CREATE | libc::NLM_F_EXCL, &[clsact]);
-        // `TCA_BPF_FD`, `TCA_BPF_NAME` and `TCA_BPF_FLAGS`.
-        let options = [
-            attribute(6, &program.as_fd().as_raw_fd().to_ne_bytes()),
-            attribute(7, b"uxdp\0"),
-            attribute(8, &DIRECT_ACTION.to_ne_bytes()),
-        ];
-        let body = [filter_header(index, direction), nest(libc::TCA_OPTIONS, &options)];
-        self.socket.request(libc::RTM_NEWTFILTER, libc::NLM_F_CREATE | libc::NLM_F_REPLACE, &body).map(drop)
-    }
-
-    /// Removes uxdp's ingress filter, if there is one.
-    pub fn clear_filter(&self, index: u32) {
-        let _unless_absent =
-            self.socket.request(libc::RTM_DELTFILTER, 0, &[filter_header(index, Direction::Ingress)]);
     }
 }

@@ -1,247 +1,426 @@
 //! Takes an interface's frames from the kernel, and hands back those that are passed.
 //!
-//! A passed frame is written to a TAP device, whose filter moves it to the interface's own ingress.
-//! Only one process can hold that device, so it is also the lock on the interface.
+//! Attaching a program can change a device's queues and offloads. So the program goes on first, and
+//! only then are the queues read and the ports opened.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
 
 use uxdp_core::Packet;
 use uxdp_core::kernel::KernelProgram;
+use uxdp_core::netlink::Error;
 
-use super::interface::Direction::{Egress, Ingress};
-use super::programs::{self, STEERING, Towards};
-use super::watch::Watch;
+use super::driver::{Driver, Unstripped};
+use super::hook::{self, Hold, Present};
+use super::host::{Host, Past};
+use super::monitor::{Monitor, Subject};
+use super::proxy::{Proxy, Reader};
+use super::steering::{MAX_QUEUES, Steering, Target};
+use super::survey::{Nic, Purpose, Survey};
+use super::tc::{self, Direction};
 use super::{Interface, Netlink, Tap};
-use crate::{Counters, DropReason, OnExit, PortError, Steer};
+use crate::link::Link;
+use crate::vlan::Tags;
+use crate::{Bond, Counters, DropReason, Needs, OnExit, Policy, PortError, Wiring, XdpMode, ZeroCopy};
 
-/// How long a process that is ending may keep the interface.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Debug, Default)]
-pub struct Policy {
-    pub steer: Option<Steer>,
-    pub on_exit: OnExit,
+/// How an XDP program of the caller's must steer frames to the ports.
+pub enum Route {
+    /// To the socket of their queue. Each list comes with the index of the interface that it is for.
+    Sockets(Vec<(u32, Vec<OwnedFd>)>),
+    /// Out through the device with this index.
+    Redirect(u32),
+    /// Not at all: it must pass them, and a filter takes them.
+    Pass,
 }
 
-enum Attached {
-    Link(#[expect(dead_code, reason = "closing it detaches")] OwnedFd),
-    Program { program: KernelProgram, generic: bool },
-    Filter,
+/// An interface whose queues get ports: the one that was taken over, or a slave of that bond.
+pub struct Member {
+    pub interface: Interface,
+    pub driver: Driver,
+    pub link: Arc<Link>,
+    pub tags: Tags,
+    host: Host,
+    _unstripped: Option<Unstripped>,
 }
 
 pub struct Takeover {
     pub interface: Interface,
-    policy: Policy,
+    pub policy: Policy,
+    pub is_generic: bool,
+    pub members: Vec<Member>,
+    /// Where frames are read, if AF_XDP sockets would not get them right, and why they would not.
+    pub proxy: Option<(Proxy, String)>,
+    /// Whether sent frames get their stripped tags back, as behind the kernel's generic XDP.
+    pub keeps_tags: bool,
     netlink: Netlink,
-    watch: Arc<Watch>,
-    attached: Mutex<Option<Attached>>,
+    /// The lock on the interface, until its member takes it.
+    lock: Option<Host>,
+    bond: Option<Bond>,
+    steering: Option<Arc<Steering>>,
+    hold: Option<Hold>,
+    /// Whether a tc filter takes the frames, behind a program of the caller's that passes them.
+    is_diverted: bool,
+    monitor: OnceLock<Arc<Monitor>>,
     /// Whether an earlier process had left it closed, as a start that fails must leave it too.
     was_closed: bool,
     has_failed: AtomicBool,
-    host: Option<Tap>,
-    stand_in: Option<Tap>,
-}
-
-fn lock_interface(interface: &Interface) -> Result<Option<Tap>, PortError> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        let error = match Tap::open(&format!("uxdph{}", interface.index)) {
-            Ok(tap) => return Ok(Some(tap)),
-            Err(error) => error,
-        };
-        match error.raw_os_error() {
-            Some(libc::EBUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
-            Some(libc::EBUSY) => {
-                let remedy = "another uxdp has it; `uxdp list` shows which, and `uxdp stop` ends it";
-                return Err(PortError::because(format!("take over {interface}"), remedy));
-            }
-            _ if !rustix::thread::capabilities(None)
-                .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::NET_ADMIN)) =>
-            {
-                return Err(PortError::Privileges(format!("take over {interface}")));
-            }
-            _ => {
-                log::warn!(
-                    "{interface}: passed frames will be lost, because /dev/net/tun gives no TAP device: {error}"
-                );
-                return Ok(None);
-            }
-        }
-    }
+    is_released: AtomicBool,
 }
 
 impl Takeover {
-    /// Claims the interface, whatever XDP program it has. Frames still go where they did.
-    pub fn claim(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
-        let (host, netlink) = (lock_interface(&interface)?, Netlink::new()?);
-        let interface = netlink.interface(interface.index)?;
-        let watch = Watch::start(&interface)?;
-        Ok(Self {
-            interface,
+    /// Locks the interface. Frames still go where they did.
+    fn claim(interface: &Interface, policy: &Policy) -> Result<(Self, Survey), PortError> {
+        let (lock, netlink) = (Host::lock(interface)?, Netlink::new()?);
+        let survey = Survey::new(&netlink, interface.index)?;
+        let takeover = Self {
+            interface: survey.own.interface.clone(),
             policy: policy.clone(),
+            is_generic: false,
+            members: Vec::new(),
+            proxy: None,
+            keeps_tags: false,
             netlink,
-            watch,
-            attached: None.into(),
+            lock: Some(lock),
+            bond: None,
+            steering: None,
+            hold: None,
+            is_diverted: false,
+            monitor: OnceLock::new(),
             was_closed: false,
             has_failed: false.into(),
-            host,
-            stand_in: None,
-        })
+            is_released: false.into(),
+        };
+        Ok((takeover, survey))
     }
 
-    /// Claims an interface that has no XDP program of anyone else's.
-    pub fn begin(interface: Interface, policy: &Policy) -> Result<Self, PortError> {
-        let mut takeover = Self::claim(interface, policy)?;
-        // DPDK's program stays behind if the process dies in the moment before it is replaced.
-        match takeover.present_program()? {
-            Some((_, name, _)) if name != STEERING && name != "xsk_def_prog" => {
-                Err(takeover.refused(io::ErrorKind::ResourceBusy.into()))
+    /// Attaches a steering program. It takes no frame until the ports are [served](Self::serve).
+    pub fn with_steering(
+        interface: &Interface,
+        policy: &Policy,
+        needs: Needs,
+        is_dpdk: bool,
+    ) -> Result<Self, PortError> {
+        let (mut this, survey) = Self::claim(interface, policy)?;
+        let purpose = Purpose { fragments: needs.fragments, owns_steering: true, is_dpdk };
+        let obstacle = survey.obstacle(false, purpose);
+        this.choose_hook(obstacle.as_deref(), |this, is_generic| {
+            if let Some(why) = survey.obstacle(is_generic, purpose) {
+                this.make_proxy(obstacle.clone().unwrap_or(why), is_dpdk, true)?;
             }
-            present => {
-                takeover.was_closed = present.is_some_and(|(_, name, _)| name == STEERING);
-                Ok(takeover)
+            let members = survey.members(is_generic);
+            let indices: Vec<_> = members.iter().map(|member| member.interface.index).collect();
+            let target = match (this.entry(), members) {
+                (Some(entry), _) => Target::Proxy(entry),
+                (None, [only]) if survey.tags(only, is_generic, purpose) == Tags::Prefixed => {
+                    Target::SocketsWithTags(only.interface.index)
+                }
+                (None, _) => Target::Sockets(&indices),
+            };
+            let steering = Steering::load(this.policy.steer.as_ref(), target, !this.was_closed);
+            let steering = Arc::new(steering.map_err(|error| this.unattached(error))?);
+            this.steering = Some(steering.clone());
+            this.attach(&steering.program, is_generic, this.policy.on_exit)
+        })?;
+        // Where only an obstacle keeps uxdp off the native hook, a program in the kernel would be on it.
+        let would_be_native =
+            obstacle.is_some() && survey.has_native_hook() && policy.xdp_mode != XdpMode::Generic;
+        this.keeps_tags = this.is_generic && !would_be_native;
+        this.add_members(&survey, Some(purpose), needs).map(|()| this)
+    }
+
+    /// Attaches a program of the user's, which sends what it chooses to the sockets.
+    pub fn behind(
+        interface: &Interface,
+        policy: &Policy,
+        needs: Needs,
+        program: &KernelProgram,
+    ) -> Result<Self, PortError> {
+        let (mut this, survey) = Self::claim(interface, policy)?;
+        let obstacle = interface.bond.map(|_| "an XSKMAP cannot tell the queues of a bond's slaves apart");
+        this.choose_hook(obstacle, |this, is_generic| this.attach(program, is_generic, OnExit::Open))?;
+        this.add_members(&survey, None, needs).map(|()| this)
+    }
+
+    /// Takes an interface whose steering program is the caller's, and is attached already.
+    pub fn attached(
+        interface: &Interface,
+        policy: &Policy,
+        needs: Needs,
+        is_dpdk: bool,
+    ) -> Result<Self, PortError> {
+        let (mut this, survey) = Self::claim(interface, policy)?;
+        let is_generic = this.interface.program.is_some_and(|program| program.is_generic);
+        if policy.xdp_mode == if is_generic { XdpMode::Native } else { XdpMode::Generic } {
+            let [found, wanted] = if is_generic { ["generic", "native"] } else { ["native", "generic"] };
+            let why = format!(
+                "its program was attached in {found} mode; attach it in {wanted} mode, or leave out --xdp-mode"
+            );
+            return Err(PortError::because(format!("serve {interface} in {wanted} mode"), why));
+        }
+        (this.is_generic, this.keeps_tags) = (is_generic, is_generic);
+        let purpose = Purpose { fragments: needs.fragments, owns_steering: false, is_dpdk };
+        let own_program =
+            is_dpdk.then(|| "DPDK's AF_XDP driver would want a program of its own there".into());
+        if let Some(why) = own_program.or_else(|| survey.obstacle(is_generic, purpose)) {
+            // A native program cannot redirect to a proxy, so it passes the frames to a filter.
+            this.make_proxy(why, is_dpdk, is_generic)?;
+            this.is_diverted = !is_generic;
+        }
+        this.add_members(&survey, Some(purpose), needs).map(|()| this)
+    }
+
+    fn unattached(&self, error: impl Into<std::io::Error>) -> PortError {
+        PortError::system(format!("attach to {}", self.interface), error)
+    }
+
+    /// The outer error ends the start, and the inner is the hook's refusal.
+    fn attach(
+        &mut self,
+        program: &KernelProgram,
+        is_generic: bool,
+        on_exit: OnExit,
+    ) -> Result<Result<(), Error>, PortError> {
+        let old = Present::on(&self.netlink, self.interface.index)?;
+        let hold = hook::attach(&self.netlink, self.interface.index, (program, is_generic), old, on_exit);
+        Ok(hold.map(|hold| (self.hold, self.is_generic) = (Some(hold), is_generic)))
+    }
+
+    /// Has `attach` try the driver's hook and then the generic one, as far as the policy allows.
+    fn choose_hook(
+        &mut self,
+        obstacle: Option<&str>,
+        attach: impl Fn(&mut Self, bool) -> Result<Result<(), Error>, PortError>,
+    ) -> Result<(), PortError> {
+        let (interface, present) =
+            (self.interface.clone(), Present::on(&self.netlink, self.interface.index)?);
+        if present.as_ref().is_some_and(|present| !present.is_left_over()) {
+            return Err(hook::occupied(&interface));
+        }
+        self.was_closed = present.as_ref().is_some_and(Present::is_steering);
+        // To try the other hook, an interface that is closed would have to be opened.
+        let stays_generic = self.was_closed && present.is_some_and(|present| present.is_generic);
+        let refusal = match (self.policy.xdp_mode, obstacle) {
+            (XdpMode::Generic, _) => None,
+            (XdpMode::Auto, _) if stays_generic && self.policy.on_exit == OnExit::Closed => None,
+            (_, Some(why)) => Some(why.into()),
+            (_, None) => match attach(self, false)? {
+                Ok(()) => return Ok(()),
+                Err(error) if hook::is_final(&error) => return Err(self.unattached(error)),
+                Err(error) => {
+                    Some(format!("the driver answers {error}; {}", hook::remedy(&interface, &error)))
+                }
+            },
+        };
+        match refusal {
+            Some(why) if self.policy.xdp_mode == XdpMode::Native => {
+                return Err(PortError::because(format!("attach to {interface} in native mode"), why));
             }
+            Some(why) if self.policy.zero_copy == ZeroCopy::On => {
+                return Err(PortError::because(
+                    format!("get zero-copy on {interface}, which needs native XDP"),
+                    why,
+                ));
+            }
+            Some(why) => log::warn!("{interface}: using generic XDP, which is slower than native: {why}"),
+            None => {}
         }
+        attach(self, true)?.map_err(|error| self.unattached(error))
     }
 
-    fn refused(&self, error: io::Error) -> PortError {
-        let (interface, action) = (&self.interface, format!("attach to {}", self.interface));
-        match error.kind() {
-            io::ErrorKind::ResourceBusy | io::ErrorKind::AlreadyExists => PortError::because(
-                action,
-                format!(
-                    "it has an XDP program already; stop its owner, or run `ip link set dev {interface} xdp off`"
-                ),
-            ),
-            _ => PortError::system(action, error),
-        }
-    }
-
-    /// The interface's XDP program, its name, and whether it is on the generic hook.
-    fn present_program(&self) -> Result<Option<(KernelProgram, String, bool)>, PortError> {
-        let Some((id, generic)) = self.netlink.interface(self.interface.index)?.program else {
-            return Ok(None);
-        };
-        match KernelProgram::by_id(id) {
-            Ok((program, name)) => Ok(Some((program, name, generic))),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(PortError::system(
-                format!("replace the XDP program of {}, which takes CAP_SYS_ADMIN", self.interface),
-                error,
-            )),
-        }
-    }
-
-    /// Removes the program that a dead process, or DPDK, has left on the interface.
-    pub fn clear_program(&self) -> Result<(), PortError> {
-        let Some((old, _, generic)) = self.present_program()? else { return Ok(()) };
-        self.netlink
-            .swap_program(self.interface.index, generic, [Some(old.as_fd()), None])
-            .map_err(|error| self.refused(error))
-    }
-
-    /// Steers each queue's frames to its socket. Returns whether the driver has no XDP of its own.
-    pub fn steer(&mut self, sockets: &[impl AsFd]) -> Result<bool, PortError> {
-        let index = self.interface.index;
-        let program = programs::steer(&self.policy, sockets).map_err(|error| self.refused(error))?;
-        if self.policy.on_exit == OnExit::Open {
-            return self.link(&program);
-        }
-        let old = self.present_program()?;
-        let programs = [old.as_ref().map(|(old, ..)| old.as_fd()), Some(program.as_fd())];
-        let ((), generic) =
-            self.on_either_hook(|generic| self.netlink.swap_program(index, generic, programs))?;
-        Ok(self.hold(Attached::Program { program, generic }, generic))
-    }
-
-    /// Attaches a program until the release. Returns whether the driver has no XDP of its own.
-    pub fn link(&mut self, program: &KernelProgram) -> Result<bool, PortError> {
-        self.clear_program()?;
-        let (link, generic) = self.on_either_hook(|generic| program.attach(self.interface.index, generic))?;
-        Ok(self.hold(Attached::Link(link), generic))
-    }
-
-    /// Tries the driver's hook, then the generic one.
-    fn on_either_hook<T>(&self, attach: impl Fn(bool) -> io::Result<T>) -> Result<(T, bool), PortError> {
-        let on = |generic| attach(generic).map(|attached| (attached, generic));
-        on(false).or_else(|_| on(true)).map_err(|error| self.refused(error))
-    }
-
-    fn hold(&mut self, attached: Attached, generic: bool) -> bool {
-        self.attached = Some(attached).into();
-        self.netlink.clear_filter(self.interface.index);
-        self.open_host(Towards::Host, generic);
-        generic
-    }
-
-    /// Opens the way to the host, where the interface's own XDP program does the steering.
-    pub fn leave_steering(&self) {
-        self.netlink.clear_filter(self.interface.index);
-        self.open_host(Towards::Host, self.interface.program.is_some_and(|(_, generic)| generic));
-    }
-
-    /// Makes a device that can stand in for the interface before a packet socket. On their way out
-    /// through it frames are cut to the MTU and get their checksums, as on a wire.
-    pub fn make_stand_in(&mut self) -> Result<&Interface, PortError> {
-        let make = || {
-            let tap = Tap::open(&format!("uxdpd{}", self.interface.index))?;
-            self.netlink.set_attribute(
-                tap.interface.index,
-                libc::IFLA_MTU,
-                &self.interface.mtu.to_ne_bytes(),
-            )?;
-            // Nobody reads the device itself.
-            self.netlink.set_attribute(tap.interface.index, libc::IFLA_TXQLEN, &1u32.to_ne_bytes())?;
-            self.netlink.raise_quietly(tap.interface.index).map(|()| tap)
-        };
-        let tap = make()
-            .map_err(|error| PortError::system(format!("make a TAP device for {}", self.interface), error))?;
-        Ok(&self.stand_in.insert(tap).interface)
-    }
-
-    /// The interface that a device must be on to serve this one.
-    pub fn front(&self) -> &Interface {
-        self.stand_in.as_ref().map_or(&self.interface, |tap| &tap.interface)
-    }
-
-    /// Joins the interface to its stand-in in both directions, with no XDP.
-    pub fn divert(&mut self) -> Result<(), PortError> {
-        let (index, tap, netlink) = (self.interface.index, self.front().index, &self.netlink);
-        let join = || {
-            netlink.set_filter(tap, Egress, programs::relay(0, index, Towards::Wire)?)?;
-            netlink.set_filter(index, Ingress, programs::divert(&self.policy, tap)?)
-        };
-        join().map_err(|error| self.refused(error))?;
-        self.attached = Some(Attached::Filter).into();
-        self.open_host(Towards::HostPastFilter, false);
+    fn make_proxy(&mut self, why: String, is_dpdk: bool, has_entry: bool) -> Result<(), PortError> {
+        let (interface, reader) =
+            (&self.interface, if is_dpdk { Reader::PacketSocket } else { Reader::Descriptor });
+        let proxy = Proxy::new(&self.netlink, interface, reader, has_entry).map_err(|error| {
+            let remedy = "it needs /dev/net/tun and `modprobe -a macvlan sch_ingress cls_bpf`";
+            PortError::because(
+                format!("take over {interface}"),
+                format!("{why}, and a proxy device fails ({error}); {remedy}"),
+            )
+        })?;
+        self.proxy = Some((proxy, why));
         Ok(())
     }
 
-    fn open_host(&self, towards: Towards, generic: bool) {
-        let Some(tap) = self.host.as_ref().map(|tap| tap.interface.index) else { return };
-        let open = || {
-            let to_interface = programs::relay(tap, self.interface.index, towards)?;
-            if !generic {
-                self.netlink.set_filter(tap, Ingress, to_interface)?;
-            } else if uxdp_core::kernel::is_at_least(6, 4) {
-                // The generic hook would take the frame again, unless it has been through an egress.
-                self.netlink.set_filter(tap, Ingress, programs::relay(tap, tap, Towards::Wire)?)?;
-                self.netlink.set_filter(tap, Egress, to_interface)?;
-            } else {
-                return Err(io::Error::other("behind generic XDP that needs Linux 6.4"));
+    /// Prepares each interface that frames arrive on. Without a `purpose` the program is in the kernel, and has seen them.
+    fn add_members(
+        &mut self,
+        survey: &Survey,
+        purpose: Option<Purpose>,
+        needs: Needs,
+    ) -> Result<(), PortError> {
+        let on_slaves = survey.is_on_slaves(self.is_generic) && self.proxy.is_none();
+        self.bond = on_slaves.then(|| Bond::new(self.interface.index));
+        for nic in if on_slaves { &survey.slaves[..] } else { std::slice::from_ref(&survey.own) } {
+            let interface = self.netlink.interface(nic.interface.index)?;
+            if interface.queues.receive > MAX_QUEUES {
+                let why =
+                    format!("it has more than {MAX_QUEUES} queues; lower their number with `ethtool -L`");
+                return Err(PortError::because(format!("take over {interface}"), why));
             }
-            self.netlink.raise_quietly(tap)
-        };
-        if let Err(error) = open() {
+            let tags = match purpose {
+                // A filter finds every tag beside its frame, also one that the XDP hook saw in it.
+                _ if self.proxy.is_some() => Tags::Enveloped {
+                    is_shown: self.is_diverted && !survey.members(false).iter().any(Nic::strips_tags),
+                },
+                Some(purpose) => survey.tags(nic, self.is_generic, purpose),
+                None => Tags::Absent,
+            };
+            if tags == Tags::Absent && interface.is_kind("veth") && self.steering.is_some() {
+                log::warn!(
+                    "{interface}: uxdp cannot ask this veth for stripped VLAN tags; if its peer gets a bridge or a VLAN device, restart uxdp"
+                );
+            }
+            let host = self.lock.take_if(|_| !on_slaves).map_or_else(|| Host::lock(&interface), Ok)?;
+            self.open_host(&host, &interface, needs)?;
+            let unstripped =
+                matches!(tags, Tags::Unstripped { .. }).then(|| Unstripped::new(&interface, &nic.driver));
+            let (driver, link) = (nic.driver.clone(), Arc::default());
+            self.members.push(Member {
+                interface,
+                driver,
+                link,
+                tags,
+                host,
+                _unstripped: unstripped.transpose()?,
+            });
+        }
+        if self.interface.is_jumbo() && !needs.fragments && self.reader() != Some(Reader::Descriptor) {
             log::warn!(
-                "{}: passed frames will be lost, because there is no way to the host: {error}",
-                self.interface
+                "{} has an MTU of {}, but only a program in an `xdp.frags` section takes frames of more than 3,520 bytes",
+                self.interface,
+                self.interface.mtu
             );
         }
+        Ok(())
+    }
+
+    fn open_host(&self, host: &Host, member: &Interface, needs: Needs) -> Result<(), PortError> {
+        let past = match (self.is_diverted, self.is_generic) {
+            (true, _) => Past::Filter,
+            (false, true) => Past::GenericHook,
+            (false, false) => Past::Driver,
+        };
+        let Err(why) = host.open(&self.netlink, member, past) else { return Ok(()) };
+        let is_used =
+            self.netlink.has_upper(member, None) || self.netlink.has_address(member.index).unwrap_or(true);
+        if needs.may_pass && is_used {
+            let action = format!(
+                "take over {}, because the host uses it and would get no passed frame",
+                self.interface
+            );
+            return Err(PortError::because(action, why));
+        } else if needs.may_pass {
+            log::warn!("{member}: passed frames will be lost, because {why}");
+        }
+        Ok(())
+    }
+
+    /// The device that a generic XDP program must redirect to, if frames come through a proxy.
+    fn entry(&self) -> Option<u32> {
+        self.proxy.as_ref()?.0.entry
+    }
+
+    pub fn route_to_proxy(&self) -> Route {
+        self.entry().map_or(Route::Pass, Route::Redirect)
+    }
+
+    fn reader(&self) -> Option<Reader> {
+        self.proxy.as_ref().map(|(proxy, _)| proxy.reader)
+    }
+
+    /// Takes the steering program off while `task` has DPDK attach one of its own, which it then replaces.
+    pub fn aside<T>(&mut self, task: impl FnOnce() -> Result<T, PortError>) -> Result<T, PortError> {
+        let Some(steering) = self.steering.clone() else { return task() };
+        self.detach();
+        let outcome = task();
+        if let Some(Present { id, .. }) = Present::on(&self.netlink, self.interface.index)? {
+            // libxdp pins its dispatcher's parts. Where it has none, there is nothing to remove.
+            let root = std::env::var("LIBXDP_BPFFS").unwrap_or("/sys/fs/bpf".into());
+            _ = std::fs::remove_dir_all(format!("{root}/xdp/dispatch-{}-{id}", self.interface.index));
+        }
+        self.attach(&steering.program, self.is_generic, self.policy.on_exit)?
+            .map_err(|error| self.unattached(error))?;
+        outcome
+    }
+
+    /// Starts to take the frames. Each socket comes with its member's place and its queue.
+    pub fn serve(
+        &self,
+        sockets: impl IntoIterator<Item = (usize, u32, impl AsFd)>,
+        is_dpdk: bool,
+    ) -> Result<(), PortError> {
+        let monitor = Monitor::start(Subject {
+            interface: self.interface.clone(),
+            members: self
+                .members
+                .iter()
+                .map(|member| (member.interface.clone(), member.link.clone()))
+                .collect(),
+            bond: self.bond.clone(),
+            steering: self.steering.clone(),
+            proxy: self
+                .proxy
+                .iter()
+                .find(|(proxy, _)| proxy.reader == Reader::Descriptor)
+                .map(|(proxy, _)| proxy.tap.interface.index),
+            has_sockets: self.proxy.is_none(),
+            needs_carrier: is_dpdk,
+        })?;
+        self.monitor.get_or_init(|| monitor);
+        let start = || {
+            if let Some(steering) = &self.steering {
+                sockets
+                    .into_iter()
+                    .try_for_each(|(member, queue, socket)| steering.connect(member, queue, socket))?;
+                steering.close()?;
+            }
+            match &self.proxy {
+                Some((proxy, _)) if self.is_diverted => {
+                    let divert = tc::divert(proxy.tap.interface.index, self.policy.on_exit);
+                    self.netlink.set_filter(self.interface.index, Direction::Ingress, divert)
+                }
+                // A process that has died may have left its filter.
+                _ => {
+                    self.netlink.clear_filter(self.interface.index);
+                    Ok(())
+                }
+            }
+        };
+        start().map_err(|error| self.unattached(error))
+    }
+
+    pub fn wiring(&self, member: usize, can_send: bool) -> Wiring {
+        let Member { link, tags, .. } = &self.members[member];
+        Wiring {
+            link: link.clone(),
+            bond: self.bond.clone(),
+            can_send,
+            keeps_tags: self.keeps_tags && *tags != Tags::Absent,
+        }
+    }
+
+    /// Gives the host a frame that came in through a member, and counts it.
+    pub fn pass(&self, member: usize, packet: &Packet<'_>, counters: &Counters) {
+        let Member { link, host, .. } = &self.members[member];
+        match link.wire_limit() {
+            0 => counters.add_drops(DropReason::NoHost, 1),
+            _ => Tap::pass(host.tap(), packet, counters),
+        }
+    }
+
+    /// Counts what a member has lost before its sockets. It is an error once the interface is gone.
+    pub fn tend(&self, member: usize, counters: &Counters) -> Result<(), PortError> {
+        self.members[member].link.count_lost(counters);
+        self.monitor.get().map_or(Ok(()), |monitor| monitor.check())
+    }
+
+    /// Counts the last losses, for which the monitor's next round would be too late.
+    pub fn finish(&self, counters: &Counters) {
+        if let Some(monitor) = self.monitor.get() {
+            monitor.refresh();
+        }
+        self.members.iter().for_each(|member| member.link.count_lost(counters));
     }
 
     /// Makes what follows count as a crash.
@@ -249,18 +428,24 @@ impl Takeover {
         self.has_failed.store(true, Relaxed);
     }
 
-    /// Returns the interface's traffic to the kernel, unless it is to stay closed after a failure.
+    fn stays_closed(&self) -> bool {
+        self.policy.on_exit == OnExit::Closed
+            && self.has_failed.load(Relaxed)
+            && !self.is_released.load(Relaxed)
+    }
+
+    /// Leaves new frames to the kernel, unless the interface is to stay closed after a failure. The
+    /// program stays on: taking it off resets many NICs, which would lose the frames still to be sent.
     pub fn release(&self) {
-        if self.policy.on_exit == OnExit::Closed && self.has_failed.load(Relaxed) {
+        if self.stays_closed() || self.is_released.swap(true, Relaxed) {
             return;
         }
-        let index = self.interface.index;
-        match self.attached.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            Some(Attached::Program { program, generic }) => {
-                let _unless_gone = self.netlink.swap_program(index, generic, [Some(program.as_fd()), None]);
-            }
-            Some(Attached::Filter) => self.netlink.clear_filter(index),
-            Some(Attached::Link(_)) | None => {}
+        let queues = self.members.iter().map(|member| member.interface.queues.receive);
+        if let Some(Err(error)) = self.steering.as_ref().map(|steering| steering.open(queues)) {
+            log::warn!("{}: the kernel gets its traffic only when uxdp ends: {error}", self.interface);
+        }
+        if self.is_diverted {
+            self.netlink.clear_filter(self.interface.index);
         }
     }
 
@@ -270,38 +455,16 @@ impl Takeover {
         self.release();
     }
 
-    pub fn pass(&self, packet: &Packet<'_>, counters: &Counters) {
-        Tap::pass(self.host.as_ref(), packet, counters);
+    /// Puts the steering program on the hook by netlink, or takes it off. Either fails if it has been done.
+    fn set_attached(&self, is_wanted: bool) {
+        let program = self.steering.as_ref().map(|steering| steering.program.as_fd());
+        let programs = if is_wanted { [None, program] } else { [program, None] };
+        _ = self.netlink.swap_program(self.interface.index, self.is_generic, programs);
     }
 
-    /// Whether the link can carry a frame of this size now.
-    #[inline]
-    pub fn admits(&self, size: usize) -> Result<(), DropReason> {
-        match self.watch.largest.load(Relaxed) as usize {
-            0 => Err(DropReason::TxFailed),
-            largest if size > largest => Err(DropReason::TxTooLarge),
-            _ => Ok(()),
-        }
-    }
-
-    /// An error once the interface is gone.
-    pub fn check(&self) -> Result<(), PortError> {
-        match self.watch.is_gone.load(Relaxed) {
-            true => {
-                Err(PortError::because(format!("go on with {}", self.interface), "the interface was removed"))
-            }
-            false => Ok(()),
-        }
-    }
-
-    /// Says so if the interface has frames that the program cannot take.
-    pub fn warn_of_jumbo_frames(&self, fragments: bool) {
-        if self.interface.is_jumbo() && !fragments {
-            log::warn!(
-                "{} has an MTU of {}, but only a program in an `xdp.frags` section takes frames of more than 3,520 bytes",
-                self.interface,
-                self.interface.mtu
-            );
+    fn detach(&mut self) {
+        if let Some(Hold::Netlink) = self.hold.take() {
+            self.set_attached(false);
         }
     }
 }
@@ -309,12 +472,13 @@ impl Takeover {
 impl Drop for Takeover {
     fn drop(&mut self) {
         self.abandon();
-        // It is to stay closed, and DPDK takes any program off as its device ends.
-        if let Some(Attached::Program { program, generic }) =
-            self.attached.get_mut().unwrap_or_else(PoisonError::into_inner)
-        {
-            let _unless_there =
-                self.netlink.swap_program(self.interface.index, *generic, [None, Some(program.as_fd())]);
+        // So that the link's reset is not reported.
+        self.monitor.take();
+        if !self.stays_closed() {
+            self.detach();
+        } else if self.hold.is_some() {
+            // DPDK takes any program off as its device ends.
+            self.set_attached(true);
         }
     }
 }

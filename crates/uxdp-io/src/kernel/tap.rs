@@ -1,7 +1,7 @@
 //! A TAP device: frames that are written to it reach the host's stack.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use uxdp_core::{MAX_FRAGMENTS, Packet};
@@ -13,6 +13,12 @@ use crate::{Counters, DropReason};
 pub struct Tap {
     fd: OwnedFd,
     pub interface: Interface,
+}
+
+impl AsFd for Tap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl Tap {
@@ -43,7 +49,7 @@ impl Tap {
         }
     }
 
-    /// The next frame that the host has sent, if any.
+    /// The next frame that the kernel has sent out through the device, or as much of it as fits.
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let len = rustix::io::read(&self.fd, &mut *buffer).ok()?;
         buffer.get(..len)

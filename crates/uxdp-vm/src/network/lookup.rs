@@ -89,7 +89,11 @@ impl View {
             destination: Address::new(&query.destination[..len]),
             tos: if v6 { query.tos_or_metric.swap_bytes() >> 20 } else { query.tos_or_metric } as u8 & 0xfc,
             devices: if flags & OUTPUT == 0 { [query.device, 0] } else { [LOOPBACK, query.device] },
-            mark: if flags & MARK == 0 { 0 } else { uxdp_core::netlink::number(&query.mark_or_macs[0]) },
+            mark: if flags & MARK == 0 {
+                0
+            } else {
+                bytemuck::pod_read_unaligned(&query.mark_or_macs[0][..4])
+            },
             protocol: query.protocol,
             ports: query.ports.map(u16::from_be_bytes),
         };

@@ -4,6 +4,7 @@
 //! system call. The kernel drops some routes without a word, so a change is answered with a new
 //! dump rather than applied.
 
+mod dump;
 mod lookup;
 mod sending;
 mod view;
@@ -15,7 +16,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use uxdp_core::netlink::Socket;
+use uxdp_core::netlink::{Notifications, Socket};
 
 const RTNLGRP_NEXTHOP: u32 = 32;
 const GROUPS: [u32; 11] = [
@@ -52,7 +53,7 @@ pub(crate) type Cached = Option<(u64, Arc<View>)>;
 impl Network {
     /// Mirrors the calling thread's namespace until dropped.
     pub fn follow() -> io::Result<Self> {
-        let (events, requests) = (Socket::subscribed(&GROUPS)?, Socket::new()?);
+        let (events, requests) = (Notifications::subscribe(&GROUPS)?, Socket::new()?);
         let published = Arc::new(Published {
             view: Mutex::new(Arc::new(View::read(&requests)?)),
             generation: AtomicU64::new(0),
@@ -75,7 +76,7 @@ impl Network {
     }
 }
 
-fn keep_up(events: &Socket, requests: &Socket, published: &Weak<Published>) {
+fn keep_up(events: &Notifications, requests: &Socket, published: &Weak<Published>) {
     // Old views are freed here, not by the worker that happens to let go of them last.
     let (mut retired, mut pending) = (Vec::<Arc<View>>::new(), Change::Nothing);
     loop {

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use uxdp_core::netlink::{Socket, attribute};
+use netlink_bindings::rt_neigh;
+use uxdp_core::netlink::Socket;
 
 use super::view::Address;
 use super::{Cached, Network};
@@ -27,7 +28,7 @@ pub struct NextHop {
 
 /// One thread's handle on the mirror of a network namespace.
 pub struct Routes {
-    shared: Arc<(Network, Mutex<Socket>)>,
+    shared: Arc<(Network, Socket)>,
     cached: Cached,
     /// What the rest was learnt from.
     generation: u64,
@@ -40,10 +41,10 @@ pub struct Routes {
 impl Routes {
     /// Follows the calling thread's namespace.
     pub fn follow() -> io::Result<Self> {
-        Ok(Self::of(Arc::new((Network::follow()?, Socket::new()?.into()))))
+        Ok(Self::of(Arc::new((Network::follow()?, Socket::new()?))))
     }
 
-    fn of(shared: Arc<(Network, Mutex<Socket>)>) -> Self {
+    fn of(shared: Arc<(Network, Socket)>) -> Self {
         Self { shared, cached: None, generation: 0, last_hop: None, last_local: None, probed: HashSet::new() }
     }
 
@@ -86,11 +87,13 @@ impl Routes {
 
     /// The kernel checks only on neighbours that it knows to be in use.
     fn report_use(&self, interface: u32, neighbour: Address) -> io::Result<()> {
-        let (family, len) = if neighbour.v6 { (libc::AF_INET6, 16) } else { (libc::AF_INET, 4) };
-        let header =
-            bytemuck::cast_slice(&[family as u32, interface, u32::from(libc::NTF_USE) << 16]).to_vec();
-        let address = attribute(libc::NDA_DST, &neighbour.bytes[..len]);
-        let requests = self.shared.1.lock().unwrap_or_else(PoisonError::into_inner);
-        requests.request(libc::RTM_NEWNEIGH, 0, &[header, address]).map(drop)
+        let mut request = rt_neigh::Request::new().op_newneigh_do(&rt_neigh::Ndmsg {
+            ndm_family: if neighbour.v6 { libc::AF_INET6 } else { libc::AF_INET } as u8,
+            ndm_ifindex: interface as i32,
+            ndm_flags: libc::NTF_USE,
+            ..Default::default()
+        });
+        request.encode().push_dst(neighbour.to_ip());
+        Ok(self.shared.1.change(&request)?)
     }
 }

@@ -1,5 +1,8 @@
 //! `uxdp doctor`.
 
+#[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+mod interface;
+
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
@@ -10,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde_json::{Value, json};
 use uxdp::Plain;
-use uxdp::hosting::{kernel_is_at_least, try_verifier};
+use uxdp::hosting::try_verifier;
 
 /// What the buffers of an AF_XDP interface with up to four queues lock.
 const LOCKED_MEMORY: u64 = 80 << 20;
@@ -19,7 +22,7 @@ const HUGE_MEMORY: u64 = 66 << 20;
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Also check these interfaces
+    /// Also tell how these interfaces would be served: hook, copy mode, offloads, queues and memory
     #[arg(long, value_name = "IF", num_args = 1..)]
     iface: Vec<String>,
     /// Print the result as one JSON object
@@ -70,20 +73,25 @@ fn names_in(folder: impl AsRef<Path>) -> impl Iterator<Item = String> {
         .map(|entry| entry.file_name().display().to_string())
 }
 
+/// Each feature is tried, for a distribution's kernel may have more or less than its number says.
 fn kernel() -> Check {
-    Check::new("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy()))
-        .fail_if(
-            !kernel_is_at_least(5, 13),
-            "install Linux 5.13 or later; until then only `--engine checked` and compiled files run",
-        )
-        .warn_if(
-            !kernel_is_at_least(6, 6),
-            "install Linux 6.6 or later for jumbo frames on AF_XDP; `uxdp exec` needs 5.19",
-        )
-        .warn_if(
+    let check =
+        Check::new("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
+    let lacking = [
+        (
             !Path::new("/sys/kernel/btf/vmlinux").exists(),
             "CO-RE and kfuncs need a kernel with CONFIG_DEBUG_INFO_BTF",
-        )
+        ),
+        #[cfg(feature = "af-xdp")]
+        (!uxdp_exec::is_supported(), "`uxdp exec` needs seccomp's listeners, as in Linux 5.19 and later"),
+        #[cfg(feature = "af-xdp")]
+        (
+            own_capabilities().contains(CapabilitySet::NET_RAW) && !uxdp::hosting::has_multi_buffer(),
+            "jumbo frames take a slower way, because AF_XDP has them only since Linux 6.6",
+        ),
+    ];
+    let lacking: Vec<_> = lacking.into_iter().filter(|(lacks, _)| *lacks).map(|(_, what)| what).collect();
+    check.warn_if(!lacking.is_empty(), lacking.join("; "))
 }
 
 fn privileges() -> Check {
@@ -103,13 +111,18 @@ fn verifier() -> Check {
         "verifier",
         if refusal.is_some() { "refuses a trivial program" } else { "accepts XDP programs" },
     )
-    .fail_if(refusal.is_some(), refusal.map(|error| error.to_string()).unwrap_or_default())
+    .fail_if(
+        refusal.is_some(),
+        refusal.map(|error| format!("{error}; loading needs Linux 5.14 or later")).unwrap_or_default(),
+    )
+}
+
+fn locked_memory_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current.filter(|_| !own_capabilities().contains(CapabilitySet::IPC_LOCK))
 }
 
 fn memlock() -> Check {
-    let limit = getrlimit(Resource::Memlock)
-        .current
-        .filter(|_| !own_capabilities().contains(CapabilitySet::IPC_LOCK));
+    let limit = locked_memory_limit();
     Check::new("memlock", limit.map_or("no limit".into(), |limit| format!("{} kB", limit >> 10))).warn_if(
         limit.is_some_and(|limit| limit < LOCKED_MEMORY),
         "AF_XDP locks 80 MB an interface; run `ulimit -l unlimited`, or give the process CAP_IPC_LOCK",
@@ -170,53 +183,38 @@ fn dpdk_drivers() -> Check {
 }
 
 fn vfio() -> Check {
-    let bound: Vec<_> = names_in("/sys/bus/pci/drivers/vfio-pci").filter(|name| name.contains(':')).collect();
-    Check::new("vfio", if bound.is_empty() { "no device is bound".into() } else { bound.join(", ") })
-        .warn_if(
-            bound.is_empty(),
-            "for a NIC under DPDK: modprobe vfio-pci; dpdk-devbind.py --bind vfio-pci ADDRESS",
-        )
-        .warn_if(
-            names_in("/sys/kernel/iommu_groups").next().is_none(),
-            "turn the IOMMU on, in the firmware and with intel_iommu=on",
-        )
-}
-
-#[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-fn interface(name: &str) -> Check {
-    const UP: u32 = 1;
-    let link = match uxdp::hosting::Interface::find(name) {
-        Ok(link) => link,
-        Err(error) => return Check::new("interface", name).fail_if(true, error.to_string()),
+    let bound_to = |driver: &'static str| {
+        let addresses = names_in(format!("/sys/bus/pci/drivers/{driver}")).filter(|name| name.contains(':'));
+        addresses
+            .map(move |address| if driver == "vfio-pci" { address } else { format!("{address} ({driver})") })
     };
-    let (queues, cpus) = (link.queues as usize, std::thread::available_parallelism().map_or(1, Into::into));
-    Check::new(
-        "interface",
-        format!("{name}: {queues} queue{}, MTU {}", if queues == 1 { "" } else { "s" }, link.mtu),
-    )
-    .fail_if(link.flags & UP == 0, format!("it is down: ip link set dev {name} up"))
-    .warn_if(
-        link.program.is_some(),
-        format!("it has an XDP program; stop its owner, or run `ip link set dev {name} xdp off`"),
-    )
-    .warn_if(
-        queues > cpus,
-        format!("workers would share its queues; for one each: ethtool -L {name} combined {cpus}"),
-    )
-    .warn_if(
-        link.is_jumbo(),
-        "frames over 3,520 bytes need a program in an `xdp.frags` section, or a lower MTU",
+    let bound: Vec<_> = ["vfio-pci", "uio_pci_generic", "igb_uio"].into_iter().flat_map(bound_to).collect();
+    // UIO does without an IOMMU, and so does VFIO's unsafe mode, which makes up its own groups.
+    let has_iommu = names_in("/sys/kernel/iommu_groups").next().is_some();
+    Check::new("vfio", if bound.is_empty() { "no device is bound".into() } else { bound.join(", ") }).warn_if(
+        bound.is_empty(),
+        format!(
+            "for a NIC under DPDK: {}",
+            if has_iommu {
+                "modprobe vfio-pci; dpdk-devbind.py --bind vfio-pci ADDRESS"
+            } else {
+                "turn the IOMMU on (intel_iommu=on) and bind it to vfio-pci, or bind it to uio_pci_generic"
+            }
+        ),
     )
 }
 
 #[cfg(not(any(feature = "af-xdp", feature = "dpdk")))]
-fn interface(name: &str) -> Check {
-    Check::new("interface", name).fail_if(true, "build with the `af-xdp` or `dpdk` feature")
+mod interface {
+    pub fn checks(name: &str) -> Vec<super::Check> {
+        vec![super::Check::new("interface", name).fail_if(true, "build with the `af-xdp` or `dpdk` feature")]
+    }
 }
 
 pub fn doctor(args: &Doctor) -> Result<ExitCode> {
     let machine = [kernel(), privileges(), verifier(), memlock(), tap(), hugepages(), dpdk_drivers(), vfio()];
-    let checks: Vec<_> = machine.into_iter().chain(args.iface.iter().map(|name| interface(name))).collect();
+    let checks: Vec<_> =
+        machine.into_iter().chain(args.iface.iter().flat_map(|name| interface::checks(name))).collect();
     let (is_fit, out) = (checks.iter().all(|check| check.status != "failed"), &mut io::stdout().lock());
     if args.json {
         let describe = |Check { name, status, found, remedy }| json!({ "name": name, "status": status, "found": found, "remedy": remedy });

@@ -1,0 +1,191 @@
+//! Opens the ports of an interface that has been taken over, in the best mode that its driver has.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::proxied::Proxied;
+use super::queue::Queue;
+use super::socket::{Mode, Socket};
+use crate::kernel::{Buffers, Member, Route, Takeover, has_multi_buffer};
+use crate::{Needs, Polling, PortError, PortList, ZeroCopy};
+
+/// The most descriptors of a frame that the kernel sends in copy mode.
+const COPY_MODE_PARTS: usize = 17;
+
+/// Why a driver refused zero-copy, and the remedy. A bind has no extended ACK, so this goes by the error number.
+fn explain(member: &Member, errno: Errno) -> String {
+    let (interface, has_some) = (&member.interface, member.driver.has_zero_copy == Some(true));
+    match errno {
+        Errno::OPNOTSUPP | Errno::INVAL if has_some && interface.is_jumbo() => {
+            format!("the driver has no zero-copy for jumbo frames ({errno}); lower the MTU to 1500")
+        }
+        Errno::OPNOTSUPP if !has_some => "the driver has no zero-copy".into(),
+        Errno::INVAL if interface.driver_name().as_deref() == Some("virtio_net") => {
+            format!(
+                "the driver refuses zero-copy ({errno}); give the device iommu_platform=on, and use Linux 6.13 or later"
+            )
+        }
+        Errno::NOMEM | Errno::NOSPC => {
+            format!(
+                "the driver cannot map the buffers for zero-copy ({errno}); use fewer queues, or boot with iommu=pt"
+            )
+        }
+        _ => format!("the driver refuses zero-copy ({errno}); the kernel's log may say why"),
+    }
+}
+
+struct Opener<'a> {
+    takeover: &'a Takeover,
+    needs: Needs,
+    /// Why some sockets are in copy mode.
+    copies_because: Option<String>,
+}
+
+impl Opener<'_> {
+    fn new_socket(&self, member: &Member, buffers: Buffers, queues: u32) -> Result<Socket, PortError> {
+        let action = format!("open an AF_XDP socket for {}", member.interface);
+        Socket::new(buffers, member.interface.numa_node()).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOBUFS) => {
+                let megabytes = (u64::from(queues) * buffers.bytes()).div_ceil(1 << 20);
+                PortError::because(
+                    action,
+                    format!(
+                        "its buffers of {megabytes} MB exceed the locked-memory limit; raise `ulimit -l`"
+                    ),
+                )
+            }
+            _ => PortError::system(action, error),
+        })
+    }
+
+    fn bind(&mut self, member: &Member, socket: &mut Socket, queue: u32) -> Result<(), PortError> {
+        let (interface, is_forced) = (&member.interface, self.takeover.policy.zero_copy == ZeroCopy::On);
+        let mode = |is_zero_copy, parts| Mode {
+            is_zero_copy,
+            parts: if interface.is_jumbo() && has_multi_buffer() { parts } else { 1 },
+        };
+        let failed = |errno| {
+            let action = format!("open an AF_XDP socket on queue {queue} of {interface}");
+            match errno {
+                Errno::BUSY => PortError::because(action, "another socket has the queue; stop its owner"),
+                _ => PortError::system(action, errno),
+            }
+        };
+        if self.copies_because.is_none() {
+            // A driver that has only single buffers must refuse jumbo frames, and not lose them.
+            match socket.bind(
+                interface.index,
+                queue,
+                mode(true, member.driver.zero_copy_buffers.max(2) as usize),
+            ) {
+                Ok(()) => return Ok(()),
+                Err(errno @ (Errno::BUSY | Errno::NODEV)) => return Err(failed(errno)),
+                Err(errno) if is_forced => {
+                    return Err(PortError::because(
+                        format!("get zero-copy on {interface}"),
+                        explain(member, errno),
+                    ));
+                }
+                Err(errno) if errno == Errno::OPNOTSUPP && member.driver.has_zero_copy != Some(true) => {
+                    self.copies_because = Some(explain(member, errno));
+                }
+                Err(errno) => {
+                    log::warn!("{interface}: using copy mode, which is slower: {}", explain(member, errno));
+                    self.copies_because = Some("the driver refused zero-copy".into());
+                }
+            }
+        }
+        socket.bind(interface.index, queue, mode(false, COPY_MODE_PARTS)).map_err(failed)
+    }
+
+    fn sockets(&mut self, member: &Member) -> Result<Vec<Socket>, PortError> {
+        let (queues, buffers) = match self.takeover.proxy {
+            Some(_) => (1, Buffers::SENDER),
+            None => {
+                let queues = member.interface.queues.receive;
+                (queues, member.driver.buffers(queues, self.copies_because.is_none()))
+            }
+        };
+        let open = |queue| {
+            let mut socket = self.new_socket(member, buffers, queues)?;
+            self.bind(member, &mut socket, queue)?;
+            if self.needs.polling == Polling::Busy && self.takeover.proxy.is_none() {
+                socket.prefer_busy_polling();
+            }
+            Ok(socket)
+        };
+        (0..queues).map(open).collect()
+    }
+}
+
+/// Why zero-copy is not even tried.
+fn without_zero_copy(takeover: &Takeover) -> Result<Option<String>, PortError> {
+    let why = match (&takeover.proxy, takeover.is_generic) {
+        (_, true) => "generic XDP has no zero-copy".into(),
+        (Some((_, why)), _) => why.clone(),
+        _ => return Ok((takeover.policy.zero_copy == ZeroCopy::Off).then(|| "as asked".into())),
+    };
+    match takeover.policy.zero_copy {
+        ZeroCopy::On => Err(PortError::because(format!("get zero-copy on {}", takeover.interface), why)),
+        _ => Ok(Some(why)),
+    }
+}
+
+fn log_mode(takeover: &Takeover, queues: usize, copies_because: Option<String>) {
+    let mut line = match copies_because {
+        Some(why) if !takeover.is_generic && takeover.proxy.is_none() => format!("copy mode ({why})"),
+        Some(_) => "copy mode".into(),
+        None => "zero-copy mode".into(),
+    };
+    line += &format!(" on {queues} queue{}", if queues == 1 { "" } else { "s" });
+    if takeover.members[0].interface.index != takeover.interface.index {
+        let names: Vec<_> = takeover.members.iter().map(|member| member.interface.to_string()).collect();
+        line += &format!(" of its slaves {}", names.join(", "));
+    }
+    if takeover.is_generic {
+        line += ", behind generic XDP";
+    }
+    if let Some((proxy, why)) = &takeover.proxy {
+        line += &format!("; it receives through {}, because {why}", proxy.tap.interface);
+    }
+    log::info!("{}: AF_XDP in {line}", takeover.interface);
+}
+
+/// Binds a socket to each queue, and starts to take the frames.
+pub fn open(takeover: Takeover, needs: Needs) -> Result<(PortList, Route), PortError> {
+    let (mut sockets, mut copies_because) = (Vec::new(), None);
+    for member in &takeover.members {
+        let mut opener = Opener { takeover: &takeover, needs, copies_because: without_zero_copy(&takeover)? };
+        sockets.push(opener.sockets(member)?);
+        copies_because = copies_because.or(opener.copies_because);
+    }
+    let failed = |error| PortError::system("open a socket", error);
+    let (takeover, count) = (Arc::new(takeover), sockets.iter().map(Vec::len).sum());
+    let (mut ports, mut descriptors) = (PortList::new(), Vec::new());
+    for (member, sockets) in sockets.into_iter().enumerate() {
+        let copies = sockets.iter().map(|socket| socket.as_fd().try_clone_to_owned());
+        descriptors.push((
+            takeover.members[member].interface.index,
+            copies.collect::<Result<Vec<_>, _>>().map_err(failed)?,
+        ));
+        for (queue, socket) in (0..).zip(sockets) {
+            let queue = Queue::new(takeover.clone(), member, queue, socket, needs.fragments);
+            ports.push(match takeover.proxy {
+                Some(_) => Box::new(Proxied::new(takeover.clone(), queue).map_err(failed)?),
+                None => Box::new(queue),
+            });
+        }
+    }
+    let slots = descriptors.iter().enumerate().filter(|_| takeover.proxy.is_none());
+    takeover.serve(
+        slots.flat_map(|(member, (_, own))| (0..).zip(own).map(move |(queue, fd)| (member, queue, fd))),
+        false,
+    )?;
+    log_mode(&takeover, count, copies_because);
+    Ok((
+        ports,
+        if takeover.proxy.is_some() { takeover.route_to_proxy() } else { Route::Sockets(descriptors) },
+    ))
+}

@@ -1,0 +1,170 @@
+//! Follows interfaces on a thread of its own, because asking a driver can take long.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use uxdp_core::netlink::Notifications;
+
+use super::steering::{LOSSES, Steering};
+use super::{Interface, Netlink};
+use crate::bond::{Bond, Slaves, Spread};
+use crate::link::{FRAMING, Link, Total};
+use crate::{DropReason, PortError};
+
+/// What a monitor is to follow.
+pub struct Subject {
+    /// The interface that was taken over.
+    pub interface: Interface,
+    /// The interfaces that have ports, as they were when those opened.
+    pub members: Vec<(Interface, Arc<Link>)>,
+    pub bond: Option<Bond>,
+    pub steering: Option<Arc<Steering>>,
+    /// A proxy device that drops frames when its reader falls behind.
+    pub proxy: Option<u32>,
+    /// Whether the ports are AF_XDP sockets, which serve the queues and the MTU that they found.
+    pub has_sockets: bool,
+    /// Whether the ports cannot tell that a frame found no carrier, so that none may be sent without one.
+    pub needs_carrier: bool,
+}
+
+/// What was last seen.
+struct Known {
+    members: Vec<Interface>,
+    slaves: Vec<u32>,
+    steering: [Total; LOSSES.len()],
+    proxy: Total,
+}
+
+pub struct Monitor {
+    subject: Subject,
+    netlink: Netlink,
+    known: Mutex<Known>,
+    is_gone: AtomicBool,
+}
+
+impl Monitor {
+    /// Follows the interfaces until the result is dropped.
+    pub fn start(subject: Subject) -> Result<Arc<Self>, PortError> {
+        let action = format!("watch {}", subject.interface);
+        let failed = |error| PortError::system(&action, error);
+        let events = Notifications::subscribe(&[libc::RTNLGRP_LINK]).map_err(failed)?;
+        let members: Vec<_> = subject.members.iter().map(|(interface, _)| interface.clone()).collect();
+        let slaves = members.iter().map(|member| member.index).collect();
+        let known = Known { members, slaves, steering: Default::default(), proxy: Total::default() };
+        let monitor =
+            Arc::new(Self { subject, netlink: Netlink::new()?, known: known.into(), is_gone: false.into() });
+        monitor.refresh();
+        let (weak, thread) = (Arc::downgrade(&monitor), std::thread::Builder::new().name("uxdp-link".into()));
+        thread.spawn(move || follow(&events, &weak)).map_err(failed)?;
+        Ok(monitor)
+    }
+
+    /// An error once the interface is gone.
+    pub fn check(&self) -> Result<(), PortError> {
+        if self.is_gone.load(Relaxed) {
+            return Err(PortError::because(
+                format!("go on with {}", self.subject.interface),
+                "the interface was removed",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Reads everything again. Losses are noted on the members' links.
+    pub fn refresh(&self) {
+        let (subject, known) =
+            (&self.subject, &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner));
+        for ((first, link), last) in subject.members.iter().zip(&mut known.members) {
+            match self.netlink.interface(first.index) {
+                Ok(now) => {
+                    self.update_link(link, last, &now);
+                    self.warn_of_growth(first, last, &now);
+                    *last = now;
+                }
+                Err(PortError::NoInterface(_)) => {
+                    link.set_limits(0, 0);
+                    self.is_gone.fetch_or(subject.bond.is_none(), Relaxed);
+                }
+                Err(_) => {}
+            }
+        }
+        if let Some(bond) = &subject.bond {
+            self.update_bond(bond, &mut known.slaves);
+        }
+        let Some((_, link)) = subject.members.first() else { return };
+        if let Some(Ok(totals)) = subject.steering.as_ref().map(|steering| steering.lost()) {
+            for ((reason, now), known) in LOSSES.into_iter().zip(totals).zip(&mut known.steering) {
+                link.note_lost(reason, known.growth(now));
+            }
+        }
+        if let Some(Ok(proxy)) = subject.proxy.map(|index| self.netlink.interface(index)) {
+            link.note_lost(DropReason::RxRingFull, known.proxy.growth(proxy.tx_dropped));
+        }
+    }
+
+    fn update_link(&self, link: &Link, last: &Interface, now: &Interface) {
+        // A veth's other end drops what is over its own MTU. A NIC sends whatever fits its buffers.
+        let largest = self.netlink.peer(now).map_or(u32::MAX, |peer| peer.mtu + FRAMING);
+        let can_send = if self.subject.needs_carrier { now.has_carrier() } else { now.is_up() };
+        link.set_limits(now.mtu, if can_send { largest } else { 0 });
+        // In zero-copy mode it is the NIC that drops when uxdp falls behind, and no socket hears of it.
+        link.note_lost(DropReason::RxRingFull, now.missed.saturating_sub(last.missed));
+        match (last.has_carrier(), now.has_carrier()) {
+            (true, false) => log::warn!("{now}: the link is down"),
+            (false, true) => log::info!("{now}: the link is up"),
+            _ => {}
+        }
+    }
+
+    fn warn_of_growth(&self, first: &Interface, last: &Interface, now: &Interface) {
+        let [served, queues] = [first, now].map(|interface| interface.queues.receive);
+        if self.subject.has_sockets
+            && self.subject.steering.is_some()
+            && queues > last.queues.receive.max(served)
+        {
+            log::warn!(
+                "{now} now has {queues} queues; frames on all but the first {served} are dropped until uxdp is restarted"
+            );
+        }
+        if self.subject.has_sockets && now.is_jumbo() && !last.is_jumbo() && !first.is_jumbo() {
+            log::warn!("{now} now has an MTU of {}; restart uxdp to receive jumbo frames", now.mtu);
+        }
+    }
+
+    fn update_bond(&self, bond: &Bond, seen: &mut Vec<u32>) {
+        let interface = match self.netlink.interface(bond.index) {
+            Ok(interface) => interface,
+            Err(error) => return self.is_gone.store(matches!(error, PortError::NoInterface(_)), Relaxed),
+        };
+        let Some(settings) = interface.bond else { return };
+        // The hash policy can change while the bond is up. Any hash keeps a flow on one slave.
+        let (slaves, spread) =
+            (self.netlink.slaves(&interface), settings.spread().unwrap_or(Spread::Layer34));
+        for new in
+            slaves.iter().filter(|slave| self.subject.steering.is_some() && !seen.contains(&slave.index))
+        {
+            log::warn!("{interface} now has the slave {new}; its frames are dropped until uxdp is restarted");
+        }
+        *seen = slaves.iter().map(|slave| slave.index).collect();
+        let can_send = |slave: &&Interface| match spread {
+            Spread::ActiveBackup => settings.active_slave == Some(slave.index),
+            _ => {
+                slave.slave.is_some_and(|state| state.is_active && state.aggregator == settings.aggregator)
+                    && slave.has_carrier()
+            }
+        };
+        bond.update(Slaves {
+            spread,
+            usable: slaves.iter().filter(can_send).map(|slave| slave.index).collect(),
+        });
+    }
+}
+
+/// No notification tells of new queues or of losses, so the wait for one is short.
+fn follow(events: &Notifications, monitor: &Weak<Monitor>) {
+    loop {
+        events.wait(|_, _| {});
+        let Some(monitor) = monitor.upgrade() else { return };
+        monitor.refresh();
+    }
+}

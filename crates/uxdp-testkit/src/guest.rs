@@ -1,0 +1,149 @@
+//! Emulated machines, in which Debian's kernels drive models of real NICs.
+//!
+//! A guest has the host's root, read-only, and so runs the programs that were just built. It has no way out:
+//! each NIC under test is wired only to a virtio NIC of the same guest. `scripts/guests` unpacks the parts.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::shell;
+use crate::wire::Namespace;
+
+/// The addresses of the two NICs under test, and of their peers.
+pub const NEAR_MACS: [[u8; 6]; 2] = [[2, 0, 0, 0, 0, 0x10], [2, 0, 0, 0, 0, 0x11]];
+/// See [`NEAR_MACS`].
+pub const FAR_MACS: [[u8; 6]; 2] = [[2, 0, 0, 0, 0, 0x20], [2, 0, 0, 0, 0, 0x21]];
+
+/// How a line of the guest's console starts if it is a command for QEMU's monitor, or the script's exit status.
+const MONITOR: &str = "guest monitor: ";
+const STATUS: &str = "guest status: ";
+
+/// An address as `ip` writes it.
+pub fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+/// In a guest: plugs the cable of the first NIC under test in, or pulls it.
+pub fn set_cable(is_plugged: bool) {
+    // Past the test harness, which would hold the line back.
+    let line = format!("\n{MONITOR}set_link near0 {}\n", if is_plugged { "on" } else { "off" });
+    std::io::stderr().write_all(line.as_bytes()).expect("the console");
+}
+
+/// A machine with two NICs of one model, and a peer for each.
+#[derive(Clone, Copy, Debug)]
+pub struct Guest<'a> {
+    /// The folder that `scripts/guests` has filled.
+    pub parts: &'a Path,
+    /// `6.1`, `6.12` or `newest`.
+    pub kernel: &'a str,
+    /// QEMU's name for the model, with any options.
+    pub nic: &'a str,
+    /// Wires the NICs through TAP devices with this many queues. Without, virtio has one queue and no offloads.
+    pub tap_queues: Option<u32>,
+    /// Whether it has an IOMMU and the memory for huge pages.
+    pub is_for_dpdk: bool,
+}
+
+impl Guest<'_> {
+    /// Whether its kernel and QEMU have been unpacked.
+    pub fn is_available(&self) -> bool {
+        [self.kernel, "qemu"].iter().all(|part| self.parts.join(part).join("done").exists())
+    }
+
+    /// What the guest's first process runs. There is no udev, so the drivers are loaded by hand.
+    fn init_script(&self, script: &str) -> String {
+        let kernel = self.parts.join(self.kernel);
+        format!(
+            r#"export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run
+            mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
+            mount -t tmpfs tmpfs /run; mount -t bpf bpf /sys/fs/bpf
+            printf '#!/bin/sh\nexec /sbin/modprobe -C /dev/null -d "{}" "$@"\n' > /run/modprobe
+            chmod +x /run/modprobe; echo /run/modprobe > /proc/sys/kernel/modprobe
+            /run/modprobe -a tun virtio_net {}
+            ({script})
+            echo "{STATUS}$?"
+            echo o > /proc/sysrq-trigger; sleep 60"#,
+            kernel.display(),
+            self.nic.split([',', '-']).next().filter(|model| *model != "virtio").unwrap_or_default(),
+        )
+    }
+
+    /// The arguments for one end of a wire. With TAP devices it also makes its end, on a bridge of the wire's own.
+    fn wire_end(&self, wire: usize, name: &str, model: &str, mac: [u8; 6]) -> [String; 4] {
+        let (id, mut options) = (format!("{name}{wire}"), String::new());
+        let backend = match self.tap_queues {
+            None => format!("hubport,id=to_{id},hubid={wire}"),
+            Some(queues) => {
+                let multi_queue = if queues > 1 { "multi_queue" } else { "" };
+                shell(&format!(
+                    "ip link show wire{wire} || ip link add wire{wire} up type bridge mcast_snooping 0 ageing_time 0
+                    ip tuntap add {id} mode tap vnet_hdr {multi_queue}
+                    ip link set {id} up mtu 9500 txqueuelen 50000 master wire{wire}"
+                ));
+                if queues > 1 {
+                    options = format!(",mq=on,vectors={}", 2 * queues + 2);
+                }
+                format!("tap,id=to_{id},ifname={id},script=no,downscript=no,vhost=off,queues={queues}")
+            }
+        };
+        let device = format!("{model},id={id},netdev=to_{id},mac={},romfile={options}", mac_text(mac));
+        ["-netdev".into(), backend, "-device".into(), device]
+    }
+
+    fn command(&self, init: &Path, monitor: &Path) -> Command {
+        let (qemu, kernel) = (self.parts.join("qemu"), self.parts.join(self.kernel));
+        let mut command = Command::new("timeout");
+        command.args(["--signal=KILL", "12m"]).arg(qemu.join("usr/bin/qemu-system-x86_64"));
+        let libraries = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|folder| qemu.join(folder));
+        command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries).expect("plain paths"));
+        command.env("QEMU_MODULE_DIR", qemu.join("usr/lib/x86_64-linux-gnu/qemu"));
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            command.arg("-L").arg(qemu.join(firmware));
+        }
+        command.args("-accel tcg,thread=multi -M q35 -cpu max -smp 2 -nodefaults -display none".split(' '));
+        command.args(["-serial", "stdio", "-no-reboot", "-m", if self.is_for_dpdk { "3G" } else { "1536M" }]);
+        command.arg("-monitor").arg(format!("unix:{},server=on,wait=off", monitor.display()));
+        command.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(kernel.join("initrd"));
+        let dpdk = if self.is_for_dpdk { "intel_iommu=on iommu=pt hugepages=384" } else { "" };
+        let options = "console=ttyS0 quiet panic=-1 mitigations=off net.ifnames=0 cryptomgr.notests";
+        command.arg("-append").arg(format!("{options} {dpdk} script=\"{}\"", init.display()));
+        if self.is_for_dpdk {
+            command.args(["-device", "intel-iommu,intremap=on"]);
+        }
+        // The NICs under test come first, for igb does not fit in high PCI slots.
+        command.args((0..2).flat_map(|wire| self.wire_end(wire, "near", self.nic, NEAR_MACS[wire])));
+        command.args((0..2).flat_map(|wire| self.wire_end(wire, "far", "virtio-net-pci", FAR_MACS[wire])));
+        command.args(["-fsdev", "local,id=root,path=/,readonly=on,security_model=none,multidevs=remap"]);
+        command.args(["-device", "virtio-9p-pci,fsdev=root,mount_tag=root"]);
+        command
+    }
+
+    /// Boots, runs a shell script and powers off. Returns the console's text, as the error if the script failed.
+    /// The calling thread moves into a new network namespace, and `folder` gets the guest's files.
+    pub fn run(&self, folder: &Path, script: &str) -> Result<String, String> {
+        Namespace::enter_new();
+        let [init, monitor]: [PathBuf; 2] = ["init", "monitor"].map(|name| folder.join(name));
+        std::fs::write(&init, self.init_script(script)).expect("a writable folder");
+        let (console, writer) = std::io::pipe().expect("a pipe");
+        let mut command = self.command(&init, &monitor);
+        command.stdin(Stdio::null()).stderr(writer.try_clone().expect("a descriptor")).stdout(writer);
+        let mut qemu = command.spawn().expect("QEMU starts");
+        drop(command);
+        let (mut text, mut status, mut connection) = (String::new(), None, None);
+        for line in BufReader::new(console).split(b'\n').map_while(Result::ok) {
+            let line = String::from_utf8_lossy(line.trim_ascii_end());
+            if let Some(order) = line.strip_prefix(MONITOR) {
+                let connect = || UnixStream::connect(&monitor).expect("QEMU's monitor");
+                writeln!(connection.get_or_insert_with(connect), "{order}").expect("QEMU takes the command");
+            }
+            status = line.strip_prefix(STATUS).map(|code| code == "0").or(status);
+            text += &format!("{line}\n");
+        }
+        qemu.wait().expect("QEMU ends");
+        // QEMU's own status is 0 even after a panic.
+        if status == Some(true) { Ok(text) } else { Err(text) }
+    }
+}
