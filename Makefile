@@ -8,10 +8,12 @@ export CLANG
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 UXDP := $(TARGET)/release/uxdp
 OBJECTS := $(patsubst examples/xdp/%.c,$(TARGET)/xdp/%.o,$(wildcard examples/xdp/*.c))
+IN_GUESTS := conformance::guests
+GUESTS ?= all
 # Cargo builds as the user, and runs tests and benchmarks as root, behind any other command.
 as_root = --config 'target."cfg(unix)".runner = "$(if $(SUDO),sudo -E) env $(1)"'
 
-.PHONY: build binaries setup examples demo lint test bench performance
+.PHONY: build binaries setup examples demo lint test test-guests bench performance
 
 build: $(OBJECTS)
 
@@ -42,8 +44,15 @@ lint: setup
 	done
 	scripts/public-api $(TARGET) | diff -u tests/public-api.txt -
 
+# The guests come last and alone, because each keeps a core busy.
 test: lint
-	cargo $(call as_root,timeout --foreground 15m) test --locked --workspace --all-features
+	scripts/guests $(TARGET)/guests 6.1 newest
+	cargo $(call as_root,timeout --foreground 15m) test --locked --workspace --all-features -- --skip $(IN_GUESTS)
+	cargo $(call as_root,timeout --foreground 15m) test --locked --workspace --all-features --test cli -- $(IN_GUESTS) --nocapture
+
+test-guests: setup
+	scripts/guests $(TARGET)/guests 6.1 6.12 newest
+	cargo $(call as_root,UXDP_GUESTS=$(GUESTS)) test --locked --workspace --all-features --test cli -- $(IN_GUESTS) --nocapture
 
 bench: setup
 	cargo $(as_root) bench -p uxdp

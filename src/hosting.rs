@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use uxdp_core::btf::Btf;
 use uxdp_core::{MapSpec, ObjectFile, Verified};
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
-pub use uxdp_io::{Forecast, Occupant, Stripping, has_multi_buffer};
+pub use uxdp_io::{Forecast, Interface, Occupant, Stripping, has_multi_buffer};
 use uxdp_maps::Target;
 use uxdp_vm::Services;
 

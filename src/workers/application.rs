@@ -201,7 +201,7 @@ impl WorkerHandle {
             .filter(|team| !team.is_stopping() && team.unfinished.load(SeqCst) > 0)
             .ok_or(Error::Stopped)?;
         let mut parcel = team.seats[self.index].mailbox.new_parcel(Wish::Originate { ifindex: interface });
-        frames.packets().for_each(|packet| parcel.push(&packet));
+        frames.packets().for_each(|packet| parcel.push(&packet, uxdp_io::vlan::NONE));
         Ok(if !frames.is_empty() && team.post(self.index, parcel) { frames.len() } else { 0 })
     }
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use uxdp_core::BURST;
+use uxdp_io::vlan::Tag;
 use uxdp_maps::Target;
 
 use crate::{BurstBuffer, Packet};
@@ -62,7 +63,8 @@ pub(super) struct Parcel {
     pub errand: Errand,
     bytes: Vec<u8>,
     /// The lengths of each frame's metadata and data, which follow each other in `bytes`.
-    lengths: Vec<(usize, usize)>,
+    /// With them is the stripped VLAN tag that it is to get back after a `CPUMAP` entry's program.
+    lengths: Vec<(usize, usize, Tag)>,
 }
 
 impl Parcel {
@@ -84,12 +86,16 @@ impl Parcel {
             }
     }
 
-    pub fn push(&mut self, packet: &Packet<'_>) {
-        self.lengths.push((packet.metadata().len(), packet.size()));
+    pub fn push(&mut self, packet: &Packet<'_>, tag: Tag) {
+        self.lengths.push((packet.metadata().len(), packet.size(), tag));
         [packet.metadata()]
             .into_iter()
             .chain(packet.buffers())
             .for_each(|bytes| self.bytes.extend_from_slice(bytes));
+    }
+
+    pub fn tags(&self) -> impl Iterator<Item = Tag> {
+        self.lengths.iter().map(|(.., tag)| *tag)
     }
 
     /// Copies the frames into `buffer`, and returns how many did not fit.
@@ -99,7 +105,7 @@ impl Parcel {
         let mut next = |len| rest.split_off(..len).unwrap_or_default();
         self.lengths
             .iter()
-            .filter(|(metadata, data)| buffer.push_with_metadata(next(*metadata), next(*data)).is_err())
+            .filter(|(metadata, data, _)| buffer.push_with_metadata(next(*metadata), next(*data)).is_err())
             .count()
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use uxdp_core::{Frame, Redirect};
+use uxdp_io::vlan::{self, Tag};
 use uxdp_io::{Bond, Link};
 use uxdp_maps::{Destination, MapKind, RawMap, Target};
 
@@ -91,6 +92,8 @@ pub(super) struct Router {
     copy: Option<BurstBuffer>,
     /// The descriptors that the application has.
     pub lent: Vec<Frame>,
+    /// The stripped VLAN tag that the frame in hand gets back when it leaves, and no program sees.
+    tag: Tag,
     has_warned: bool,
 }
 
@@ -114,6 +117,7 @@ impl Router {
             inbox: None,
             copy: None,
             lent: Vec::new(),
+            tag: vlan::NONE,
             has_warned: false,
         }
     }
@@ -149,20 +153,19 @@ impl<'a> Routing<'a, '_> {
         self.consult(burst, application);
         let mut tally = Tally::default();
         for mut packet in burst.packets() {
-            let action = match (packet.action(), self.lender) {
-                (Action::Redirect, Some(lender)) => {
-                    if lender.keeps_tags {
-                        // SAFETY: a port that says so keeps a tag beside each frame.
-                        unsafe { uxdp_io::restore_tag(&mut packet) };
-                    }
-                    Some(self.redirect(&mut packet))
+            let is_redirected = packet.action() == Action::Redirect;
+            if let Some(lender) = self.lender
+                && (is_redirected || packet.action() == Action::Tx && lender.needs_router_for_tx())
+            {
+                if lender.keeps_tags {
+                    // SAFETY: a port that says so keeps a tag beside each frame.
+                    self.router.tag = unsafe { vlan::take_tag(&mut packet) };
                 }
-                (Action::Tx, Some(lender)) if lender.needs_router_for_tx() => {
-                    Some(self.send_back(lender, &mut packet))
-                }
-                _ => None,
-            };
-            if let Some(action) = action {
+                let action = if is_redirected {
+                    self.redirect(&mut packet)
+                } else {
+                    self.send_back(lender, &mut packet)
+                };
                 packet.set_action(action);
             }
             tally.add(packet.code());
@@ -186,9 +189,11 @@ impl<'a> Routing<'a, '_> {
                 let own = std::mem::replace(&mut env.cpu, *cpu);
                 (env.ingress_ifindex, env.rx_queue) = (*ifindex, 0);
                 self.machine.run(prepared(program), burst, None);
-                for mut packet in burst.packets() {
+                for (mut packet, tag) in burst.packets().zip(parcel.tags()) {
+                    self.router.tag = tag;
                     match packet.action() {
-                        Action::Pass => self.pass(*ifindex, &packet),
+                        Action::Pass if self.put_tag_back(&mut packet) => self.pass(*ifindex, &packet),
+                        Action::Pass => {}
                         Action::Redirect => _ = self.redirect(&mut packet),
                         // As in the kernel, there is no XDP_TX here.
                         _ => self.counters().add_drops(DropReason::TargetProgram, 1),
@@ -201,7 +206,15 @@ impl<'a> Routing<'a, '_> {
         self.finish()
     }
 
+    /// Puts the stripped tag into the frame in hand, and tells if the frame can go on.
+    fn put_tag_back(&self, packet: &mut Packet<'_>) -> bool {
+        let fits = self.router.tag == vlan::NONE || vlan::insert_tag(packet, self.router.tag).is_ok();
+        self.counters().add_drops(DropReason::TxNoBuffer, (!fits).into());
+        fits
+    }
+
     pub fn finish(mut self) -> Result<(), PortError> {
+        self.router.tag = vlan::NONE;
         (0..self.router.outbox.len()).for_each(|worker| self.dispatch(worker));
         let counters = self.counters();
         for (index, touched) in self.router.touched.iter_mut().enumerate().filter(|(_, touched)| **touched) {
@@ -238,7 +251,9 @@ impl<'a> Routing<'a, '_> {
                     cpu: key,
                     program,
                 });
-                self.post(worker, wish, packet);
+                if entry.program.is_some() || self.put_tag_back(packet) {
+                    self.post(worker, wish, packet);
+                }
                 Action::Drop
             }
             _ => self.lose(),
@@ -251,9 +266,14 @@ impl<'a> Routing<'a, '_> {
     }
 
     fn broadcast(&mut self, map: RawMap<'_>, flags: u32, packet: &mut Packet<'_>) -> Action {
-        let excluded = (flags & Redirect::EXCLUDE_INGRESS != 0).then_some(self.machine.env.ingress_ifindex);
-        // SAFETY: as in `redirect`.
-        let mut devices = unsafe { map.destinations() }.filter(|device| Some(device.number) != excluded);
+        // The kernel also leaves out the bond above the ingress.
+        let ingress = self.machine.env.ingress_ifindex;
+        let excluded = [ingress, self.team.masters.get(&ingress).copied().unwrap_or(ingress)];
+        let is_excluded = |device: &Destination| {
+            flags & Redirect::EXCLUDE_INGRESS != 0 && excluded.contains(&device.number)
+        };
+        // SAFETY: the map is one of this process's, and the machine's burst goes on.
+        let mut devices = unsafe { map.destinations() }.filter(|device| !is_excluded(device));
         let Some(mut last) = devices.next() else { return self.lose() };
         for device in devices.map(|next| std::mem::replace(&mut last, next)) {
             self.counters().add_copies(1);
@@ -334,10 +354,6 @@ impl<'a> Routing<'a, '_> {
     /// Carries out `XDP_TX` for a port that may not send the frame itself.
     fn send_back(&mut self, lender: Lender, packet: &mut Packet<'_>) -> Action {
         let Some(ifindex) = self.leaves_through(lender.attached(), packet) else { return Action::Drop };
-        if lender.keeps_tags {
-            // SAFETY: a port that says so keeps a tag beside each frame.
-            unsafe { uxdp_io::restore_tag(packet) };
-        }
         // In the kernel, another slave is reached by a redirect.
         if ifindex == lender.ifindex {
             self.transmit(ifindex, packet, true)
@@ -359,6 +375,17 @@ impl<'a> Routing<'a, '_> {
 
     /// Hands a frame to a port of an interface, whatever its MTU.
     fn transmit(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
+        if !self.put_tag_back(packet) {
+            return Action::Drop;
+        }
+        let action = self.hand_over(ifindex, packet, is_last_use);
+        if !is_last_use && self.router.tag != vlan::NONE {
+            vlan::remove_tag(packet);
+        }
+        action
+    }
+
+    fn hand_over(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Action {
         let lender = self.lender.filter(|_| is_last_use);
         if lender.is_some_and(|lender| lender.ifindex == ifindex && lender.can_send) {
             return Action::Tx;
@@ -398,7 +425,7 @@ impl<'a> Routing<'a, '_> {
         }
         self.router.outbox[worker]
             .get_or_insert_with(|| self.team.seats[worker].mailbox.new_parcel(wish))
-            .push(packet);
+            .push(packet, self.router.tag);
     }
 
     fn dispatch(&mut self, worker: usize) {

@@ -64,6 +64,8 @@ pub(crate) struct Team {
     /// The links of the live ports' interfaces, and the bonds that they are slaves of, by index.
     pub(super) links: BTreeMap<u32, Arc<Link>>,
     pub(super) bonds: BTreeMap<u32, Bond>,
+    /// Each slave's bond.
+    pub(super) masters: BTreeMap<u32, u32>,
     pub(super) polling: Polling,
     /// In a [`Plane`](super::Plane), the interface of each runner. Its ports outlast the team.
     pub(super) plane: Option<Vec<u32>>,
@@ -111,6 +113,7 @@ impl Team {
             interfaces,
             links: wirings().map(|(ifindex, wiring)| (ifindex, wiring.link)).collect(),
             bonds: wirings().filter_map(|(_, wiring)| wiring.bond).map(|bond| (bond.index, bond)).collect(),
+            masters: wirings().filter_map(|(slave, wiring)| Some((slave, wiring.bond?.index))).collect(),
             polling,
             unfinished: 0.into(),
             progress: Mutex::default(),

@@ -143,6 +143,18 @@ impl io::Read for Counted {
     }
 }
 
+/// Refuses an interface that is given twice, under whichever of its names.
+#[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+fn check_distinct(names: &[String]) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    for name in names {
+        if !seen.insert(uxdp::hosting::Interface::find(name).map_err(uxdp::Error::from)?.index) {
+            bail!("interface `{name}` is given twice");
+        }
+    }
+    Ok(())
+}
+
 pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
     /// Both kinds of device have these methods.
     #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
@@ -157,11 +169,8 @@ pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
                 .xdp_mode(args.modes.xdp_mode.into())
         };
     }
-    if let Some((_, name)) =
-        args.iface.iter().enumerate().find(|(index, name)| args.iface[..*index].contains(name))
-    {
-        bail!("interface `{name}` is given twice");
-    }
+    #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
+    check_distinct(&args.iface)?;
     let attachment = match &args.iface[..] {
         #[cfg(feature = "dpdk")]
         names if args.dpdk => {

@@ -52,6 +52,7 @@ pub mod helper {
     pub const SKB_PULL_DATA: i32 = 39;
     pub const ADJUST_HEAD: i32 = 44;
     pub const REDIRECT_MAP: i32 = 51;
+    pub const ADJUST_META: i32 = 54;
     pub const ADJUST_TAIL: i32 = 65;
     pub const RINGBUF_OUTPUT: i32 = 130;
     pub const CHECK_MTU: i32 = 163;

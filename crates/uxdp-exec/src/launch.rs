@@ -165,7 +165,7 @@ pub fn launch(
     let (child, listener) = spawn(command, blocked)?;
     let log = client.supervise(listener)?;
     let is_running = AtomicBool::new(true);
-    std::thread::scope(|scope| {
+    let status = std::thread::scope(|scope| {
         scope.spawn(|| {
             log.flat_map(serde_json::from_value).for_each(|line: Line| line.repeat());
             if is_running.load(SeqCst) {
@@ -179,6 +179,27 @@ pub fn launch(
         client.leave();
         // From here on, Ctrl-C can end the wait for the instance.
         blocked.restore();
-        Ok(status?)
-    })
+        status
+    })?;
+    if status.success() && (options.zero_copy.is_some() || options.is_generic.is_some()) {
+        check_served(name)?;
+    }
+    Ok(status)
+}
+
+/// Attaching by netlink succeeds before uxdp can refuse, so a mode that was insisted on is checked afterwards.
+fn check_served(name: &str) -> Result<(), LaunchError> {
+    let Some(client) = Client::own(name)? else { return Ok(()) };
+    let report = client.status()?;
+    match report["interfaces"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find_map(|interface| interface["error"].as_str())
+    {
+        Some(why) => Err(LaunchError::Instance(format!(
+            "{why}; the interface drops its frames until its program is detached"
+        ))),
+        None => Ok(()),
+    }
 }

@@ -37,19 +37,29 @@ struct Form {
     has_fragments: bool,
     /// Whether frames come in one piece however large, as behind generic XDP.
     is_linear_jumbo: bool,
-    /// Whether VLAN tags may come from a bridge on the other end of a veth.
-    is_peer_enslaved: bool,
+    /// Whether VLAN tags may come from the other end of a veth.
+    peer_tags: bool,
 }
 
 impl Form {
-    fn new(netlink: &Netlink, interface: &Interface, is_generic: bool, program: &ServedProgram) -> Self {
+    /// Finding out about a veth's peer reads its whole namespace, so that is left out if it is `known`.
+    fn new(
+        netlink: &Netlink,
+        interface: &Interface,
+        is_generic: bool,
+        program: &ServedProgram,
+        known: Option<&Self>,
+    ) -> Self {
         let members = if is_generic { vec![interface.clone()] } else { netlink.members(interface.clone()) };
         Self {
             is_generic,
             members: members.iter().map(|member| (member.index, member.queues)).collect(),
             has_fragments: interface.is_jumbo() && program.compiled.takes_fragments(),
             is_linear_jumbo: interface.is_jumbo() && is_generic,
-            is_peer_enslaved: netlink.is_peer_enslaved(interface),
+            peer_tags: known.map_or_else(
+                || members.iter().any(|member| netlink.peer_tags(member)),
+                |known| known.peer_tags,
+            ),
         }
     }
 }
@@ -131,7 +141,7 @@ impl Attachments {
     }
 
     /// Makes the workers do for one interface what its XDP program stands for.
-    fn follow(&mut self, instance: &Instance, index: u32) -> Result<(), Failure> {
+    fn follow(&mut self, instance: &Instance, index: u32, thoroughly: bool) -> Result<(), Failure> {
         let interface = match self.netlink.interface(index) {
             Err(PortError::NoInterface(_)) => return self.close(index),
             other => other?,
@@ -140,7 +150,8 @@ impl Attachments {
         let Some((program, is_generic)) = interface.program.and_then(served) else {
             return self.close(index);
         };
-        let form = Form::new(&self.netlink, &interface, is_generic, &program);
+        let known = self.by_index.get(&index).filter(|_| !thoroughly).map(|present| &present.form);
+        let form = Form::new(&self.netlink, &interface, is_generic, &program, known);
         let mut known_failure = None;
         match self.by_index.get_mut(&index).filter(|present| present.form == form) {
             Some(Attachment { program: present, ports: Ok(_), .. }) if present.id == program.id => {
@@ -186,7 +197,8 @@ impl Attachments {
             self.by_index.keys().copied().chain(found).filter(|_| !self.is_closed).collect();
         // DPDK's devices are added and removed by one thread at a time.
         let _alone = instance.devices.lock();
-        let outcomes: Vec<_> = indices.into_iter().map(|index| self.follow(instance, index)).collect();
+        let outcomes: Vec<_> =
+            indices.into_iter().map(|index| self.follow(instance, index, thoroughly)).collect();
         let revived = self.plane.revive().map_err(Failure::from);
         outcomes
             .into_iter()

@@ -160,7 +160,7 @@ impl Switchboard {
                 members.iter().map(|(member, sockets)| (*member, Target::Sockets(sockets))).collect()
             }
             Route::Redirect(device) => vec![(ifindex, Target::Device(*device))],
-            Route::Pass => vec![(ifindex, Target::Device(0))],
+            Route::Pass(members) => members.iter().map(|member| (*member, Target::Device(0))).collect(),
         };
         targets.into_iter().map(|(ifindex, target)| self.connect_one(ifindex, target)).collect()
     }

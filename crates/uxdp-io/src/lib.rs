@@ -20,7 +20,7 @@ mod link;
 mod memory;
 mod policy;
 mod port;
-mod vlan;
+pub mod vlan;
 
 #[cfg(feature = "af-xdp")]
 pub use af_xdp::{AfXdp, open_sockets};
@@ -39,4 +39,3 @@ pub use link::{Link, Wiring};
 pub use memory::{Frames, Replay};
 pub use policy::{OnExit, Policy, Polling, Steer, SteerError, XdpMode, ZeroCopy};
 pub use port::{Device, Needs, Port, PortList};
-pub use vlan::restore_tag;

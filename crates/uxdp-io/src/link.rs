@@ -84,6 +84,6 @@ pub struct Wiring {
     pub bond: Option<Bond>,
     /// False for a receive queue that has no transmit queue of its own number.
     pub can_send: bool,
-    /// Whether a redirected frame gets its [stripped VLAN tag](crate::restore_tag) back, as behind generic XDP.
+    /// Whether a redirected frame gets its [stripped VLAN tag](crate::vlan) back, as behind generic XDP.
     pub keeps_tags: bool,
 }

@@ -4,12 +4,13 @@
 //! only bytes reach userspace. So the tag comes in the frame, and the port moves it to just below
 //! the headroom, out of the program's reach.
 
-use uxdp_core::{Frame, MIN_FRAME, Packet};
+use uxdp_core::{Frame, MIN_FRAME, Misfit, Packet};
 
 /// A tag as on the wire: its EtherType, then its priority and id.
-pub(crate) type Tag = [u8; 4];
+pub type Tag = [u8; 4];
 
-const NONE: Tag = [0; 4];
+/// In place of a tag.
+pub const NONE: Tag = [0; 4];
 /// Where a tag lies in a frame, after the two addresses.
 const ADDRESSES: usize = 12;
 /// How many bytes a buffer needs below a frame's headroom, to keep a tag and to put it back.
@@ -76,7 +77,7 @@ pub(crate) unsafe fn keep_tag(frame: &mut Frame, tag: Tag) {
 ///
 /// # Safety
 /// Its port must have kept a tag, or the lack of one, beside each frame of the burst.
-pub unsafe fn restore_tag(packet: &mut Packet<'_>) {
+pub(crate) unsafe fn restore_tag(packet: &mut Packet<'_>) {
     // SAFETY: the buffer has room below the floor for one tag and the next place of one. A frame has
     // at least the addresses that move.
     unsafe {
@@ -89,6 +90,30 @@ pub unsafe fn restore_tag(packet: &mut Packet<'_>) {
             frame.data.add(ADDRESSES).cast::<Tag>().write(tag);
         }
     }
+}
+
+/// Takes the tag that is kept beside a packet, so that it can leave through another port.
+///
+/// # Safety
+/// Its port must have kept a tag, or the lack of one, beside each frame of the burst.
+pub unsafe fn take_tag(packet: &mut Packet<'_>) -> Tag {
+    // SAFETY: the caller says that the place is the buffer's.
+    unsafe { place_of_tag(packet.frame_mut()).replace(NONE) }
+}
+
+/// Puts a tag into a packet, if it has the headroom.
+pub fn insert_tag(packet: &mut Packet<'_>, tag: Tag) -> Result<(), Misfit> {
+    packet.adjust_head(-(tag.len() as isize))?;
+    let start = &mut packet.data_mut()[..ADDRESSES + tag.len()];
+    start.rotate_left(tag.len());
+    start[ADDRESSES..].copy_from_slice(&tag);
+    Ok(())
+}
+
+/// Undoes [`insert_tag`].
+pub fn remove_tag(packet: &mut Packet<'_>) {
+    packet.data_mut().copy_within(..ADDRESSES, NONE.len());
+    packet.adjust_head(NONE.len() as isize).expect("the packet had a header before its tag");
 }
 
 #[cfg(test)]

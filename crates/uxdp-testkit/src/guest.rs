@@ -65,7 +65,7 @@ impl Guest<'_> {
             /run/modprobe -a tun virtio_net {}
             ({script})
             echo "{STATUS}$?"
-            echo o > /proc/sysrq-trigger; sleep 60"#,
+            echo o > /proc/sysrq-trigger; while :; do :; done"#,
             kernel.display(),
             self.nic.split([',', '-']).next().filter(|model| *model != "virtio").unwrap_or_default(),
         )
@@ -81,7 +81,7 @@ impl Guest<'_> {
                 shell(&format!(
                     "ip link show wire{wire} || ip link add wire{wire} up type bridge mcast_snooping 0 ageing_time 0
                     ip tuntap add {id} mode tap vnet_hdr {multi_queue}
-                    ip link set {id} up mtu 9500 txqueuelen 50000 master wire{wire}"
+                    ip link set {id} up mtu 9500 txqueuelen 30000 master wire{wire}"
                 ));
                 if queues > 1 {
                     options = format!(",mq=on,vectors={}", 2 * queues + 2);
@@ -113,8 +113,9 @@ impl Guest<'_> {
         if self.is_for_dpdk {
             command.args(["-device", "intel-iommu,intremap=on"]);
         }
-        // The NICs under test come first, for igb does not fit in high PCI slots.
-        command.args((0..2).flat_map(|wire| self.wire_end(wire, "near", self.nic, NEAR_MACS[wire])));
+        // igb keeps two slots for its virtual functions, sixteen above its own.
+        let in_slot = |wire: usize| format!("{},addr={}", self.nic, 2 + 2 * wire);
+        command.args((0..2).flat_map(|wire| self.wire_end(wire, "near", &in_slot(wire), NEAR_MACS[wire])));
         command.args((0..2).flat_map(|wire| self.wire_end(wire, "far", "virtio-net-pci", FAR_MACS[wire])));
         command.args(["-fsdev", "local,id=root,path=/,readonly=on,security_model=none,multidevs=remap"]);
         command.args(["-device", "virtio-9p-pci,fsdev=root,mount_tag=root"]);

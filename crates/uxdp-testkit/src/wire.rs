@@ -111,6 +111,16 @@ impl Wire {
     }
 }
 
+/// Has the kernel cut what a UDP socket sends into datagrams of this size, as late as it can.
+pub fn set_segment_size(socket: impl AsFd, size: i32) {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the option is an integer.
+    assert_eq!(
+        unsafe { libc::setsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4) },
+        0
+    );
+}
+
 fn packet_socket() -> std::io::Result<OwnedFd> {
     let ether_type = 0x88b5u16.to_be();
     let socket = rustix::net::socket(

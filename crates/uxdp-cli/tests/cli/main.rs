@@ -9,6 +9,7 @@ mod examples;
 mod exec;
 mod host;
 mod instances;
+mod interfaces;
 mod live;
 mod machine;
 mod profiles;

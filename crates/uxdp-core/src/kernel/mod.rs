@@ -3,6 +3,7 @@
 mod events;
 mod map;
 mod peer;
+pub mod probes;
 mod program;
 pub mod sys;
 mod timing;

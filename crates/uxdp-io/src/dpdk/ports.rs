@@ -65,7 +65,13 @@ fn plug(takeover: &Takeover) -> Result<(), PortError> {
             "net_af_packet_uxdp{number},iface={name},blocksz={size},framesz={size},framecnt={SOCKET_RING_SIZE},qdisc_bypass=0"
         ));
     }
-    let copy = if takeover.policy.zero_copy == ZeroCopy::Off { ",force_copy=1" } else { "" };
+    if interface.queues.receive > interface.queues.transmit {
+        let why = "with a program attached it has queues that cannot send; leave out --dpdk, or add `--xdp-mode generic`";
+        return Err(PortError::because(format!("run DPDK on {interface}"), why));
+    }
+    // Behind generic XDP some drivers accept zero-copy, and then never transmit.
+    let copy =
+        if takeover.is_generic || takeover.policy.zero_copy == ZeroCopy::Off { ",force_copy=1" } else { "" };
     // The driver counts only paired queues, so any others need a device each.
     let count = if interface.queues.are_paired { interface.queues.receive } else { 1 };
     (0..interface.queues.receive).step_by(count as usize).try_for_each(|first| {

@@ -25,7 +25,7 @@ impl Buffers {
     pub const SENDER: Self = Self { ring: 1, receive: 0, send: COPIES_EACH.1 };
 
     /// For one of an interface's queues. In zero-copy mode the NIC keeps `nic_ring` buffers for itself.
-    /// With that many more, an overload fills the socket's ring and is counted there, and does not starve the NIC.
+    /// With that many more, the NIC has buffers for as long as the socket's ring has room.
     pub fn new(queues: u32, nic_ring: u32) -> Self {
         let share = queues.next_power_of_two();
         let ring = (WAITING / share).max(LEAST_WAITING);

@@ -30,6 +30,8 @@ pub struct Driver {
     /// Whether it has an XDP hook of its own, and zero-copy. Linux tells since 6.3.
     pub has_hook: Option<bool>,
     pub has_zero_copy: Option<bool>,
+    /// Whether that hook takes frames of several buffers.
+    pub has_jumbo_hook: Option<bool>,
     /// The most buffers of a frame in zero-copy mode.
     pub zero_copy_buffers: u32,
     /// Whether a program that is bound to the device can ask for a frame's stripped tag.
@@ -80,6 +82,7 @@ impl Netlink {
         _ = self.socket.each(&request, |device| {
             let has = |feature: XdpAct| device.get_xdp_features().ok().map(|all| all & feature as u64 != 0);
             (driver.has_hook, driver.has_zero_copy) = (has(XdpAct::Basic), has(XdpAct::XskZerocopy));
+            driver.has_jumbo_hook = has(XdpAct::RxSg);
             driver.zero_copy_buffers = device.get_xdp_zc_max_segs().unwrap_or(1);
             driver.tells_tags = device
                 .get_xdp_rx_metadata_features()

@@ -66,17 +66,22 @@ pub fn attach(
     mut old: Option<Present>,
     on_exit: OnExit,
 ) -> Result<Hold, Error> {
-    if let Some(old) = old.take_if(|old| old.is_generic != is_generic || on_exit == OnExit::Open) {
-        old.detach(netlink, index)?;
-    }
-    if on_exit == OnExit::Closed {
+    let detached = old.take_if(|old| old.is_generic != is_generic || on_exit == OnExit::Open);
+    detached.iter().try_for_each(|old| old.detach(netlink, index))?;
+    let attached = if on_exit == OnExit::Closed {
         let programs = [old.as_ref().map(|old| old.program.as_fd()), Some(program.as_fd())];
-        return netlink.swap_program(index, is_generic, programs).map(|()| Hold::Netlink);
-    }
-    let with_reason = |error: io::Error| {
-        netlink.try_program(index, is_generic, program.as_fd()).err().unwrap_or(error.into())
+        netlink.swap_program(index, is_generic, programs).map(|()| Hold::Netlink)
+    } else {
+        let with_reason = |error: io::Error| {
+            netlink.try_program(index, is_generic, program.as_fd()).err().unwrap_or(error.into())
+        };
+        program.attach(index, is_generic).map(Hold::Link).map_err(with_reason)
     };
-    program.attach(index, is_generic).map(Hold::Link).map_err(with_reason)
+    // An interface that was closed must not be left open.
+    if let (Err(_), Some(old)) = (&attached, detached.filter(Present::is_steering)) {
+        netlink.swap_program(index, old.is_generic, [None, Some(old.program.as_fd())])?;
+    }
+    attached
 }
 
 pub fn occupied(interface: &Interface) -> PortError {

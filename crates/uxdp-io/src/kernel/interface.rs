@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use netlink_bindings::rt_link::{Ifinfomsg, IterableLinkAttrs, LinkinfoDataMsg, LinkinfoMemberDataMsg};
 use netlink_bindings::utils::find_attr;
+use rustix::fs::{AtFlags, statat};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use uxdp_core::{MAX_LINEAR, Plain};
 
 use super::Netlink;
@@ -182,6 +184,12 @@ impl Interface {
         self.kind.as_deref() == Some(kind)
     }
 
+    /// Whether it is the master of another interface of its namespace, or is built on it.
+    pub(crate) fn lies_on(&self, other: &Self) -> bool {
+        other.master == Some(self.index)
+            || !self.is_kind("veth") && self.lower == Some((other.index, None)) && self.index != other.index
+    }
+
     /// Whether its frames may need several buffers.
     pub fn is_jumbo(&self) -> bool {
         (self.mtu + FRAMING) as usize > MAX_LINEAR
@@ -202,6 +210,19 @@ impl Interface {
             Some(self.device_folder()?.join("driver").read_link().ok()?.file_name()?.display().to_string())
         };
         self.kind.clone().or_else(of_hardware)
+    }
+
+    /// How many transmit queues the stack has for it. Only sysfs tells on every kernel, and the one
+    /// that is mounted may be another namespace's. So this mounts its own, which takes `CAP_SYS_ADMIN`.
+    pub(crate) fn usable_transmit_queues(&self) -> Option<u32> {
+        let context = fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
+        fsconfig_create(&context).ok()?;
+        let sysfs =
+            fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY).ok()?;
+        let exists = |queue: &u32| {
+            statat(&sysfs, format!("class/net/{}/queues/tx-{queue}", self.name), AtFlags::empty()).is_ok()
+        };
+        Some((0..).take_while(exists).count() as u32).filter(|count| *count > 0)
     }
 
     /// The node of its hardware. A virtio device has that of the PCI device above it.

@@ -11,6 +11,7 @@ mod interface;
 mod losses;
 mod monitor;
 mod netlink;
+mod overruns;
 mod proxy;
 mod select;
 mod steering;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use uxdp_core::netlink::Notifications;
 
+use super::overruns::Statistic;
 use super::steering::{LOSSES, Steering};
 use super::{Interface, Netlink};
 use crate::bond::{Bond, Slaves, Spread};
@@ -30,6 +31,8 @@ pub struct Subject {
 /// What was last seen.
 struct Known {
     members: Vec<Interface>,
+    /// For each member whose driver counts overruns in a place of its own.
+    overruns: Vec<Option<(Statistic, Total)>>,
     slaves: Vec<u32>,
     steering: [Total; LOSSES.len()],
     proxy: Total,
@@ -50,9 +53,14 @@ impl Monitor {
         let events = Notifications::subscribe(&[libc::RTNLGRP_LINK]).map_err(failed)?;
         let members: Vec<_> = subject.members.iter().map(|(interface, _)| interface.clone()).collect();
         let slaves = members.iter().map(|member| member.index).collect();
-        let known = Known { members, slaves, steering: Default::default(), proxy: Total::default() };
-        let monitor =
-            Arc::new(Self { subject, netlink: Netlink::new()?, known: known.into(), is_gone: false.into() });
+        let netlink = Netlink::new()?;
+        let so_far = |member| {
+            netlink.overruns(member).and_then(|own| Some((own, Total(netlink.read_statistic(member, own)?))))
+        };
+        let overruns = members.iter().map(so_far).collect();
+        let known =
+            Known { members, overruns, slaves, steering: Default::default(), proxy: Total::default() };
+        let monitor = Arc::new(Self { subject, netlink, known: known.into(), is_gone: false.into() });
         monitor.refresh();
         let (weak, thread) = (Arc::downgrade(&monitor), std::thread::Builder::new().name("uxdp-link".into()));
         thread.spawn(move || follow(&events, &weak)).map_err(failed)?;
@@ -74,11 +82,18 @@ impl Monitor {
     pub fn refresh(&self) {
         let (subject, known) =
             (&self.subject, &mut *self.known.lock().unwrap_or_else(PoisonError::into_inner));
-        for ((first, link), last) in subject.members.iter().zip(&mut known.members) {
+        for (((first, link), last), overruns) in
+            subject.members.iter().zip(&mut known.members).zip(&mut known.overruns)
+        {
             match self.netlink.interface(first.index) {
                 Ok(now) => {
                     self.update_link(link, last, &now);
                     self.warn_of_growth(first, last, &now);
+                    if let Some((statistic, total)) = overruns
+                        && let Some(count) = self.netlink.read_statistic(&now, *statistic)
+                    {
+                        link.note_lost(DropReason::RxRingFull, total.growth(count));
+                    }
                     *last = now;
                 }
                 Err(PortError::NoInterface(_)) => {

@@ -21,8 +21,8 @@ const MAX_NAME: usize = 127;
 /// Sockets into the network namespace of the thread that made them.
 pub struct Netlink {
     pub(super) socket: Socket,
-    /// For the one question that only an ioctl answers.
-    control: OwnedFd,
+    /// For the questions that only an ioctl answers.
+    pub(super) control: OwnedFd,
 }
 
 fn header(index: u32) -> Ifinfomsg {
@@ -122,11 +122,27 @@ impl Netlink {
         self.socket.get(&request, Interface::parse).ok()
     }
 
-    /// Whether another device lies on an interface, which is in the namespace with this id.
-    pub(super) fn has_upper(&self, interface: &Interface, namespace: Option<i32>) -> bool {
-        let lies_on =
-            |upper: &Interface| !upper.is_kind("veth") && upper.lower == Some((interface.index, None));
-        interface.master.is_some() || self.all(namespace).is_ok_and(|all| all.iter().any(lies_on))
+    /// Whether another device of this namespace lies on an interface.
+    pub(super) fn has_upper(&self, interface: &Interface) -> bool {
+        self.all(None).is_ok_and(|all| all.iter().any(|other| other.lies_on(interface)))
+    }
+
+    /// Whether an interface is a veth whose other end may be given frames with a VLAN tag beside
+    /// them: by a VLAN device or a bridge above it, directly or through devices that only hand frames on.
+    pub fn peer_tags(&self, interface: &Interface) -> bool {
+        fn gets_tags(device: &Interface, all: &[Interface]) -> bool {
+            let hands_on = |upper: &Interface| {
+                ["bond", "team", "macvlan", "ipvlan", "vrf"].iter().any(|kind| upper.is_kind(kind))
+            };
+            all.iter()
+                .filter(|other| other.lies_on(device))
+                .any(|upper| !hands_on(upper) || gets_tags(upper, all))
+        }
+        let Some((peer, namespace)) = interface.lower.filter(|_| interface.is_kind("veth")) else {
+            return false;
+        };
+        let all = self.all(namespace).unwrap_or_default();
+        all.iter().any(|other| other.index == peer && gets_tags(other, &all))
     }
 
     /// Whether an interface has an address, other than the link-local one that IPv6 gives to all.
@@ -165,11 +181,6 @@ impl Netlink {
     /// The interfaces that have an interface's queues: a bond's slaves, or the interface itself.
     pub fn members(&self, interface: Interface) -> Vec<Interface> {
         if interface.bond.is_some() { self.slaves(&interface) } else { vec![interface] }
-    }
-
-    /// Whether an interface is a veth whose other end is in a bridge, a bond or the like.
-    pub fn is_peer_enslaved(&self, interface: &Interface) -> bool {
-        self.peer(interface).is_some_and(|peer| peer.master.is_some())
     }
 
     /// Sets the attributes that `write` adds.

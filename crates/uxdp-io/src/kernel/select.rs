@@ -4,20 +4,21 @@ use uxdp_core::asm::{Assembler, Label, memory};
 use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Equal, Greater, Less, LessOrEqual, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
+use uxdp_core::insn::helper::GET_BUFF_LEN;
 
 use super::network_order;
 use crate::Steer;
 
 /// Jumps to `theirs` unless the frame matches. The `struct xdp_md` is in r6.
-pub fn select(code: &mut Assembler, steer: &Steer, theirs: Label) {
+pub fn select(code: &mut Assembler, steer: &Steer, fragments: bool, theirs: Label) {
     const AT: usize = 2;
     const END: usize = 3;
     const WORD: usize = 4;
     const NUMBER: usize = 5;
     const FRAGMENT: usize = 7;
-    let [ours, ipv6, transport] = [(); 3].map(|()| code.label());
+    let [ours, ipv6, transport, short] = [(); 4].map(|()| code.label());
     let need =
-        |code: &mut Assembler, bytes| _ = code.address(0, AT, bytes).branch(0, Greater, Reg(END), theirs);
+        |code: &mut Assembler, bytes| _ = code.address(0, AT, bytes).branch(0, Greater, Reg(END), short);
 
     code.load(AT, memory(6, 0, 4)).load(END, memory(6, 4, 4));
     need(code, 14);
@@ -66,6 +67,12 @@ pub fn select(code: &mut Assembler, steer: &Steer, theirs: Label) {
         code.branch(NUMBER, Less, edge(ports.start()), next)
             .branch(NUMBER, LessOrEqual, edge(ports.end()), ours)
             .place(next);
+    }
+    code.jump(theirs).place(short);
+    if fragments {
+        // Headers that lie in a later buffer cannot be read here, and the frame must not get by for that.
+        code.load(FRAGMENT, memory(6, 4, 4)).load(0, memory(6, 0, 4)).alu(Alu::Sub, FRAGMENT, Reg(0));
+        code.copy(1, 6).helper(GET_BUFF_LEN).branch(0, Greater, Reg(FRAGMENT), ours);
     }
     code.jump(theirs).place(ours);
 }

@@ -112,7 +112,7 @@ fn assemble(steer: Option<&Steer>, target: Target<'_>, fragments: bool) -> Assem
     let [theirs, too_large] = [(); 2].map(|()| code.label());
     code.copy(6, 1);
     if let Some(steer) = steer {
-        select(&mut code, steer, theirs);
+        select(&mut code, steer, fragments, theirs);
     }
     match target {
         Target::Sockets(interfaces) => to_sockets(&mut code, interfaces, false),

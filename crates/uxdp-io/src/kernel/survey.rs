@@ -12,8 +12,7 @@ use crate::vlan::Tags;
 pub struct Nic {
     pub interface: Interface,
     pub driver: Driver,
-    /// Whether it is a veth whose other end has a bridge or another device on it, and so may be
-    /// given frames whose tags are beside them.
+    /// See [`Netlink::peer_tags`].
     pub peer_tags: bool,
 }
 
@@ -87,9 +86,7 @@ fn check_kind(interface: &Interface) -> Result<(), PortError> {
 
 impl Nic {
     fn new(netlink: &Netlink, interface: Interface) -> Self {
-        let namespace = interface.lower.and_then(|(_, namespace)| namespace);
-        let peer_tags = netlink.peer(&interface).is_some_and(|peer| netlink.has_upper(&peer, namespace));
-        Self { driver: netlink.driver(&interface), interface, peer_tags }
+        Self { driver: netlink.driver(&interface), peer_tags: netlink.peer_tags(&interface), interface }
     }
 
     fn is_hardware(&self) -> bool {
@@ -104,7 +101,9 @@ impl Nic {
             let mut own = symbols.lines().filter(|line| line.ends_with(&format!("[{name}]"))).peekable();
             own.peek().is_none() || own.any(|line| line.contains("xdp"))
         };
-        self.driver.has_hook.unwrap_or_else(|| match &self.interface.kind {
+        let has_hook =
+            if self.interface.is_jumbo() { self.driver.has_jumbo_hook } else { self.driver.has_hook };
+        has_hook.unwrap_or_else(|| match &self.interface.kind {
             Some(kind) => matches!(&**kind, "veth" | "tun"),
             None => self.interface.driver_name().is_none_or(in_module),
         })
@@ -147,7 +146,10 @@ impl Survey {
 
     /// How AF_XDP sockets on this hook get a member's stripped tags.
     pub fn tags(&self, member: &Nic, is_generic: bool, purpose: Purpose) -> Tags {
+        // With jumbo frames mlx5 leaves the first buffer empty, and nothing can be put before it.
+        let has_linear_header = !(member.is_hardware() && member.interface.is_jumbo());
         let can_ask = member.driver.tells_tags
+            && has_linear_header
             && purpose.owns_steering
             && !is_generic
             && !self.is_on_slaves(is_generic);

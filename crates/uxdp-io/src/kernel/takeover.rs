@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use uxdp_core::Packet;
 use uxdp_core::kernel::KernelProgram;
@@ -18,7 +18,6 @@ use super::monitor::{Monitor, Subject};
 use super::proxy::{Proxy, Reader};
 use super::steering::{MAX_QUEUES, Steering, Target};
 use super::survey::{Nic, Purpose, Survey};
-use super::tc::{self, Direction};
 use super::{Interface, Netlink, Tap};
 use crate::link::Link;
 use crate::vlan::Tags;
@@ -30,8 +29,8 @@ pub enum Route {
     Sockets(Vec<(u32, Vec<OwnedFd>)>),
     /// Out through the device with this index.
     Redirect(u32),
-    /// Not at all: it must pass them, and a filter takes them.
-    Pass,
+    /// Not at all: on these interfaces it must pass them, and a filter takes them.
+    Pass(Vec<u32>),
 }
 
 /// An interface whose queues get ports: the one that was taken over, or a slave of that bond.
@@ -61,6 +60,8 @@ pub struct Takeover {
     hold: Option<Hold>,
     /// Whether a tc filter takes the frames, behind a program of the caller's that passes them.
     is_diverted: bool,
+    /// What holds that filter, if it ends with the process.
+    filter_link: Mutex<Option<OwnedFd>>,
     monitor: OnceLock<Arc<Monitor>>,
     /// Whether an earlier process had left it closed, as a start that fails must leave it too.
     was_closed: bool,
@@ -86,6 +87,7 @@ impl Takeover {
             steering: None,
             hold: None,
             is_diverted: false,
+            filter_link: None.into(),
             monitor: OnceLock::new(),
             was_closed: false,
             has_failed: false.into(),
@@ -252,7 +254,14 @@ impl Takeover {
         let on_slaves = survey.is_on_slaves(self.is_generic) && self.proxy.is_none();
         self.bond = on_slaves.then(|| Bond::new(self.interface.index));
         for nic in if on_slaves { &survey.slaves[..] } else { std::slice::from_ref(&survey.own) } {
-            let interface = self.netlink.interface(nic.interface.index)?;
+            let mut interface = self.netlink.interface(nic.interface.index)?;
+            // The pairs of queues that virtio adds for a program receive, but do not send for sockets.
+            let before = if survey.own.interface.program.is_some() {
+                interface.usable_transmit_queues()
+            } else {
+                Some(nic.interface.queues.transmit)
+            };
+            interface.queues.transmit = interface.queues.transmit.min(before.unwrap_or(u32::MAX));
             if interface.queues.receive > MAX_QUEUES {
                 let why =
                     format!("it has more than {MAX_QUEUES} queues; lower their number with `ethtool -L`");
@@ -303,7 +312,7 @@ impl Takeover {
         };
         let Err(why) = host.open(&self.netlink, member, past) else { return Ok(()) };
         let is_used =
-            self.netlink.has_upper(member, None) || self.netlink.has_address(member.index).unwrap_or(true);
+            self.netlink.has_upper(member) || self.netlink.has_address(member.index).unwrap_or(true);
         if needs.may_pass && is_used {
             let action = format!(
                 "take over {}, because the host uses it and would get no passed frame",
@@ -322,7 +331,10 @@ impl Takeover {
     }
 
     pub fn route_to_proxy(&self) -> Route {
-        self.entry().map_or(Route::Pass, Route::Redirect)
+        // On a bond a native program runs for each slave.
+        let hooked =
+            || self.netlink.members(self.interface.clone()).iter().map(|member| member.index).collect();
+        self.entry().map_or_else(|| Route::Pass(hooked()), Route::Redirect)
     }
 
     fn reader(&self) -> Option<Reader> {
@@ -375,17 +387,19 @@ impl Takeover {
                     .try_for_each(|(member, queue, socket)| steering.connect(member, queue, socket))?;
                 steering.close()?;
             }
-            match &self.proxy {
-                Some((proxy, _)) if self.is_diverted => {
-                    let divert = tc::divert(proxy.tap.interface.index, self.policy.on_exit);
-                    self.netlink.set_filter(self.interface.index, Direction::Ingress, divert)
+            match self.proxy.as_ref().filter(|_| self.is_diverted) {
+                Some((proxy, _)) => {
+                    let link = self.netlink.divert(
+                        self.interface.index,
+                        proxy.tap.interface.index,
+                        self.policy.on_exit,
+                    )?;
+                    *self.filter_link.lock().unwrap_or_else(PoisonError::into_inner) = link;
                 }
                 // A process that has died may have left its filter.
-                _ => {
-                    self.netlink.clear_filter(self.interface.index);
-                    Ok(())
-                }
+                None => self.netlink.clear_filter(self.interface.index),
             }
+            std::io::Result::Ok(())
         };
         start().map_err(|error| self.unattached(error))
     }
@@ -444,7 +458,9 @@ impl Takeover {
         if let Some(Err(error)) = self.steering.as_ref().map(|steering| steering.open(queues)) {
             log::warn!("{}: the kernel gets its traffic only when uxdp ends: {error}", self.interface);
         }
-        if self.is_diverted {
+        if self.is_diverted
+            && self.filter_link.lock().unwrap_or_else(PoisonError::into_inner).take().is_none()
+        {
             self.netlink.clear_filter(self.interface.index);
         }
     }

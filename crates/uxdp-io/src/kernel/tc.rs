@@ -1,7 +1,7 @@
 //! uxdp's traffic-control filters, and their small programs.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use netlink_bindings::tc::{self, Tcmsg};
 use uxdp_core::asm::{Assembler, memory};
@@ -9,7 +9,7 @@ use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Equal, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::insn::helper::{CHECK_MTU, REDIRECT, SKB_VLAN_PUSH};
-use uxdp_core::kernel::{KernelMap, KernelProgram};
+use uxdp_core::kernel::{KernelMap, KernelProgram, sys};
 use uxdp_core::{Flavour, Hook, Relocated};
 
 use super::{LICENSE, Netlink, load_error, network_order};
@@ -25,6 +25,10 @@ const INGRESS_IFINDEX: i16 = 36;
 /// Tells a frame that was passed from one that is new to [`divert`].
 const PASSED: i32 = 0x7578_6470;
 
+/// The priority and the handle of uxdp's one filter, which spell "ux".
+const OURS: u32 = 0x7578;
+const ATTACH_TCX_INGRESS: u32 = 46;
+
 /// Which way frames go when they meet a filter.
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -32,9 +36,7 @@ pub enum Direction {
     Egress = 0xfff3,
 }
 
-/// Names uxdp's one filter, by a priority and a handle that spell "ux".
 fn filter_header(index: u32, direction: Direction) -> Tcmsg {
-    const OURS: u32 = 0x7578;
     let (parent, every_protocol) = (0xffff_0000 | direction as u32, (libc::ETH_P_ALL as u16).to_be());
     Tcmsg {
         ifindex: index as i32,
@@ -45,7 +47,51 @@ fn filter_header(index: u32, direction: Direction) -> Tcmsg {
     }
 }
 
+fn load(code: Assembler) -> io::Result<KernelProgram> {
+    let flavour = Flavour { hook: Hook::Classifier, fragments: false };
+    let (name, license) = ("uxdp_relay".into(), LICENSE.into());
+    let program = Relocated { name, license, insns: code.finish(), flavour, ..Relocated::default() };
+    KernelProgram::load(&program, &[] as &[KernelMap], None).map_err(load_error)
+}
+
 impl Netlink {
+    /// Has an interface's new frames go out through `tap`, before any other tc program can end their
+    /// way. Returns the link that holds the filter, unless the filter outlasts the process.
+    pub(super) fn divert(&self, index: u32, tap: u32, on_exit: OnExit) -> io::Result<Option<OwnedFd>> {
+        const FIRST: u32 = 1 << 3;
+        if on_exit == OnExit::Open {
+            let program = load(divert(tap, on_exit))?;
+            let mut attribute = [program.as_fd().as_raw_fd() as u32, index, ATTACH_TCX_INGRESS, FIRST];
+            // SAFETY: the attribute holds no address. Before Linux 6.6 there is no tcx, and this fails.
+            if let Ok(link) = unsafe { sys::bpf_open(sys::LINK_CREATE, &mut attribute) } {
+                self.clear_filter(index);
+                return Ok(Some(link));
+            }
+        }
+        if self.has_earlier_filter(index)? {
+            let remedy = format!(
+                "remove it, give it a priority above {OURS}, or use `--on-exit open` on Linux 6.6 or later"
+            );
+            return Err(io::Error::other(format!(
+                "another tc program would take frames before uxdp's filter; {remedy}"
+            )));
+        }
+        self.set_filter(index, Direction::Ingress, divert(tap, on_exit)).map(|()| None)
+    }
+
+    fn has_earlier_filter(&self, index: u32) -> io::Result<bool> {
+        const PROG_QUERY: u32 = 16;
+        const COUNT: usize = 6;
+        let mut query = [0; 16];
+        query[..2].copy_from_slice(&[index, ATTACH_TCX_INGRESS]);
+        // SAFETY: the attribute has the query's whole size, and holds no address.
+        let mut found = unsafe { sys::bpf(PROG_QUERY, &mut query) }.is_ok() && query[COUNT] > 0;
+        let all = Tcmsg { handle: 0, info: 0, ..filter_header(index, Direction::Ingress) };
+        let request = tc::Request::new().op_gettfilter_dump(&all);
+        self.socket.each(&request, |(filter, _)| found |= filter.info >> 16 < OURS)?;
+        Ok(found)
+    }
+
     /// Installs a classifier as uxdp's filter, in place of any earlier one.
     pub(super) fn set_filter(&self, index: u32, direction: Direction, code: Assembler) -> io::Result<()> {
         self.add_filter(index, direction, code, false)
@@ -68,11 +114,7 @@ impl Netlink {
     ) -> io::Result<()> {
         const DIRECT_ACTION: u32 = 1;
         const EGRESS_REDIRECT: u32 = 1;
-        let flavour = Flavour { hook: Hook::Classifier, fragments: false };
-        let (name, license) = ("uxdp_relay".into(), LICENSE.into());
-        let program = Relocated { name, license, insns: code.finish(), flavour, ..Relocated::default() };
-        let program = KernelProgram::load(&program, &[] as &[KernelMap], None).map_err(load_error)?;
-
+        let program = load(code)?;
         let clsact =
             Tcmsg { ifindex: index as i32, handle: 0xffff_0000, parent: 0xffff_fff1, ..Default::default() };
         let mut request = tc::Request::new().set_create().set_excl().op_newqdisc_do(&clsact);
@@ -121,7 +163,7 @@ impl Netlink {
 
 /// A classifier that sends an interface's new frames out through `tap`. Once that is gone,
 /// `on_exit` says what becomes of them.
-pub fn divert(tap: u32, on_exit: OnExit) -> Assembler {
+fn divert(tap: u32, on_exit: OnExit) -> Assembler {
     let mut code = Assembler::default();
     let [new, theirs] = [(); 2].map(|()| code.label());
     code.load(0, memory(1, MARK, 4)).branch(0, NotEqual, Imm(PASSED), new);

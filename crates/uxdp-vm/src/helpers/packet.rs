@@ -1,5 +1,6 @@
 //! Helpers that read, reshape or steer the frame.
 
+use uxdp_core::kernel::probes::{SHORT_METADATA, has_only_short_metadata};
 use uxdp_core::{Action, Fragment, Frame, MIN_FRAME, Redirect};
 use uxdp_maps::{Errno, MapKind, Result};
 
@@ -103,7 +104,7 @@ pub fn adjust_meta(mut call: Call<'_>) -> Outcome {
         return Err(Errno::INVAL);
     }
     let len = frame.data as usize - meta as usize;
-    if !len.is_multiple_of(4) || len > MAX_METADATA {
+    if !len.is_multiple_of(4) || len > MAX_METADATA || len > SHORT_METADATA && has_only_short_metadata() {
         return Err(Errno::ACCESS);
     }
     frame.meta = frame.meta.wrapping_offset(by);

@@ -6,6 +6,7 @@ use uxdp_testkit::guest::{FAR_MACS, NEAR_MACS, mac_text};
 use uxdp_testkit::wire::Namespace;
 use uxdp_testkit::{needs_root, shell, skip};
 
+use super::frames::ORDINARY;
 use super::rig::{Rig, succeeds};
 use super::subject::Backend;
 use super::{Flap, Suite, programs};
@@ -120,7 +121,17 @@ impl Device {
     /// Runs the suite, and tells if this kernel has the kind of device.
     pub fn conforms(self, programs: &Path, backend: Backend, mode: &str, is_thorough: bool) -> bool {
         let Some(rig) = self.rig() else { return false };
-        Suite { rig: &rig, programs, backend, mode, flap: Flap::ByCommand, is_thorough }.run(|| {});
+        Suite {
+            rig: &rig,
+            programs,
+            backend,
+            mode,
+            flap: Flap::ByCommand,
+            is_thorough,
+            cases: ORDINARY,
+            flood: backend.flood(),
+        }
+        .run(|| {});
         true
     }
 }

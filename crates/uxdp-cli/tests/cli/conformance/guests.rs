@@ -12,6 +12,7 @@ use uxdp_testkit::wire::Namespace;
 use uxdp_testkit::{clang, needs_root, packets, shell, skip};
 
 use super::devices::Device;
+use super::frames::{Case, ORDINARY};
 use super::rig::{Rig, succeeds, wait_for};
 use super::subject::{Backend, Subject};
 use super::{Flap, LINEAR, Suite, programs};
@@ -172,7 +173,13 @@ fn the_doctor_foretells(mode: &str) {
 
 fn nic_conforms(cell: &Cell, backend: Backend, programs: &Path, is_thorough: bool) {
     let ((rig, addresses), nic) = (rig_of_nics(), cell.nic);
-    let suite = |mode, flap| Suite { rig: &rig, programs, backend, mode, flap, is_thorough };
+    // QEMU's vmxnet3 strips an 802.1ad tag too, and reports it as 802.1Q.
+    let is_modelled = |case: &&Case| !(nic.name == "vmxnet3" && case.name.contains("802.1ad"));
+    let cases: Vec<_> = ORDINARY.iter().filter(is_modelled).copied().collect();
+    // QEMU's igb counts nothing that it drops for a full ring, so under DPDK that must not fill.
+    let flood = if nic.name == "igb" && backend == Backend::DpdkPci { 900 } else { backend.flood() };
+    let suite =
+        |mode, flap| Suite { rig: &rig, programs, backend, mode, flap, is_thorough, cases: &cases, flood };
     if backend != Backend::DpdkPci {
         if is_thorough {
             the_doctor_foretells(nic.modes[cell.kernel]);
@@ -221,7 +228,8 @@ fn run_inside(cell: &Cell, programs: &Path) {
             }
         }
     }
-    let complaints = shell("dmesg | grep -A 30 -E 'WARNING:|BUG:|Oops' || true");
+    // Any generic attach warns of a device whose hardware GRO cannot be turned off.
+    let complaints = shell("dmesg | grep -E 'WARNING:|BUG:|Oops' | grep -v generic_xdp_install || true");
     assert!(complaints.is_empty(), "{complaints}");
 }
 

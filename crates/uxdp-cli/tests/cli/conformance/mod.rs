@@ -14,7 +14,7 @@ use uxdp_testkit::{clang, hex, shell};
 
 use crate::Workspace;
 use crate::running::count;
-use frames::{Case, Command, JUMBO, ORDINARY};
+use frames::{Case, Command, JUMBO};
 use rig::{Arrivals, Rig, Traffic, succeeds, wait_for};
 use subject::{Backend, Subject};
 
@@ -50,6 +50,10 @@ struct Suite<'a> {
     flap: Flap,
     /// False leaves out jumbo frames, overload, flaps and `--poll sleep`.
     is_thorough: bool,
+    /// The cases at an MTU of 1,500.
+    cases: &'a [Case],
+    /// How many frames make an overload.
+    flood: usize,
 }
 
 /// The frames that arrive at a far interface, or at the host.
@@ -106,6 +110,7 @@ impl Suite<'_> {
         if hook == "xdpgeneric" {
             shell(&format!("ip link set dev near0 xdpdrv off; {}", attach(hook)));
         }
+        println!("  {name}, in the kernel on {hook}");
         let traffic = self.rig.traffic(["near0", "near1"]);
         let certain = |case: &&Case| case.command != Command::Drop && !case.may_be_lost;
         let arrivals =
@@ -153,8 +158,7 @@ impl Suite<'_> {
     /// While uxdp stands still, more frames come than it has room for. Each must be served or counted as lost.
     fn overload(&self, subject: &Subject, traffic: &Traffic<'_>) {
         let before = subject.stats();
-        let sent = subject.while_stopped(|| traffic.flood(if self.backend.is_dpdk() { 6000 } else { 18_500 }))
-            as u64;
+        let sent = subject.while_stopped(|| traffic.flood(self.flood)) as u64;
         subject.wait_for_counts(|after| {
             let counted = growth([&before, after], "/actions/drop") + growth([&before, after], "/drops");
             // The kernel's own few frames may be among the lost.
@@ -173,10 +177,11 @@ impl Suite<'_> {
                 Flap::ByCable => uxdp_testkit::guest::set_cable(is_up),
             }
             if !is_up {
-                let downs = |log: String| {
-                    log.matches("the link is down").count() > log.matches("the link is up").count()
+                let is_down = |log: String| {
+                    let mut news = log.lines().filter(|line| line.contains("0: the link is"));
+                    news.next_back().is_some_and(|line| line.ends_with("down"))
                 };
-                wait_for("word of the link", || self.backend == Backend::Exec || downs(subject.log()));
+                wait_for("word of the link", || self.backend == Backend::Exec || is_down(subject.log()));
             }
         }
         traffic.wait_for_links();
@@ -189,7 +194,7 @@ impl Suite<'_> {
             self.control(FRAGMENTED, JUMBO)
         });
         self.rig.set_mtu(1500);
-        let ordinary = self.control(LINEAR, ORDINARY);
+        let ordinary = self.control(LINEAR, self.cases);
         let settings = || {
             shell("(ethtool -k near0 | grep -i vlan; ip -d link show | grep -E 'xdp|altname') 2>&1 || true")
         };
@@ -200,13 +205,19 @@ impl Suite<'_> {
             let subject = Subject::start(self.backend, self.programs, LINEAR, &format!("--poll {poll}"));
             assert!(subject.log().contains(self.mode), "not `{}`: {}", self.mode, subject.log());
             let traffic = self.rig.traffic(self.backend.hosts());
-            self.compare(&subject, &traffic, ORDINARY, &ordinary);
+            self.compare(&subject, &traffic, self.cases, &ordinary);
             if poll == "adaptive" && self.is_thorough {
                 self.overload(&subject, &traffic);
                 self.flap(&subject, &traffic);
-                self.compare(&subject, &traffic, ORDINARY, &ordinary);
+                self.compare(&subject, &traffic, self.cases, &ordinary);
             }
             if poll == "adaptive" {
+                if self.backend == Backend::Exec || subject.log().contains("cannot ask this veth") {
+                    // The VLAN device that is about to be made comes too late for such a veth. Its tags stay in their frames.
+                    self.rig
+                        .far
+                        .shell("for port in far0 far0a far0b; do ethtool -K $port txvlan off || true; done");
+                }
                 traffic.talk_to_host();
             }
             // The next start must make good whatever a crash leaves behind.

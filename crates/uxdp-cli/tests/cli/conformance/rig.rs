@@ -84,6 +84,15 @@ impl Rig {
     }
 }
 
+impl Drop for Traffic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let state = "ip -s link show; for end in near0 far0; do ethtool -S $end | grep -v ': 0$'; done 2> /dev/null || true";
+            println!("{}{}", shell(state), self.rig.far.shell(state));
+        }
+    }
+}
+
 impl Traffic<'_> {
     /// Takes the test frames that have arrived, each with its case's place and where it is.
     fn take(&self) -> Vec<(u8, &str, Arrival)> {

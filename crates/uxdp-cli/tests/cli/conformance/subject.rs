@@ -31,8 +31,9 @@ impl Backend {
         self == Self::Generic
     }
 
-    pub fn is_dpdk(self) -> bool {
-        matches!(self, Self::DpdkInterface | Self::DpdkPci)
+    /// More frames than its ports have room for.
+    pub fn flood(self) -> usize {
+        if matches!(self, Self::DpdkInterface | Self::DpdkPci) { 6000 } else { 18_500 }
     }
 
     /// The interfaces by which the host and the program know the two links.
@@ -65,6 +66,7 @@ impl Subject {
                 |hook| format!("ip -force link set dev near$end {hook} obj {program}.o sec {section}");
             command.arg(format!("for end in 0 1; do {} || {}; done", attach("xdpdrv"), attach("xdpgeneric")));
         }
+        println!("  {name}, in uxdp {flags}");
         let child = command.stderr(File::create(workspace.path("log")).unwrap()).spawn().unwrap();
         let mut this = Self { workspace, pid: Some(Pid::from_child(&child)), child: Some(child) };
         if backend == Backend::Exec {
@@ -142,6 +144,9 @@ impl Subject {
 
 impl Drop for Subject {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}{}", self.log(), self.workspace.run("stats").stdout);
+        }
         // After a failure it may have ended by itself.
         _ = self.pid.map(|pid| kill_process(pid, Signal::KILL));
         _ = self.child.as_mut().map(Child::wait);
