@@ -189,8 +189,14 @@ impl Started {
             // It brings the kernel's headroom, and needs a buffer to fit a page.
             (self.extra_headroom, self.ring_size, self.room) = (0, SOCKET_RING_SIZE, 3840);
         }
+        let mut per_queue = BUFFERS_PER_QUEUE;
+        // DPDK never tells a vmxnet3 device that a frame may take several buffers, and QEMU's then drops it.
+        if self.driver == "net_vmxnet3" && self.mtu + FRAMING > MAX_LINEAR as u32 {
+            self.room = (HEADROOM as u32 + self.mtu + FRAMING).next_multiple_of(64) as u16;
+            per_queue /= 2;
+        }
         self.queues = self.queues_for(workers);
-        let count = BUFFERS_PER_QUEUE * (u32::from(self.queues) + 1) - 1;
+        let count = per_queue * (u32::from(self.queues) + 1) - 1;
         Pool::new(count, self.extra_headroom, self.room, sys::rte_eth_dev_socket_id(self.id)).map_err(
             |errno| self.error("get memory (add huge pages, or raise EAL's -m) for the buffers of", errno),
         )
