@@ -67,6 +67,7 @@ fn a_forced_mode_is_got_or_the_start_fails() {
 
     // veth wants a receive queue for each of its peer's transmit queues.
     shell("ip link add few numrxqueues 1 up type veth peer name many numtxqueues 4 numrxqueues 4");
+    shell("ethtool -L many tx 4");
     starts("--iface few", " xdpgeneric ", "not less than peer tx queues\"; change the number of queues");
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 use uxdp_core::netlink::Notifications;
 
@@ -11,6 +12,9 @@ use super::{Interface, Netlink};
 use crate::bond::{Bond, Slaves, Spread};
 use crate::link::{FRAMING, Link, Total};
 use crate::{DropReason, PortError};
+
+/// How long a worker may go on sending after it was told that the link is down.
+const LAST_BURST: Duration = Duration::from_millis(5);
 
 /// What a monitor is to follow.
 pub struct Subject {
@@ -121,7 +125,14 @@ impl Monitor {
         // A veth's other end drops what is over its own MTU. A NIC sends whatever fits its buffers.
         let largest = self.netlink.peer(now).map_or(u32::MAX, |peer| peer.mtu + FRAMING);
         let can_send = if self.subject.needs_carrier { now.has_carrier() } else { now.is_up() };
+        let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
+        if self.subject.needs_carrier && could_send && !can_send {
+            // The ports have counted as sent what the kernel dropped before they knew.
+            std::thread::sleep(LAST_BURST);
+            let dropped = self.netlink.interface(now.index).map_or(now.tx_dropped, |later| later.tx_dropped);
+            link.note_lost(DropReason::TxFailed, dropped.saturating_sub(last.tx_dropped));
+        }
         // In zero-copy mode it is the NIC that drops when uxdp falls behind, and no socket hears of it.
         link.note_lost(DropReason::RxRingFull, now.missed.saturating_sub(last.missed));
         match (last.has_carrier(), now.has_carrier()) {
