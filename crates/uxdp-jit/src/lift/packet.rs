@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use inkwell::IntPredicate::*;
 use inkwell::values::BasicValue;
+use uxdp_core::kernel::probes::SHORT_METADATA;
 use uxdp_core::{Action, Frame, MIN_FRAME, Redirect};
 use uxdp_maps::Errno;
 use uxdp_vm::helpers::Helper;
@@ -27,7 +28,7 @@ impl<'c> Lifter<'_, 'c> {
         let by = || ir.sign_extend(ir.int(self.reg(state, 2)), 32, 64);
         match helper {
             Helper::AdjustHead => Some(self.adjust_head(by())),
-            Helper::AdjustMeta => Some(self.adjust_meta(by())),
+            Helper::AdjustMeta => Some(self.adjust_meta(state, by())),
             Helper::AdjustTail if linear => Some(self.adjust_tail(by())),
             Helper::BufferLen if linear => Some(self.distance(DATA, END)),
             Helper::LoadBytes | Helper::StoreBytes => Some(self.copy_bytes(state, helper)),
@@ -99,12 +100,22 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.annotate_last("tbaa", self.shared.aliases.packet());
     }
 
-    fn adjust_meta(&self, by: Int<'c>) -> Int<'c> {
+    /// Inline for the lengths that every kernel takes. The helper knows what this kernel does with others.
+    fn adjust_meta(&self, state: &State, by: Int<'c>) -> Int<'c> {
         let ir = self.ir;
         self.adjust(by, self.distance(META, FLOOR), self.distance(META, DATA), || {
-            let valid = ir.is_zero(ir.and(ir.sub(self.distance(META, DATA), by), !0xfc));
-            ir.when(valid, Odds::Usual, || self.set_meta(ir.offset(self.frame_pointer(META), by)));
-            ir.select(valid, ir.word(0), ir.errno(Errno::ACCESS))
+            let len = ir.sub(self.distance(META, DATA), by);
+            let is_usual = ir.and(ir.is_zero(ir.and(len, 3)), ir.compare(len, ULE, SHORT_METADATA as u64));
+            ir.int(ir.merge(|merge| {
+                let (usual, other) = (ir.block(""), ir.block(""));
+                ir.branch(is_usual, usual, other, Odds::Usual);
+                ir.enter(usual);
+                self.set_meta(ir.offset(self.frame_pointer(META), by));
+                merge.give(ir.word(0));
+                ir.enter(other);
+                self.stop_scouting();
+                self.call_out(state, Helper::AdjustMeta)
+            }))
         })
     }
 

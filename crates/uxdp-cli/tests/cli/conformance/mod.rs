@@ -30,6 +30,7 @@ fn programs() -> Workspace {
         workspace.write(&format!("{name}.o"), clang::compile(include_str!("obedient.c"), &[&section]));
         workspace.run(&format!("compile {name}.o -o {name}.native --cpu x86-64")).text();
     }
+    workspace.compile("pass.o", "SEC(\"xdp.frags\") int pass(struct xdp_md *ctx) { return XDP_PASS; }");
     workspace
 }
 
@@ -111,6 +112,14 @@ impl Suite<'_> {
             shell(&format!("ip link set dev near0 xdpdrv off; {}", attach(hook)));
         }
         println!("  {name}, in the kernel on {hook}");
+        // On Linux 6.1 a veth's own XDP_TX wakes its peer only if that has a program too.
+        let set_peers = |what: &str| {
+            let peers = "ip -o link show type veth | awk -F'[:@] ?' '/link-netns/ { print $2 }'";
+            self.rig.far.shell(&format!("for peer in $({peers}); do ip link set dev $peer xdpdrv {what}; done"))
+        };
+        if hook == "xdpdrv" {
+            set_peers(&format!("obj {} sec xdp.frags", self.programs.join("pass.o").display()));
+        }
         let traffic = self.rig.traffic(["near0", "near1"]);
         let certain = |case: &&Case| case.command != Command::Drop && !case.may_be_lost;
         let arrivals =
@@ -129,6 +138,7 @@ impl Suite<'_> {
             traffic.talk_to_host();
         }
         shell(&format!("ip link set dev near0 {hook} off; ip link set dev near1 {hook} off"));
+        set_peers("off");
         arrivals
     }
 
