@@ -130,6 +130,7 @@ impl Device {
             is_thorough,
             cases: ORDINARY,
             flood: backend.flood(),
+            has_silent_overruns: false,
         }
         .run(|| {});
         true

@@ -178,8 +178,18 @@ fn nic_conforms(cell: &Cell, backend: Backend, programs: &Path, is_thorough: boo
     let cases: Vec<_> = ORDINARY.iter().filter(is_modelled).copied().collect();
     // QEMU's igb counts nothing that it drops for a full ring, so under DPDK that must not fill.
     let flood = if nic.name == "igb" && backend == Backend::DpdkPci { 900 } else { backend.flood() };
-    let suite =
-        |mode, flap| Suite { rig: &rig, programs, backend, mode, flap, is_thorough, cases: &cases, flood };
+    let has_silent_overruns = ["igb", "vmxnet3"].contains(&nic.name) && backend != Backend::DpdkPci;
+    let suite = |mode, flap| Suite {
+        rig: &rig,
+        programs,
+        backend,
+        mode,
+        flap,
+        is_thorough,
+        cases: &cases,
+        flood,
+        has_silent_overruns,
+    };
     if backend != Backend::DpdkPci {
         if is_thorough {
             the_doctor_foretells(nic.modes[cell.kernel]);

@@ -55,6 +55,8 @@ struct Suite<'a> {
     cases: &'a [Case],
     /// How many frames make an overload.
     flood: usize,
+    /// Whether an emulated NIC drops part of that before its driver sees it, and counts it nowhere.
+    has_silent_overruns: bool,
 }
 
 /// The frames that arrive at a far interface, or at the host.
@@ -115,7 +117,9 @@ impl Suite<'_> {
         // On Linux 6.1 a veth's own XDP_TX wakes its peer only if that has a program too.
         let set_peers = |what: &str| {
             let peers = "ip -o link show type veth | awk -F'[:@] ?' '/link-netns/ { print $2 }'";
-            self.rig.far.shell(&format!("for peer in $({peers}); do ip link set dev $peer xdpdrv {what}; done"))
+            self.rig
+                .far
+                .shell(&format!("for peer in $({peers}); do ip link set dev $peer xdpdrv {what}; done"))
         };
         if hook == "xdpdrv" {
             set_peers(&format!("obj {} sec xdp.frags", self.programs.join("pass.o").display()));
@@ -167,12 +171,20 @@ impl Suite<'_> {
 
     /// While uxdp stands still, more frames come than it has room for. Each must be served or counted as lost.
     fn overload(&self, subject: &Subject, traffic: &Traffic<'_>) {
-        let before = subject.stats();
+        let received = || {
+            let link: Value = serde_json::from_str(&shell("ip -j -s link show near0")).unwrap();
+            ["packets", "missed_errors"]
+                .iter()
+                .filter_map(|key| link[0]["stats64"]["rx"][key].as_u64())
+                .sum::<u64>()
+        };
+        let (before, received_before) = (subject.stats(), self.has_silent_overruns.then(received));
         let sent = subject.while_stopped(|| traffic.flood(self.flood)) as u64;
         subject.wait_for_counts(|after| {
             let counted = growth([&before, after], "/actions/drop") + growth([&before, after], "/drops");
-            // The kernel's own few frames may be among the lost.
-            (sent..sent + 5).contains(&counted)
+            let offered = received_before.map_or(sent, |before| sent.min(received() - before));
+            // The kernel's own few frames may be among the lost, or among those that the driver has received.
+            (offered - if self.has_silent_overruns { 5 } else { 0 }..sent + 5).contains(&counted)
         });
         traffic.wait_for_links();
     }
