@@ -37,7 +37,7 @@ pub struct Case {
     pub name: &'static str,
     pub command: Command,
     pub count: u16,
-    size: usize,
+    pub size: usize,
     tags: &'static [u8],
     is_ipv6: bool,
     /// Whether a link may lose them under the kernel too, being too large for it.

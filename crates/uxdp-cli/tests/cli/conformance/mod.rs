@@ -10,6 +10,7 @@ mod subject;
 use std::path::Path;
 
 use serde_json::Value;
+use uxdp_testkit::sniffer::Arrival;
 use uxdp_testkit::{clang, hex, shell};
 
 use crate::Workspace;
@@ -247,7 +248,13 @@ impl Suite<'_> {
         }
         assert_eq!(settings(), settings_before, "uxdp has left something behind");
 
-        let Some(jumbo) = jumbo else { return };
+        let Some(mut jumbo) = jumbo else { return };
+        // Linux 6.12's generic XDP forgets that a program has cut a fragment, unlike its drivers and other kernels.
+        let (cut, others) = JUMBO.split_last().unwrap();
+        let is_uncut = |(name, _): &(&str, _), frames: &mut Vec<Arrival>| {
+            *name == cut.name && frames[0].bytes.len() > cut.size
+        };
+        let cases = if jumbo.extract_if(.., is_uncut).count() > 0 { others } else { JUMBO };
         let mtu = if self.backend == Backend::DpdkPci {
             self.rig.set_far_mtu(9100);
             "--mtu 9000"
@@ -256,7 +263,7 @@ impl Suite<'_> {
             ""
         };
         let subject = Subject::start(self.backend, self.programs, FRAGMENTED, mtu);
-        self.compare(&subject, &self.rig.traffic(self.backend.hosts()), JUMBO, &jumbo);
+        self.compare(&subject, &self.rig.traffic(self.backend.hosts()), cases, &jumbo);
         subject.stop();
     }
 }
