@@ -121,6 +121,10 @@ impl Device {
     /// Runs the suite, and tells if this kernel has the kind of device.
     pub fn conforms(self, programs: &Path, backend: Backend, mode: &str, is_thorough: bool) -> bool {
         let Some(rig) = self.rig() else { return false };
+        // Where slaves take turns, it is chance whether a frame beyond the MTU meets the check of a redirect.
+        let takes_turns = matches!(self, Self::Bond(options) if options.contains("balance-rr"));
+        let cases: Vec<_> =
+            ORDINARY.iter().filter(|case| !(takes_turns && case.may_be_lost)).copied().collect();
         Suite {
             rig: &rig,
             programs,
@@ -128,7 +132,7 @@ impl Device {
             mode,
             flap: Flap::ByCommand,
             is_thorough,
-            cases: ORDINARY,
+            cases: &cases,
             flood: backend.flood(),
             has_silent_overruns: false,
         }
