@@ -13,7 +13,7 @@ GUESTS ?= all
 # Cargo builds as the user, and runs tests and benchmarks as root, behind any other command.
 as_root = --config 'target."cfg(unix)".runner = "$(if $(SUDO),sudo -E) env $(1)"'
 
-.PHONY: build binaries setup examples demo lint test test-guests bench performance
+.PHONY: build binaries setup examples demo lint test test-guests test-miri bench performance
 
 build: $(OBJECTS)
 
@@ -42,6 +42,7 @@ lint: setup
 	for features in "" jit af-xdp dpdk tokio quinn jit,af-xdp; do \
 		cargo check --locked -p uxdp --no-default-features --features "$$features" || exit; \
 	done
+	cargo check --manifest-path fuzz/Cargo.toml --target-dir $(TARGET)
 	scripts/public-api $(TARGET) | diff -u tests/public-api.txt -
 
 # The guests come last and alone, because each keeps a core busy.
@@ -53,6 +54,11 @@ test: lint
 test-guests: setup
 	scripts/guests $(TARGET)/guests 6.1 6.12 newest
 	cargo $(call as_root,UXDP_GUESTS=$(GUESTS)) test --locked --workspace --all-features --test cli -- $(IN_GUESTS) --nocapture
+
+# It needs `rustup toolchain install nightly --component miri,rust-src`.
+test-miri:
+	MIRIFLAGS="-Zmiri-many-seeds=0..16 -Zmiri-permissive-provenance -Zmiri-disable-isolation -Zmiri-ignore-leaks" \
+		cargo +nightly miri test -p uxdp-maps --lib races
 
 bench: setup
 	cargo $(as_root) bench -p uxdp

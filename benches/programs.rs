@@ -1,13 +1,12 @@
-//! Building blocks and whole programs, the kernel beside uxdp.
+//! Whole programs, the kernel beside uxdp.
 //!
-//! A time is for one packet. Those of helpers and map operations are over an empty program's.
+//! A time is for one packet. `uxdp bench --helpers` times each helper and map operation.
 
 use std::cell::LazyCell;
 use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode};
 use uxdp::compare::Comparison;
-use uxdp::compare::blocks::Block;
 use uxdp::{Frames, Object};
 use uxdp_testkit::{clang, workloads};
 
@@ -26,16 +25,6 @@ fn compare<T: FnMut(bool, u64) -> uxdp::Result<f64>>(
                 // Criterion cannot show a cost that is lost in the noise as zero.
                 Duration::from_secs_f64((nanoseconds.max(0.01) * packets as f64).max(1.0) / 1e9)
             });
-        });
-    }
-}
-
-fn blocks(criterion: &mut Criterion) {
-    for block in Block::all(&[1_000, 100_000, 1_000_000, 10_000_000]) {
-        compare(criterion, &block.name, || {
-            let mut timer =
-                block.prepare(&[0, 1], |source| Ok(clang::compile(source, Block::FLAGS))).unwrap();
-            move |in_kernel, packets| timer.time(in_kernel, packets)
         });
     }
 }
@@ -114,6 +103,6 @@ fn main() {
         .warm_up_time(Duration::from_millis(300))
         .measurement_time(Duration::from_millis(500));
     let mut criterion = criterion.configure_from_args();
-    [examples, rbpf, blocks].into_iter().for_each(|group| group(&mut criterion));
+    [examples, rbpf].into_iter().for_each(|group| group(&mut criterion));
     criterion.final_summary();
 }

@@ -34,50 +34,40 @@
 //! # Ok::<(), uxdp::Error>(())
 //! ```
 
+// The layers, from the bottom. Each uses only those before it.
+mod spec;
+
+mod store;
+
+mod load;
+
+mod attach;
+
+// Their clients.
 #[cfg(feature = "tokio")]
 mod asynchronous;
 pub mod compare;
-mod compiled;
-#[doc(hidden)]
-pub mod control;
-mod engine;
-mod error;
-#[doc(hidden)]
-pub mod hosting;
-#[doc(hidden)]
-pub mod inspect;
-mod loaded;
-mod look_ahead;
 pub mod maps;
-mod object;
-mod pins;
-mod program;
-mod runner;
-mod state;
-mod succession;
+#[cfg(feature = "quinn")]
+mod quic;
 mod udp;
-mod wiretap;
-mod workers;
 
-#[cfg(feature = "tokio")]
-pub use asynchronous::Async;
 #[cfg(all(doctest, feature = "af-xdp"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::Async;
+pub use attach::{Attachment, Workers};
 #[doc(no_inline)]
 pub use bytemuck::{Pod, Zeroable};
-pub use error::{Error, Result};
-pub use loaded::Loaded;
-pub use object::{CompileFrom, Engine, Object, Optimisation};
-pub use program::{CompiledFrom, Emit, Program};
-pub use runner::Runner;
+pub use load::{Loaded, Program, Runner};
 #[cfg(feature = "quinn")]
-pub use udp::QuinnSocket;
+pub use quic::QuinnSocket;
+pub use spec::{CompileFrom, Engine, Object};
 pub use udp::{Datagram, Datagrams, Ecn, UdpSocket};
-#[doc(hidden)]
-pub use uxdp_core::Plain;
-pub use uxdp_core::{Action, Burst, BurstBuffer, Misfit, Packet, Rejection, Tally};
+pub use uxdp_core::{Action, Burst, BurstBuffer, Error, Misfit, Packet, Rejection, Result, Tally};
+pub use uxdp_dataplane::{Socket, WorkerHandle};
 #[cfg(feature = "af-xdp")]
 pub use uxdp_io::AfXdp;
 #[cfg(feature = "dpdk")]
@@ -86,5 +76,4 @@ pub use uxdp_io::{
     Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Polling, Port,
     PortError, Replay, Stats, Steer, SteerError, XdpMode, ZeroCopy,
 };
-pub use uxdp_vm::Fault;
-pub use workers::{Attachment, Socket, WorkerHandle, Workers};
+pub use uxdp_vm::{CompiledFrom, Emit, Fault, Optimisation};

@@ -4,7 +4,7 @@
 use std::sync::{Arc, LazyLock};
 
 use uxdp_core::{BurstBuffer, MapSpec, Relocated};
-use uxdp_maps::{Domain, Map, MapDef, MapKind::*, flags};
+use uxdp_maps::{Collector, Map, MapDef, MapKind::*, flags};
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::{Env, Interpreter, Services};
 
@@ -23,11 +23,10 @@ static MAPS: LazyLock<Vec<Map>> = LazyLock::new(|| {
 });
 
 thread_local! {
-    static STATE: std::cell::RefCell<(Env, BurstBuffer)> =
-        {
+    static STATE: std::cell::RefCell<(Env, Arc<Services>, BurstBuffer)> = {
         let services = Arc::<Services>::default();
         services.admit(MAPS.iter().cloned());
-        (Env::new(0, services).unwrap(), BurstBuffer::with_fragments()).into()
+        (Env::new(0, services.clone()).unwrap(), services, BurstBuffer::with_fragments()).into()
     };
 }
 
@@ -39,14 +38,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         ..Relocated::default()
     };
     let Ok(interpreter) = Interpreter::new(program, MAPS.clone(), 5000).map(Arc::new) else { return };
-    STATE.with_borrow_mut(|(env, buffer)| {
+    STATE.with_borrow_mut(|(env, services, buffer)| {
         buffer.clear();
         [64, 5000].into_iter().for_each(|len| buffer.push(&[1; 5000][..len]).unwrap());
-        // SAFETY: the frames are the buffer's, and this is inside the reader's burst.
-        Domain::local().unwrap().reader().unwrap().protect(|| unsafe {
-            buffer.burst().frames_mut().iter_mut().for_each(|frame| drop(interpreter.run(frame, env)));
-            env.run_timers();
-        });
+        let mut participant = Collector::local().unwrap().register().unwrap();
+        let _pinned = participant.pin();
+        // SAFETY: the frames are the buffer's, and the thread is pinned.
+        unsafe { buffer.burst().frames_mut().iter_mut().for_each(|frame| drop(interpreter.run(frame, env))) };
+        services.run_timers().unwrap();
     });
     MAPS.iter().for_each(|map| while map.next_record().is_some() {});
 });

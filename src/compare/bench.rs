@@ -1,17 +1,17 @@
 //! Compares times. The sides take turns, on one CPU and the same packets, so that noise hits both.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use uxdp_core::kernel::Stopwatch;
 
-use super::twin::Twin;
+use super::reference::KernelReference;
 use super::{Comparison, Controls, Variation};
-use crate::workers::{Team, Worker};
 use crate::{
     Action, CompileFrom, CompiledFrom, Device, Error, Frames, Needs, Object, Optimisation, Polling, Program,
     Replay, Result, Stats,
 };
+use uxdp_dataplane::{Config, DataPlane, Scope};
 
 const LEVELS: [Optimisation; 4] =
     [Optimisation::NoInlining, Optimisation::Helpers, Optimisation::Maps, Optimisation::LookAhead];
@@ -35,7 +35,8 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    pub(super) fn of(mut samples: Vec<f64>) -> Self {
+    #[doc(hidden)]
+    pub fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
         let quartile = |which: usize| samples[which * (samples.len() - 1) / 4];
         Self { nanoseconds: quartile(2), spread: quartile(3) - quartile(1) }
@@ -69,25 +70,27 @@ impl Benchmark {
 }
 
 /// One instance of the program in uxdp.
-pub(crate) struct Side {
+pub(super) struct Side {
     program: Program,
-    pub team: Arc<Team>,
+    dataplane: DataPlane,
     samples: Vec<f64>,
 }
 
 impl Side {
     pub fn new(program: Program, cpu: u32) -> Result<Self> {
-        let team = Team::new(program.clone(), vec![program.runner_on(cpu)?], &[], Polling::Busy)?;
-        Ok(Self { program, team: team.into(), samples: Vec::new() })
+        let config = Config { cpus: vec![cpu], polling: Polling::Busy, ..Config::default() };
+        Ok(Self {
+            dataplane: DataPlane::new(config, Scope::All, (&program).into())?,
+            program,
+            samples: Vec::new(),
+        })
     }
 
     /// Runs some passes through the worker's own loop, and returns the time for each packet.
     pub fn turn(&self, frames: &Arc<Frames>, passes: u64) -> Result<f64> {
         let ports =
             Box::new(Replay::new(frames.clone(), passes)).open(Needs::new(1, false, Polling::Busy, true))?;
-        let (mut worker, began) = (Worker::new(self.team.clone(), 0, ports), Instant::now());
-        worker.serve()?;
-        Ok(began.elapsed().as_nanos() as f64 / (passes * frames.len() as u64) as f64)
+        Ok(self.dataplane.serve_here(ports)?.as_nanos() as f64 / (passes * frames.len() as u64) as f64)
     }
 }
 
@@ -99,7 +102,7 @@ impl Comparison<'_> {
                 "a benchmark needs at least one frame, and none of more than 3,520 bytes",
             ));
         }
-        crate::workers::on_cpu(self.cpu, || self.measure(ablate))
+        uxdp_dataplane::cpus::on_cpu(self.cpu, || self.measure(ablate))
     }
 
     /// The sides to time, of which the last is the object as it is set.
@@ -118,20 +121,21 @@ impl Comparison<'_> {
     }
 
     pub(super) fn stopwatch(&self, program: &Program) -> Result<Stopwatch> {
-        let flavour = uxdp_core::Flavour { fragments: program.takes_fragments(), ..Default::default() };
-        Stopwatch::new(self.frames.iter(), flavour).map_err(Error::from_load)
+        let attach_type =
+            uxdp_core::AttachType { fragments: program.takes_fragments(), ..Default::default() };
+        Stopwatch::new(self.frames.iter(), attach_type).map_err(Error::from)
     }
 
     fn measure(&self, ablate: bool) -> Result<Benchmark> {
         let mut sides = self.sides(ablate)?;
         let (last, frames) = (sides.len() - 1, self.frames.len() as u64);
-        let twin = Twin::of(&sides[last].program)?;
+        let reference = KernelReference::of(&sides[last].program)?;
         let mut stopwatch = self.stopwatch(&sides[last].program)?;
 
         let (mut kernel, mut kernel_actions, mut passes) = (Vec::new(), [0; 5], 1);
         // The first rounds warm up, and find how many passes fill a turn.
         while kernel.len() < ROUNDS {
-            let timing = stopwatch.time(&twin.program, passes * frames).map_err(Error::from_load)?;
+            let timing = stopwatch.time(&reference.program, passes * frames)?;
             kernel_actions.iter_mut().zip(timing.actions).for_each(|(total, count)| *total += count);
             let times =
                 sides.iter().map(|side| side.turn(&self.frames, passes)).collect::<Result<Vec<_>>>()?;
@@ -145,7 +149,7 @@ impl Comparison<'_> {
             sides.iter_mut().zip(times).for_each(|(side, time)| side.samples.push(time));
         }
 
-        let stats: Vec<_> = sides.iter().map(|side| side.team.stats()).collect();
+        let stats: Vec<_> = sides.iter().map(|side| side.dataplane.stats()).collect();
         let times: Vec<_> = sides.iter().map(|side| Measurement::of(side.samples.clone())).collect();
         let mut ablations = times
             .chunks_exact(LEVELS.len())
@@ -158,12 +162,12 @@ impl Comparison<'_> {
             .find(|own| *own != kernel_actions)
         {
             warnings.push(format!("the verdicts differ, so the sides did different work: (aborted, drop, pass, tx, redirect) were {kernel_actions:?} in the kernel and {own:?} in uxdp"));
-        } else if Variation::possible(&sides[last].program).is_empty()
-            && let Some(difference) = twin.compare_maps()?
+        } else if Variation::possible(&sides[last].program.loaded.executables()).is_empty()
+            && let Some(difference) = reference.compare_maps()?
         {
             warnings.push(format!(
                 "the maps differ, so the sides did different work: see {}",
-                crate::Plain(difference.what)
+                uxdp_core::Plain(difference.what)
             ));
         }
         for (name, time) in [("the kernel's", kernel), ("uxdp's", uxdp)] {

@@ -7,11 +7,11 @@ use uxdp_core::kernel::KernelEvents;
 use uxdp_core::{BURST, Plain};
 use uxdp_maps::{MapKind, Storage};
 
-use super::twin::{Entries, Pair, Twin};
+use super::reference::{Entries, KernelReference, Pair};
 use super::{Comparison, Controls, Variation};
 use crate::maps::Events;
-use crate::state::hex;
 use crate::{Action, BurstBuffer, Error, Program, Result};
+use uxdp_control::state::hex;
 
 /// How many bytes of a value a difference shows.
 const SHOWN: usize = 64;
@@ -54,11 +54,14 @@ impl fmt::Display for Difference {
 impl Comparison<'_> {
     /// Runs every frame once on both sides.
     pub fn diff(&self) -> Result<Verdict> {
-        crate::workers::on_cpu(self.cpu, || {
+        uxdp_dataplane::cpus::on_cpu(self.cpu, || {
             let attempt = |removed: &[Variation]| {
                 let program =
                     self.instantiate(&self.object, Controls::without(removed, self.frames.len()))?;
-                Ok::<_, Error>((self.first_difference(&program)?, Variation::possible(&program)))
+                Ok::<_, Error>((
+                    self.first_difference(&program)?,
+                    Variation::possible(&program.loaded.executables()),
+                ))
             };
             let (Some(first), mut possible) = attempt(&[])? else { return Ok(Verdict::Same) };
             let walks_hash = possible.pop_if(|last| *last == Variation::HashOrder).is_some();
@@ -87,13 +90,13 @@ impl Comparison<'_> {
     fn kernel_varies(&self, removed: &[Variation]) -> Result<bool> {
         let program = self.instantiate(&self.object, Controls::without(removed, self.frames.len()))?;
         let results = || {
-            let twin = Twin::of(&program)?;
-            let packets = self.frames.iter().map(|frame| twin.run(frame)).collect::<Result<Vec<_>>>()?;
-            let maps = twin
+            let reference = KernelReference::of(&program)?;
+            let packets = self.frames.iter().map(|frame| reference.run(frame)).collect::<Result<Vec<_>>>()?;
+            let maps = reference
                 .maps
                 .iter()
                 .filter(|pair| pair.is_comparable())
-                .map(|pair| Ok((pair.label.clone(), pair.kernel_entries()?)));
+                .map(|pair| Ok((pair.label.clone(), pair.entries()?)));
             Ok::<_, Error>((packets, maps.collect::<Result<BTreeMap<_, _>>>()?))
         };
         let first = results()?;
@@ -104,8 +107,8 @@ impl Comparison<'_> {
     }
 
     fn first_difference(&self, program: &Program) -> Result<Option<Difference>> {
-        let (twin, mut runner) = (Twin::of(program)?, program.runner_on(self.cpu)?);
-        let rings = twin.maps.iter().filter(|pair| pair.own.kind().storage() == Storage::Ring);
+        let (reference, mut runner) = (KernelReference::of(program)?, program.runner_on(self.cpu)?);
+        let rings = reference.maps.iter().filter(|pair| pair.own.kind().storage() == Storage::Ring);
         let open = |pair| Ring::open(pair, self.cpu);
         let mut rings = rings.map(open).collect::<Result<Vec<_>>>()?;
         let mut buffer =
@@ -117,7 +120,7 @@ impl Comparison<'_> {
             runner.run_burst(buffer.burst());
             for ((number, frame), packet) in (start..).zip(burst).zip(buffer.burst().packets()) {
                 let own = (packet.code(), [packet.metadata(), &packet.to_vec()].concat());
-                if let Some(mut difference) = compare_packets(number, twin.run(frame)?, own) {
+                if let Some(mut difference) = compare_packets(number, reference.run(frame)?, own) {
                     runner
                         .take_fault()
                         .inspect(|fault| difference.uxdp += &format!(", after a fault in {fault}"));
@@ -128,11 +131,11 @@ impl Comparison<'_> {
                 return Ok(Some(difference));
             }
         }
-        twin.compare_maps()
+        reference.compare_maps()
     }
 }
 
-impl Twin {
+impl KernelReference {
     fn run(&self, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
         let mut after = Vec::new();
         let code =
@@ -144,7 +147,7 @@ impl Twin {
     pub(super) fn compare_maps(&self) -> Result<Option<Difference>> {
         let comparable = self.maps.iter().filter(|pair| pair.is_comparable());
         comparable
-            .filter_map(|pair| pair.kernel_entries().map(|kernel| compare_entries(pair, kernel)).transpose())
+            .filter_map(|pair| pair.entries().map(|both| compare_entries(pair, both)).transpose())
             .next()
             .transpose()
     }
@@ -189,8 +192,7 @@ fn in_map(pair: &Pair, what: String, kernel: Option<&Vec<u8>>, own: Option<&Vec<
     }
 }
 
-fn compare_entries(pair: &Pair, kernel: Entries) -> Option<Difference> {
-    let own = pair.own.sorted_entries();
+fn compare_entries(pair: &Pair, [kernel, own]: [Entries; 2]) -> Option<Difference> {
     let at = (0..own.len().max(kernel.len())).find(|at| own.get(*at) != kernel.get(*at))?;
     if pair.own.key_size() == 0 {
         return Some(in_map(

@@ -1,22 +1,18 @@
 //! Runs a program in the kernel too, to compare results and times. It needs the kernel's privileges.
 
 mod bench;
-#[doc(hidden)]
-pub mod blocks;
 mod diff;
+mod reference;
 mod timer;
-mod twin;
-mod variation;
 
-pub(crate) use bench::Side;
 pub use bench::{Benchmark, Measurement};
 pub use diff::{Difference, Verdict};
 pub use timer::Timer;
-pub(crate) use variation::Controls;
-pub use variation::Variation;
 
 use std::sync::Arc;
 
+use crate::spec::Controls;
+pub use crate::spec::Variation;
 use crate::{Frames, Loaded, Object, Program, Result};
 
 type Setup<'a> = Box<dyn Fn(&Loaded) -> Result<()> + Sync + 'a>;
@@ -40,7 +36,7 @@ impl<'a> Comparison<'a> {
             program: program.into(),
             frames: frames.into(),
             setup: Box::new(|_| Ok(())),
-            cpu: crate::workers::default_cpu(),
+            cpu: uxdp_dataplane::cpus::first(),
         }
     }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use uxdp_core::kernel::Stopwatch;
 
 use super::bench::Side;
-use super::twin::Twin;
+use super::reference::KernelReference;
 use super::{Comparison, Controls};
 use crate::{Error, Frames, Result};
 
 /// Both sides, ready to run on one or more CPUs at once, over shared maps.
 #[doc(hidden)]
 pub struct Timer {
-    twin: Twin,
+    reference: KernelReference,
     frames: Arc<Frames>,
     lanes: Vec<(u32, Stopwatch, Side)>,
 }
@@ -23,7 +23,7 @@ impl Comparison<'_> {
         let program = self.instantiate(&self.object, Controls::default())?;
         let lane = |cpu: &u32| Ok((*cpu, self.stopwatch(&program)?, Side::new(program.clone(), *cpu)?));
         Ok(Timer {
-            twin: Twin::of(&program)?,
+            reference: KernelReference::of(&program)?,
             frames: self.frames.clone(),
             lanes: cpus.iter().map(lane).collect::<Result<_>>()?,
         })
@@ -33,15 +33,12 @@ impl Comparison<'_> {
 impl Timer {
     /// Nanoseconds a packet on each CPU, over at least `packets`, in the kernel or in uxdp.
     pub fn time(&mut self, in_kernel: bool, packets: u64) -> Result<f64> {
-        let (program, frames, count) = (&*self.twin.program, &self.frames, self.lanes.len());
+        let (program, frames, count) = (&*self.reference.program, &self.frames, self.lanes.len());
         let passes = packets.div_ceil(frames.len() as u64);
         let run = |(cpu, stopwatch, side): &mut (u32, Stopwatch, Side)| {
-            crate::workers::pin(*cpu)?;
+            uxdp_dataplane::cpus::pin(*cpu)?;
             match in_kernel {
-                true => Ok(stopwatch
-                    .time(program, passes * frames.len() as u64)
-                    .map_err(Error::from_load)?
-                    .nanoseconds),
+                true => Ok(stopwatch.time(program, passes * frames.len() as u64)?.nanoseconds),
                 false => side.turn(frames, passes),
             }
         };

@@ -15,7 +15,7 @@ pub enum Ecn {
 }
 
 impl Ecn {
-    pub(super) fn from_bits(bits: u8) -> Self {
+    pub(crate) fn from_bits(bits: u8) -> Self {
         [Self::NotCapable, Self::Ect1, Self::Ect0, Self::Ce][usize::from(bits & 3)]
     }
 }
@@ -81,7 +81,7 @@ impl Datagrams {
             .map(|(header, range)| Datagram { payload: &self.payloads[range.clone()], ..*header })
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.headers.clear();
         self.payloads.clear();
     }

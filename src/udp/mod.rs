@@ -3,8 +3,6 @@
 mod datagram;
 mod fallback;
 mod headers;
-#[cfg(feature = "quinn")]
-mod quic;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,8 +11,6 @@ use std::time::Duration;
 
 pub use datagram::{Datagram, Datagrams, Ecn};
 use fallback::Fallback;
-#[cfg(feature = "quinn")]
-pub use quic::QuinnSocket;
 use rustix::io::Errno;
 use uxdp_vm::Routes;
 
@@ -46,7 +42,7 @@ const FALLBACK_EVERY: u32 = 64;
 /// # }
 /// ```
 pub struct UdpSocket {
-    socket: Socket,
+    pub(crate) socket: Socket,
     address: SocketAddr,
     routes: Routes,
     fallback: Fallback,

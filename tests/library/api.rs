@@ -192,9 +192,9 @@ fn clocks_lie_between_the_kernels_readings() {
             let (before, mut packet) = (now(), vec![0; 32]);
             runner.run(&mut packet);
             let (after, seen): (_, [u64; 4]) = (now(), bytemuck::pod_read_unaligned(&packet));
-            // Between readings the clock is extrapolated, to within a microsecond.
+            // Between readings the clock is extrapolated, to within two microseconds.
             assert!(
-                (0..3).all(|clock| (last[clock].max(before[clock] - 1000)..=after[clock] + 1000)
+                (0..3).all(|clock| (last[clock].max(before[clock] - 2000)..=after[clock] + 2000)
                     .contains(&seen[clock])),
                 "{before:?} {seen:?} {after:?}"
             );

@@ -70,8 +70,8 @@ fn metadata_and_writable_slices() {
     let (invalid, access) = (-22i8 as u8, -13i8 as u8);
     let expected =
         [&[0xaa, 0, 0, 0, 0, 0, 0, 0, 7, access, invalid, invalid, 0, invalid, 0][..], &[7; 11]].concat();
-    let options = |level| uxdp_jit::Options { level, ..Default::default() };
-    for native in [None, Some(options(uxdp_jit::Level::Plain)), Some(options(uxdp_jit::Level::LookAhead))] {
+    let compiler = |level| Some(uxdp_jit::Compiler { level, ..uxdp_jit::Compiler::new(program.clone()) });
+    for native in [None, compiler(uxdp::Optimisation::NoInlining), compiler(uxdp::Optimisation::LookAhead)] {
         assert_eq!(
             random::in_uxdp(&program, native.as_ref(), &[vec![7; 20]], 0).packets,
             [(2, expected.clone())]
@@ -82,7 +82,11 @@ fn metadata_and_writable_slices() {
         match object.load() {
             Ok(_) => crate::agree(&object, "test", "{}", &noise(10, 20..64)),
             Err(refusal) => {
-                skip(&format!("the kernel's side, because {}", refusal.to_string().lines().last().unwrap()))
+                let last = refusal.to_string().lines().last().unwrap().to_owned();
+                let is_lacking =
+                    ["adjust_meta", "dynptr_slice_rdwr"].iter().any(|helper| last.contains(helper));
+                assert!(is_lacking, "{refusal}");
+                skip(&format!("the kernel's side, because {last}"))
             }
         }
     }

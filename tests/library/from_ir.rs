@@ -146,7 +146,7 @@ fn profilers_hear_nothing_of_the_trials_code() {
     let (heard, mut report) = std::os::unix::net::UnixDatagram::pair()
         .map(|(heard, report)| (heard, std::fs::File::from(std::os::fd::OwnedFd::from(report))))
         .unwrap();
-    uxdp::inspect::on_new_image(move |image| {
+    uxdp_vm::on_new_image(move |image| {
         if image.listing.name == "watched" {
             report.write_all(b"!").unwrap();
         }

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use uxdp_core::MapSpec;
 use uxdp_core::kernel::KernelMap;
-use uxdp_maps::{Map, MapDef, MapKind, MapKind::*, Storage, flags};
+use uxdp_maps::{Map, MapDef, MapKind, MapKind::*, MapStore, Storage, flags};
 use uxdp_testkit::needs_root;
 
 #[test]
@@ -48,10 +48,9 @@ fn operations_give_the_kernels_values_and_errors() {
                 }
                 _ => (kernel.lookup(key, &mut theirs, flags & 4), own.lookup(key, &mut value, flags & 4)),
             };
-            let expected = expected.map(|()| theirs).map_err(|error| error.raw_os_error().unwrap());
             assert_eq!(
-                outcome.map(|()| value).map_err(|errno| errno.raw_os_error()),
-                expected,
+                outcome.map(|()| value),
+                expected.map(|()| theirs),
                 "{def:?}, step {step}: operation {operation} on {key:?}, flags {flags}"
             );
         }

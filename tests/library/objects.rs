@@ -51,12 +51,14 @@ fn deep_stacks_and_wide_results() {
         static __attribute__((naked, noinline, used)) __int128 both(void) { asm volatile("r0 = 1; r2 = r1; r2 += 5; exit"); }
         SEC("xdp") __attribute__((naked)) int wide(void) { asm volatile("r1 = *(u32 *)(r1 + 12); call both; r0 += r2; exit"); }"#;
     let object = object(source, &["-mllvm", "-bpf-stack-size=2048"]);
-    for name in ["deep", "wide"] {
+    for (name, old_rule) in [("deep", "stack"), ("wide", "R2")] {
         match object.clone().select([name]).load() {
-            Err(Error::Rejected(why)) => uxdp_testkit::skip(&format!(
-                "this kernel refuses `{name}`: {}",
-                why.log().lines().rev().nth(1).unwrap()
-            )),
+            Err(Error::Rejected(why)) if why.to_string().lines().last().unwrap().contains(old_rule) => {
+                uxdp_testkit::skip(&format!(
+                    "this kernel refuses `{name}`: {}",
+                    why.to_string().lines().last().unwrap()
+                ))
+            }
             _ => agree(&object, name, "{}", &noise(100, 32..64)),
         }
     }

@@ -15,7 +15,7 @@ use uxdp_testkit::{clang, needs_root, shell};
 use crate::object;
 
 const ENGINES: [Engine; 2] = [Engine::Jit, Engine::Kernel];
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 const TAKER: &str = r#"
     #define TABLE(kind, ...) struct { __uint(type, BPF_MAP_TYPE_##kind); __uint(max_entries, 4); __type(key, int); __VA_ARGS__; }
@@ -78,7 +78,7 @@ fn a_handler_answers_and_sends_with_the_same_maps_in_either_engine() {
 
         let stats = workers.stats();
         assert_eq!((stats.packets, stats.delivered, stats.from_application, stats.sent), (1, 1, 2, 2));
-        assert_eq!(events.next_within(PATIENCE).unwrap().data, 123u32.to_ne_bytes());
+        assert_eq!(events.next_within(TIMEOUT).unwrap().data, 123u32.to_ne_bytes());
         assert_eq!((table.get(&1).unwrap(), loaded.global::<u32>("seen").unwrap()), (Some(4), 1));
         assert_eq!(outer.inner(&one).unwrap().entries(), [(one.to_vec(), 21u32.to_ne_bytes().to_vec())]);
         assert!(table.as_ref().get(&[1]).is_err() && !shell("ip link show dev near").contains("xdp"));
@@ -133,7 +133,7 @@ fn exchange(client: &std::net::UdpSocket, server: SocketAddr, size: usize, ecn: 
     let (payload, mut echo, mut meta) =
         (Vec::from_iter((0..size).map(|at| at as u8)), vec![0; 1 << 16], [RecvMeta::default()]);
     let state = UdpSocketState::new(client.into()).unwrap();
-    client.set_nonblocking(false).and(client.set_read_timeout(Some(PATIENCE))).unwrap();
+    client.set_nonblocking(false).and(client.set_read_timeout(Some(TIMEOUT))).unwrap();
     let transmit =
         Transmit { destination: server, ecn, contents: &payload, segment_size: None, src_ip: None };
     state.try_send(client.into(), &transmit).unwrap();
@@ -150,7 +150,7 @@ fn datagrams_keep_their_addresses_and_congestion_bits() {
             let mut batch = Datagrams::new();
             while let Ok(count) = socket.receive(&mut batch) {
                 assert_eq!(socket.send(batch.iter()).unwrap(), count);
-                socket.wait(if count == 0 { PATIENCE } else { Duration::ZERO }).unwrap();
+                socket.wait(if count == 0 { TIMEOUT } else { Duration::ZERO }).unwrap();
             }
         });
         for (from, to) in
@@ -189,14 +189,14 @@ async fn a_socket_in_tokio_finds_a_new_neighbour_and_hears_fragments() {
     let (wire, workers, socket) = udp_socket(Engine::Jit);
     let (mut socket, mut batch) = (uxdp::Async::new(socket).unwrap(), Datagrams::new());
     let peer = wire.far.run(|| std::net::UdpSocket::bind("192.0.2.2:7")).unwrap();
-    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     let address = peer.local_addr().unwrap();
     let peer = std::thread::spawn(move || peer.send_to(&[9; 5000], peer.recv_from(&mut [0; 9]).unwrap().1));
 
     let refused = [Datagram::new(address, &[0; 3000]), Datagram::new((address.ip(), 0).into(), &[])];
     socket.send(refused).await.unwrap();
     socket.send([Datagram::new(address, b"hello").with_ecn(Ecn::Ect0)]).await.unwrap();
-    tokio::time::timeout(PATIENCE, socket.receive(&mut batch)).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, socket.receive(&mut batch)).await.unwrap().unwrap();
     assert_eq!(Vec::from_iter(batch.iter().map(|datagram| datagram.payload)), [[9; 5000]]);
     peer.join().unwrap().unwrap();
     assert_eq!(

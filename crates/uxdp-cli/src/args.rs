@@ -1,74 +1,10 @@
-//! The command line.
+//! The arguments that commands have in common, and those of the simpler commands.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-
-/// Run unmodified, kernel-verified XDP programs in userspace.
-#[derive(Parser)]
-#[command(name = "uxdp", version)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-    /// If the verifier rejects a program, print its whole log
-    #[arg(long, global = true, display_order = 100)]
-    pub verifier_log: bool,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Run a program on a capture, on AF_XDP or on DPDK
-    Run(Box<Run>),
-    /// Verify and compile an object, and list its programs, maps and helpers
-    Check(Check),
-    /// Compile C to an ordinary BPF object that also carries its LLVM IR
-    Build(Build),
-    /// Verify an object and write native code, which runs without LLVM or privileges
-    Compile(Compile),
-    /// Run the kernel and uxdp side by side, and show the first difference
-    Diff(Compared),
-    /// Time a packet in uxdp and in the kernel
-    Bench(Bench),
-    /// Show where the time goes, on a capture or in a running instance
-    Profile(Box<crate::profile::Profile>),
-    /// List the running instances
-    List(List),
-    /// Show a running instance's counts, and its workers' load
-    Stats(Target),
-    /// Watch a running instance: rates, losses, load, jitter and maps
-    Top(crate::top::Top),
-    /// Stop a running instance, and wait until it has ended
-    Stop(Target),
-    /// Swap a running instance's program between two bursts, and keep its maps
-    Replace(Replace),
-    /// Work with a running instance's maps
-    #[command(subcommand)]
-    Map(MapCommand),
-    /// Capture a running instance's packets, with their verdicts, as pcapng
-    Dump(crate::dump::Dump),
-    /// Check that this machine can run uxdp, and say what to do if not
-    Doctor(crate::doctor::Doctor),
-    /// Print a shell's completion script
-    Completions {
-        /// The shell
-        shell: clap_complete::Shell,
-    },
-    /// Print the manual page, or write one for every command
-    Man {
-        /// The folder for the pages
-        #[arg(long, short, value_name = "DIR")]
-        output: Option<PathBuf>,
-    },
-    /// Run an unmodified control plane, whose XDP programs then run in uxdp
-    #[cfg(feature = "af-xdp")]
-    Exec(crate::exec::Exec),
-    /// Be the instance that `exec` starts
-    #[cfg(feature = "af-xdp")]
-    #[command(hide = true)]
-    Serve(crate::exec::Serve),
-}
+use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 
 const WORDS: &str = "A key or value is `hex 01 00`, bytes as in `1 0`, or one word that is read by its BTF type: \
     a number, an address or JSON.";
@@ -518,7 +454,7 @@ pub fn cpu_list(text: &str) -> Result<Cpus, String> {
     ))
 }
 
-fn listening_address(text: &str) -> Result<SocketAddr, String> {
+pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
     let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     address.ok_or("it must be an address and a port, such as 127.0.0.1:9464 or [::]:9464".into())
 }

@@ -8,7 +8,8 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 use serde_json::json;
-use uxdp::{Error, Object, Plain};
+use uxdp::{Error, Object};
+use uxdp_core::Plain;
 
 use crate::args::{Build, Compile, Cpu};
 use crate::files::{self, Replacement};

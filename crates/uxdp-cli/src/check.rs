@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use uxdp::{CompiledFrom, Loaded, Object, Plain, Program};
+use uxdp::{CompiledFrom, Loaded, Object, Program};
+use uxdp_core::Plain;
 
 use crate::args::{Check, Emit};
 

@@ -10,7 +10,7 @@ use uxdp::Optimisation;
 use uxdp::compare::{Benchmark, Comparison, Measurement, Verdict};
 
 use crate::args::{Bench, Compared, Source};
-use crate::{blocks, input, report};
+use crate::{input, report};
 
 /// The comparison, and its number of frames.
 fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize)> {
@@ -93,9 +93,7 @@ fn to_json(result: &Benchmark) -> Value {
 
 pub fn bench(args: &Bench) -> Result<ExitCode> {
     args.perf.start()?;
-    let (Some(object), Some(pcap)) = (args.object.clone(), args.pcap.clone()) else {
-        return blocks::bench(args);
-    };
+    let (object, pcap) = (args.object.clone().unwrap_or_default(), args.pcap.clone().unwrap_or_default());
     let compared =
         Compared { source: Source { object, loading: args.loading.clone() }, pcap, cpus: args.cpus.clone() };
     let result = prepare(&compared, args.ablate)?.0.bench(args.ablate)?;

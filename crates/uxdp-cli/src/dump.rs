@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use indicatif::HumanCount;
 use serde_json::json;
-use uxdp::control::{Block, Filter, Point, Wanted, read_block};
+use uxdp_dataplane::capture::{Block, Filter, Point, Wanted, read_block};
 
 use crate::args::{Target, duration};
 use crate::files;
@@ -84,7 +84,7 @@ pub fn dump(args: &Dump) -> Result<ExitCode> {
     let (wanted, client) = (args.wanted()?, args.target.connect()?);
     let (mut out, interrupted) = (BufWriter::new(files::create(&args.out)?), interruption()?);
     let (name, stream) = (client.name().to_owned(), client.dump(wanted)?);
-    log::info!("capturing from {}", uxdp::Plain(name));
+    log::info!("capturing from {}", uxdp_core::Plain(name));
 
     let (leaver, began, duration) =
         (stream.try_clone()?, Instant::now(), args.duration.unwrap_or(Duration::MAX));

@@ -6,10 +6,10 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Args;
-use uxdp::Plain;
+use uxdp_core::Plain;
 use uxdp_exec::{LaunchError, Options};
 
-use crate::args::{Cpus, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list};
+use crate::args::{Cpus, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list, listening_address};
 use crate::perf::PerfFiles;
 
 #[derive(Args)]
@@ -28,6 +28,9 @@ pub struct Exec {
     on_exit: Option<OnExit>,
     #[command(flatten)]
     modes: Modes,
+    /// Serve the counters to Prometheus at this address and port
+    #[arg(long, value_name = "ADDR", value_parser = listening_address)]
+    metrics: Option<std::net::SocketAddr>,
     /// The instance to join or start
     #[arg(long, value_name = "INSTANCE", default_value = "exec")]
     name: String,
@@ -53,6 +56,7 @@ pub struct Serve {
 pub fn exec(args: &Exec) -> Result<ExitCode> {
     let options = Options {
         dpdk: args.dpdk,
+        metrics: args.metrics,
         cpus: args.cpus.clone().map(|cpus| cpus.0),
         polling: args.polling.map(Into::into),
         fails_closed: args.on_exit.map(|on_exit| matches!(on_exit, OnExit::Closed)),

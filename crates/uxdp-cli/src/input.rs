@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
-use uxdp::control::EventLines;
 use uxdp::{Action, Attachment, Capture, CaptureWriter, Frames, Loaded, Packet, PortError, Program, Replay};
+use uxdp_control::state::EventLines;
 
 use crate::args::Run;
 use crate::{files, progress, report};
@@ -148,7 +148,7 @@ impl io::Read for Counted {
 fn check_distinct(names: &[String]) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
     for name in names {
-        if !seen.insert(uxdp::hosting::Interface::find(name).map_err(uxdp::Error::from)?.index) {
+        if !seen.insert(uxdp_io::Interface::find(name).map_err(uxdp::Error::from)?.index) {
             bail!("interface `{name}` is given twice");
         }
     }

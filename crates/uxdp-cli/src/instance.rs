@@ -4,13 +4,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
-use uxdp::Plain;
-use uxdp::control::{Client, Settings};
-use uxdp_profile::Change;
+use serde_json::json;
+use uxdp_control::{Client, Status};
+use uxdp_core::Plain;
 
 use crate::args::{List, Replace, Target};
-use crate::report::{self, items, text};
+use crate::report::{self, text};
 
 impl Target {
     pub fn connect(&self) -> uxdp::Result<Client> {
@@ -20,17 +19,17 @@ impl Target {
 
 pub fn list(args: &List) -> Result<ExitCode> {
     let status = |client: &Client| client.status().inspect_err(|error| log::warn!("{error}")).ok();
-    let instances: Vec<Value> = Client::all()?.iter().filter_map(status).collect();
-    let row = |status: &Value| {
-        let cpus: Vec<_> = items(&status["workers"]).map(|worker| text(&worker["cpu"])).collect();
-        let [name, program, ports, packets] =
-            ["name", "program", "ports", "packets"].map(|key| text(&status[key]));
+    let instances: Vec<_> = Client::all()?.iter().filter_map(status).collect();
+    let row = |status: &Status| {
+        let cpus = Vec::from_iter(status.workers.iter().map(|worker| worker.cpu.to_string())).join(",");
+        let (pid, packets) =
+            (status.pid.unwrap_or(0).to_string(), indicatif::HumanCount(status.counts.packets).to_string());
         [
-            name,
-            report::count(&status["pid"]).to_string(),
-            program,
-            ports,
-            cpus.join(","),
+            text(&status.name),
+            pid,
+            Plain(&status.program).to_string(),
+            text(&status.ports),
+            cpus,
             report::uptime(status),
             packets,
         ]
@@ -50,16 +49,15 @@ pub fn list(args: &List) -> Result<ExitCode> {
 pub fn stats(args: &Target) -> Result<ExitCode> {
     let (status, out) = (args.connect()?.status()?, &mut io::stdout().lock());
     if args.json {
-        writeln!(out, "{status}")?;
+        writeln!(out, "{}", json!(status))?;
     } else {
-        let [name, program, object, ports] =
-            ["name", "program", "object", "ports"].map(|key| text(&status[key]));
-        writeln!(out, "instance  {name}: `{program}` from {object}, on {ports}")?;
-        for failed in items(&status["interfaces"]).filter(|interface| !interface["error"].is_null()) {
-            writeln!(out, "unserved  {}: {}", text(&failed["name"]), text(&failed["error"]))?;
+        let [name, object, ports] = [&status.name, &status.object, &status.ports].map(text);
+        writeln!(out, "instance  {name}: `{}` from {object}, on {ports}", Plain(&status.program))?;
+        for failed in status.interfaces.iter().flatten().filter(|interface| interface.error.is_some()) {
+            writeln!(out, "unserved  {}: {}", Plain(&failed.name), text(&failed.error))?;
         }
-        report::summary(&status, false, out)?;
-        writeln!(out, "bursts    {}\n", report::jitter(&Change::histogram(&status)))?;
+        report::summary(&status.counts, false, out)?;
+        writeln!(out, "bursts    {}\n", report::jitter(&status.counts.jitter.times()))?;
         report::workers(&status, out)?;
     }
     Ok(ExitCode::SUCCESS)
@@ -81,15 +79,15 @@ pub fn replace(args: &Replace, whole_log: bool) -> Result<ExitCode> {
     let (client, source) = (Client::connect(args.name.as_deref())?, &args.source);
     let replace = || {
         let (bytes, state, settings) =
-            (Settings::read(&source.object)?, source.state()?, source.settings(&args.reset));
+            (uxdp_core::ObjectFile::read(&source.object)?, source.state()?, source.settings(&args.reset));
         source.parse(&bytes, &settings)?;
         let files: Vec<_> = [&bytes[..]].into_iter().chain(state.files()).collect();
         anyhow::Ok(client.replace(&source.object, settings, &files, whole_log)?)
     };
     let status = replace().with_context(|| format!("the program of {} was not replaced", client.name()))?;
     match source.json {
-        true => writeln!(io::stdout(), "{status}")?,
-        false => log::info!("{} now runs `{}`", text(&status["name"]), text(&status["program"])),
+        true => writeln!(io::stdout(), "{}", json!(status))?,
+        false => log::info!("{} now runs `{}`", text(&status.name), Plain(&status.program)),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use uxdp::control::Settings;
 use uxdp::{Loaded, Object};
+use uxdp_control::Settings;
 
 use crate::args::{Engine, Origin, Source};
 
@@ -39,26 +39,26 @@ impl Source {
     }
 
     pub fn parse(&self, bytes: &[u8], settings: &Settings) -> Result<Object> {
-        Ok(settings.open(bytes, None).map_err(|error| match error {
+        Ok(Object::from_settings(settings, bytes, None).map_err(|error| match error {
             uxdp::Error::Damaged(why) => uxdp::Error::Damaged(format!("{}: {why}", self.object.display())),
             other => other,
         })?)
     }
 
     pub fn open(&self) -> Result<Object> {
-        self.parse(&Settings::read(&self.object)?, &self.settings(&[]))
+        self.parse(&uxdp_core::ObjectFile::read(&self.object)?, &self.settings(&[]))
     }
 
     /// The object, set to prepare only the one program that is meant, and that program's name.
     /// `prefers_ir` changes the default of `--from`, for an object that has IR.
     pub fn open_one(&self, prefers_ir: bool) -> Result<(Object, String)> {
-        let (bytes, mut settings) = (Settings::read(&self.object)?, self.settings(&[]));
+        let (bytes, mut settings) = (uxdp_core::ObjectFile::read(&self.object)?, self.settings(&[]));
         let mut object = self.parse(&bytes, &settings)?;
         if prefers_ir && self.from.is_none() && object.has_ir() {
             settings.insists_on_ir = Some(false);
             object = self.parse(&bytes, &settings)?;
         }
-        let name = settings.choose(&mut object, None)?;
+        let name = object.choose_program(&settings, None)?;
         Ok((object, name))
     }
 

@@ -6,6 +6,7 @@ mod args;
 mod blocks;
 mod build;
 mod check;
+mod commands;
 mod compare;
 mod doctor;
 mod dump;
@@ -17,7 +18,6 @@ mod instance;
 mod load;
 mod manual;
 mod map;
-mod metrics;
 mod perf;
 mod profile;
 mod progress;
@@ -29,9 +29,10 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use uxdp::{Error, Plain, PortError};
+use uxdp::{Error, PortError};
+use uxdp_core::Plain;
 
-use args::{Cli, Command};
+use commands::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
         Command::Build(args) => build::build(args),
         Command::Compile(args) => build::compile(args),
         Command::Diff(args) => compare::diff(args),
+        Command::Bench(args) if args.object.is_none() || args.pcap.is_none() => blocks::bench(args),
         Command::Bench(args) => compare::bench(args),
         Command::Profile(args) => profile::profile(args),
         Command::Top(args) => top::top(args),
@@ -77,7 +79,8 @@ fn main() -> ExitCode {
             _ => error.downcast_ref::<std::io::Error>(),
         };
         if cause.is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
-            let _nowhere_to_complain = explain(&error, cli.verifier_log, &mut std::io::stderr().lock());
+            // There is nowhere to report a failure to write.
+            _ = explain(&error, cli.verifier_log, &mut std::io::stderr().lock());
         }
         ExitCode::FAILURE
     })
@@ -87,7 +90,8 @@ fn main() -> ExitCode {
 fn allow_many_maps() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
-    let _best_effort = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    // If the limit stays low, the call that runs into it says so.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 fn explain(error: &anyhow::Error, whole_log: bool, out: &mut impl Write) -> std::io::Result<()> {

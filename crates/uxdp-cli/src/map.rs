@@ -4,17 +4,18 @@ use std::io::{self, BufRead, BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use indicatif::HumanBytes;
-use serde_json::{Value, json};
-use uxdp::Plain;
-use uxdp::control::MapCommand as Request;
+use serde_json::json;
+use uxdp_control::state::MapCommand as Request;
+use uxdp_core::Plain;
 
-use crate::args::{Cli, MapCommand, MapEvents, Target, Words};
-use crate::report::{self, text};
+use crate::args::{MapCommand, MapEvents, Target, Words};
+use crate::report;
+use uxdp_control::MapStatus;
 
 fn wrong_usage(message: &str) -> ! {
-    Cli::command().error(clap::error::ErrorKind::InvalidValue, message).exit()
+    let mut command = <MapCommand as clap::Subcommand>::augment_subcommands(clap::Command::new("uxdp map"));
+    command.error(clap::error::ErrorKind::InvalidValue, message).exit()
 }
 
 impl Words {
@@ -87,18 +88,26 @@ pub fn run(command: &MapCommand) -> Result<ExitCode> {
 }
 
 fn list(target: &Target) -> Result<ExitCode> {
-    let maps = target.connect()?.status()?["maps"].take();
-    let row = |map: &Value| {
-        ["name", "type", "key_size", "value_size", "entries", "max_entries", "memory"].map(|key| match key {
-            "memory" => HumanBytes(report::count(&map[key])).to_string(),
-            _ => text(&map[key]),
-        })
+    let maps = target.connect()?.status()?.maps;
+    let row = |map: &MapStatus| {
+        let [key, value, entries, most] =
+            [Some(map.key_size), Some(map.value_size), map.entries, Some(map.max_entries)]
+                .map(report::number);
+        [
+            Plain(&map.name).to_string(),
+            Plain(&map.kind).to_string(),
+            key,
+            value,
+            entries,
+            most,
+            HumanBytes(map.memory).to_string(),
+        ]
     };
     match target.json {
         true => writeln!(io::stdout(), "{}", json!({ "maps": maps })),
         false => report::table(
             ["NAME", "TYPE", "KEY", "VALUE", "ENTRIES", "MAX", "MEMORY"],
-            report::items(&maps).map(row),
+            maps.iter().map(row),
             &mut io::stdout(),
         ),
     }?;

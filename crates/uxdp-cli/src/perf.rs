@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use uxdp::Plain;
-use uxdp::inspect::{Image, on_new_image};
+use uxdp_core::Plain;
 use uxdp_profile::{JitDump, PerfMap};
+use uxdp_vm::{Image, on_new_image};
 
 #[derive(Args)]
 pub struct PerfFiles {

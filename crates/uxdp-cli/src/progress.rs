@@ -24,7 +24,8 @@ impl Log for Logger {
             _ => "",
         };
         let line = format!("{prefix}{}\n", record.args());
-        let _nowhere_to_complain = SCREEN.suspend(|| std::io::stderr().write_all(line.as_bytes()));
+        // There is nowhere to report a failure to write.
+        _ = SCREEN.suspend(|| std::io::stderr().write_all(line.as_bytes()));
     }
 
     fn flush(&self) {}

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::Value;
-use uxdp::control::QUANTILES;
-use uxdp::inspect::Histogram;
-use uxdp::{Action, DropReason, Plain, Stats};
-use uxdp_profile::Change;
+use uxdp::{Action, Activity, DropReason, Stats};
+use uxdp_control::{Counts, QUANTILES, Status, WorkerStatus};
+use uxdp_core::Plain;
+use uxdp_io::Histogram;
 
 pub fn actions_json(stats: &Stats) -> Value {
     Action::ALL.iter().map(|action| (action.name(), stats.count(*action))).collect()
@@ -36,9 +36,8 @@ pub fn time(nanoseconds: u64) -> String {
     }
 }
 
-pub fn uptime(report: &Value) -> String {
-    let seconds = report["seconds"].as_f64().unwrap_or(0.0) as u64;
-    humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string()
+pub fn uptime(status: &Status) -> String {
+    humantime::format_duration(std::time::Duration::from_secs(status.counts.seconds as u64)).to_string()
 }
 
 pub fn percent(share: f64) -> String {
@@ -54,7 +53,7 @@ pub fn bar(share: f64, cells: usize) -> String {
 pub const QUANTILE_NAMES: [&str; 4] = ["p50", "p99", "p99.9", "max"];
 
 pub fn quantiles(bursts: &Histogram) -> [String; 4] {
-    QUANTILES.map(|(share, _)| bursts.quantile(share).map_or("-".into(), time))
+    QUANTILES.map(|share| bursts.quantile(share).map_or("-".into(), time))
 }
 
 pub fn jitter(bursts: &Histogram) -> String {
@@ -76,27 +75,17 @@ fn list<'a>(counts: impl Iterator<Item = (&'a str, u64)>) -> String {
     if parts.is_empty() { "none".into() } else { parts.join(", ") }
 }
 
-pub fn count(json: &Value) -> u64 {
-    json.as_u64().unwrap_or(0)
+/// Text from an instance, which is safe to print, or a dash.
+pub fn text(text: &Option<String>) -> String {
+    Plain(text.as_deref().unwrap_or("-")).to_string()
 }
 
-pub fn items(json: &Value) -> impl Iterator<Item = &Value> {
-    json.as_array().into_iter().flatten()
+pub fn number(number: Option<u32>) -> String {
+    number.map_or("-".into(), |number| HumanCount(number.into()).to_string())
 }
 
-/// A string or number from a report, which is safe to print.
-pub fn text(json: &Value) -> String {
-    match json {
-        Value::Null => "-".into(),
-        Value::String(text) => Plain(text).to_string(),
-        other => {
-            other.as_u64().map_or_else(|| Plain(other).to_string(), |count| HumanCount(count).to_string())
-        }
-    }
-}
-
-fn counts(json: &Value) -> String {
-    list(json.as_object().into_iter().flatten().map(|(name, json)| (name.as_str(), count(json))))
+fn named<'a>(counts: impl IntoIterator<Item = (&'a String, &'a u64)>) -> String {
+    list(counts.into_iter().map(|(name, count)| (name.as_str(), *count)))
 }
 
 /// Rows of cells in aligned columns. A title that starts with `>` has its column aligned to the right.
@@ -119,9 +108,9 @@ pub fn table<const N: usize>(
 }
 
 /// `saturated` says that frames were always waiting, so that the time for each means something.
-pub fn summary(report: &Value, saturated: bool, out: &mut dyn Write) -> io::Result<()> {
-    let (packets, seconds) = (count(&report["packets"]) as f64, report["seconds"].as_f64().unwrap_or(0.0));
-    write!(out, "packets   {} in {seconds:.3} s", text(&report["packets"]))?;
+pub fn summary(counts: &Counts, saturated: bool, out: &mut dyn Write) -> io::Result<()> {
+    let (packets, seconds) = (counts.packets as f64, counts.seconds);
+    write!(out, "packets   {} in {seconds:.3} s", HumanCount(counts.packets))?;
     match packets {
         0.0 => writeln!(out),
         _ if saturated => {
@@ -129,43 +118,38 @@ pub fn summary(report: &Value, saturated: bool, out: &mut dyn Write) -> io::Resu
         }
         _ => writeln!(out, " ({})", rate(packets / seconds)),
     }?;
-    writeln!(out, "verdicts  {}\nsent      {}", counts(&report["actions"]), text(&report["sent"]))?;
-    for key in ["passed", "copies", "from_host", "delivered", "from_application"]
-        .into_iter()
-        .filter(|key| count(&report[key]) > 0)
-    {
-        writeln!(out, "{:9} {}", key.replace('_', " "), text(&report[key]))?;
+    writeln!(out, "verdicts  {}\nsent      {}", named(&counts.actions), HumanCount(counts.sent))?;
+    let others = [
+        ("passed", counts.passed),
+        ("copies", counts.copies),
+        ("from host", counts.from_host),
+        ("delivered", counts.delivered),
+        ("from application", counts.from_application),
+    ];
+    for (name, count) in others.into_iter().filter(|(_, count)| *count > 0) {
+        writeln!(out, "{name:9} {}", HumanCount(count))?;
     }
-    writeln!(out, "lost      {}", counts(&report["drops"]))
+    writeln!(out, "lost      {}", named(&counts.drops))
 }
 
 /// Each worker's counts, its shares of time and its bursts' times, since it started.
-pub fn workers(report: &Value, out: &mut dyn Write) -> io::Result<()> {
-    let row = |worker: &Value| {
+pub fn workers(status: &Status, out: &mut dyn Write) -> io::Result<()> {
+    let row = |WorkerStatus { counts, cpu }: &WorkerStatus| {
         let seconds =
-            ["busy", "polling", "asleep"].map(|activity| worker["time"][activity].as_f64().unwrap_or(0.0));
+            [Activity::Busy, Activity::Polling, Activity::Asleep].map(|activity| counts.time(activity));
         let total = seconds.iter().sum::<f64>().max(f64::MIN_POSITIVE);
         let [busy, polling, asleep] = seconds.map(|part| percent(part / total));
-        let [median, tail, far_tail, _] = quantiles(&Change::histogram(worker));
-        [
-            text(&worker["cpu"]),
-            text(&worker["packets"]),
-            busy,
-            polling,
-            asleep,
-            median,
-            tail,
-            far_tail,
-            counts(&worker["drops"]),
-        ]
+        let ([median, tail, far_tail, _], packets) =
+            (quantiles(&counts.jitter.times()), HumanCount(counts.packets).to_string());
+        [cpu.to_string(), packets, busy, polling, asleep, median, tail, far_tail, named(&counts.drops)]
     };
     let titles = ["CPU", "PACKETS", "BUSY", "POLLING", "ASLEEP", "P50", "P99", "P99.9", "LOST"];
-    table(titles, items(&report["workers"]).map(row), out)
+    table(titles, status.workers.iter().map(row), out)
 }
 
-pub fn warn_of_lost_events(report: &Value) {
-    for map in items(&report["maps"]).filter(|map| count(&map["lost"]) > 0) {
-        log::warn!("map `{}` lost {} events, because it was full", text(&map["name"]), text(&map["lost"]));
+pub fn warn_of_lost_events(status: &Status) {
+    for (map, lost) in status.maps.iter().filter_map(|map| Some((map, map.lost.filter(|lost| *lost > 0)?))) {
+        log::warn!("map `{}` lost {} events, because it was full", Plain(&map.name), HumanCount(lost));
     }
 }
 

@@ -11,12 +11,11 @@ use anyhow::{Context, Result};
 use indicatif::{HumanCount, ProgressBar};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use uxdp::Workers;
-use uxdp::control::{Listener, Reporter, Running};
+use uxdp_control::{Listener, Metrics, Status};
 
 use crate::args::Run;
 use crate::files::{self, Replacement};
 use crate::input::{self, Input};
-use crate::metrics::Metrics;
 use crate::report;
 
 /// How often the live line is drawn.
@@ -119,20 +118,16 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     let polling = args.polling.into();
     let mut workers =
         input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).polling(polling).start()?;
-    let reporter = Reporter::new(&workers);
-    let _control = listener
-        .map(|listener| {
-            listener.serve(Running::new(&workers, args.source.object.display().to_string(), ports(args)))
-        })
-        .transpose()?;
-    metrics.map(|metrics| metrics.serve(reporter.clone())).transpose()?;
+    let instance = workers.instance(args.source.object.display().to_string(), ports(args), true);
+    let _control = listener.map(|listener| listener.serve(instance.clone())).transpose()?;
+    metrics.map(|metrics| metrics.serve(instance.clone())).transpose()?;
     watch(args, &workers, &input.line, &interrupted);
 
     files::close_stdin();
     let stopped = workers.stop();
     let flushed = input.sinks.iter().try_for_each(|sinks| input::locked(sinks).flush());
     let dumped = dump.map_or(Ok(()), |dump| dump.write(|out| workers.program().loaded().dump_state(out)));
-    let (stats, report) = (workers.stats(), reporter.report());
+    let (stats, report) = (workers.stats(), Status { object: None, ports: None, ..instance.status() });
     if args.pcap.is_some() {
         report::warn_of_unseen(|reason| stats.drops(reason));
     }
@@ -143,9 +138,9 @@ pub fn run(args: &Run) -> Result<ExitCode> {
         Box::new(io::stdout())
     };
     if args.source.json {
-        writeln!(out, "{report}")
+        writeln!(out, "{}", serde_json::json!(report))
     } else {
-        report::summary(&report, args.pcap.is_some(), &mut out)
+        report::summary(&report.counts, args.pcap.is_some(), &mut out)
     }?;
     stopped?;
     input.damage?;

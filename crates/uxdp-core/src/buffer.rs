@@ -4,6 +4,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use crate::{
     BURST, Burst, FRAGMENT_SIZE, Fragment, Fragments, Frame, HEADROOM, MAX_FRAGMENTS, MAX_LINEAR, MIN_FRAME,
+    Misfit,
 };
 
 /// A page and a line, so that the frames' first lines fall into different cache sets.
@@ -17,32 +18,6 @@ const FRAGMENT_AREA: usize = MAX_FRAGMENTS * FRAGMENT_SIZE;
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Line(pub [u8; 64]);
-
-/// Why a frame cannot be given to a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Misfit {
-    /// It is shorter than an Ethernet header.
-    #[error("the frame is shorter than an Ethernet header")]
-    TooShort,
-    /// It has more than 3,520 bytes, or 73,152 with fragments.
-    #[error("the frame is too large")]
-    TooLarge,
-    /// The burst already has 64 frames.
-    #[error("the burst is full")]
-    Full,
-}
-
-impl Misfit {
-    #[doc(hidden)]
-    pub fn check(len: usize, fragments: bool) -> Result<(), Self> {
-        match len {
-            ..MIN_FRAME => Err(Self::TooShort),
-            _ if len > MAX_LINEAR + if fragments { FRAGMENT_AREA } else { 0 } => Err(Self::TooLarge),
-            _ => Ok(()),
-        }
-    }
-}
 
 /// Memory for one [`Burst`], filled by copying. Each frame has 216 zero bytes of headroom and can
 /// grow to 3,520 bytes.

@@ -134,7 +134,7 @@ impl Frame {
     /// The frame must be valid, and what moves must stay between its floor and its end.
     pub unsafe fn move_head(&mut self, by: isize, carried: usize) {
         let meta = self.meta.wrapping_offset(by);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches that the new buffer has room for the metadata and the bytes carried.
         unsafe { meta.copy_from(self.meta, self.data as usize - self.meta as usize + carried) };
         (self.meta, self.data, self.lowest) = (meta, self.data.wrapping_offset(by), self.lowest.min(meta));
     }
@@ -143,5 +143,33 @@ impl Frame {
     #[inline]
     pub fn linear_len(&self) -> usize {
         self.end as usize - self.data as usize
+    }
+}
+
+/// Why a frame cannot be given to a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Misfit {
+    /// It is shorter than an Ethernet header.
+    #[error("the frame is shorter than an Ethernet header")]
+    TooShort,
+    /// It has more than 3,520 bytes, or 73,152 with fragments.
+    #[error("the frame is too large")]
+    TooLarge,
+    /// The burst already has 64 frames.
+    #[error("the burst is full")]
+    Full,
+}
+
+impl Misfit {
+    #[doc(hidden)]
+    pub fn check(len: usize, fragments: bool) -> Result<(), Self> {
+        match len {
+            ..MIN_FRAME => Err(Self::TooShort),
+            _ if len > MAX_LINEAR + if fragments { MAX_FRAGMENTS * FRAGMENT_SIZE } else { 0 } => {
+                Err(Self::TooLarge)
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -31,10 +31,11 @@ mod text;
 mod verdicts;
 
 pub use action::{Action, Tally};
-pub use buffer::{BurstBuffer, Line, Misfit};
+pub use btf::{FunctionInfo, LineInfo};
+pub use buffer::{BurstBuffer, Line};
 pub use burst::{Burst, Packet};
 pub use elf::{Global, MAX_OBJECT_SIZE, Meaning, ObjectFile, Skipped, Symbols, kernel_config, kfunc_name};
-pub use error::{LoadError, Rejection};
+pub use error::{Error, LoadError, PortError, Rejection, Result};
 pub use frame::*;
 pub use program::*;
 pub use text::{Plain, name_list};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uxdp_maps::MapDef;
 
-use crate::btf::{Btf, TypeId};
+use crate::btf::{Btf, FunctionInfo, LineInfo, TypeId};
 use crate::insn::{Insn, Op, STACK_SIZE, decode};
 
 /// The most instructions in a program, as in the kernel.
@@ -68,6 +68,16 @@ impl MapSpec {
         self.def() == map.def() && self.inner.map(|inner| inner.def).as_ref() == map.template()
     }
 
+    /// Gives a new map of this shape its global data, and freezes it if that is constant.
+    pub fn initialise(&self, map: &dyn uxdp_maps::MapStore) -> uxdp_maps::Result<()> {
+        if let Some(data) = self.data.as_deref().filter(|data| data.iter().any(|byte| *byte != 0)) {
+            let mut value = data.to_vec();
+            value.resize(map.def().value_len(), 0);
+            map.update(&[0; 4], &value, 0)?;
+        }
+        if self.frozen { map.freeze() } else { Ok(()) }
+    }
+
     /// The bytes, if they can never change.
     pub fn constant(&self) -> Option<&[u8]> {
         self.data.as_deref().filter(|_| self.frozen)
@@ -88,31 +98,11 @@ pub enum Hook {
 
 /// What programs must agree on to tail-call each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flavour {
+pub struct AttachType {
     /// Where it runs.
     pub hook: Hook,
     /// Whether it takes multi-buffer frames.
     pub fragments: bool,
-}
-
-/// `struct bpf_func_info`: where a function starts, and its BTF type.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct FunctionInfo {
-    pub start: u32,
-    pub type_id: TypeId,
-}
-
-/// `struct bpf_line_info`: the source of the instructions from `start` on.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct LineInfo {
-    pub start: u32,
-    pub file: u32,
-    pub text: u32,
-    pub line_and_column: u32,
 }
 
 /// A line of a program's source.
@@ -136,7 +126,7 @@ impl fmt::Display for SourceLine<'_> {
 pub struct Relocated {
     pub name: String,
     pub license: String,
-    pub flavour: Flavour,
+    pub attach_type: AttachType,
     pub insns: Vec<Insn>,
     pub maps: Vec<MapSpec>,
     pub kfuncs: Vec<String>,

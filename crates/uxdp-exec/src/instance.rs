@@ -7,18 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
-use uxdp::control::Listener;
-use uxdp::hosting::Ledger;
-use uxdp::{Counters, DropReason, Error};
 use uxdp_core::kernel::sys;
-use uxdp_maps::Domain;
-use uxdp_vm::Env;
+use uxdp_io::{Counters, DropReason};
 
 use crate::maps::Holding;
-use crate::registry::Registry;
-use crate::service::Front;
-use crate::site::Site;
-use crate::{Options, journal, kernel, namespaces, seccomp, signals};
+use crate::namespace::{Namespace, Shared};
+use crate::{Options, kernel, netns, seccomp};
 
 const TICK: Duration = Duration::from_millis(50);
 const TICKS_BETWEEN_CHORES: u32 = 20;
@@ -42,16 +36,13 @@ struct Life {
 }
 
 pub struct Instance {
-    pub options: Options,
-    pub registry: Registry,
-    pub ledger: Arc<Ledger>,
+    pub shared: Arc<Shared>,
     pub began: Instant,
     /// Read-locked for each call, so that none is answered after the maps have gone back to the kernel.
     pub serving: RwLock<()>,
-    pub devices: Mutex<()>,
     /// The counters of what no worker does, by CPU, and the number of packets in test runs.
     pub own_counters: Mutex<(Vec<Option<Arc<Counters>>>, u64)>,
-    sites: Mutex<Vec<Arc<Site>>>,
+    namespaces: Mutex<Vec<Arc<Namespace>>>,
     life: Mutex<Life>,
     ended: Condvar,
 }
@@ -65,39 +56,19 @@ impl Drop for Guest<'_> {
     }
 }
 
-/// Runs an instance in this process, until nothing lives in it or it is stopped. Standard error
-/// is closed once it listens, which is how the one who started it knows.
-pub fn serve(name: &str, options: Options) -> Result<(), Error> {
-    if options.dpdk && !cfg!(feature = "dpdk") {
-        return Err(Error::Unsupported("this build lacks the `dpdk` feature".into()));
-    }
-    options.cpus.as_deref().map_or(Ok(()), uxdp::hosting::check_cpus)?;
-    let listener = Listener::bind(name)?;
-    let instance = Arc::new(Instance {
-        options,
-        registry: Registry::default(),
-        ledger: Arc::default(),
-        began: Instant::now(),
-        serving: RwLock::default(),
-        devices: Mutex::default(),
-        own_counters: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
-        sites: Mutex::default(),
-        life: Mutex::default(),
-        ended: Condvar::new(),
-    });
-    let (for_signals, for_events) = (instance.clone(), instance.clone());
-    signals::on_termination(move || for_signals.end());
-    std::thread::spawn(move || for_events.pump());
-    journal::install();
-    let _server = listener.serve(Arc::new(Front(instance.clone())))?;
-    let _or_kept = std::env::set_current_dir("/");
-    let _or_kept = File::create("/dev/null").map(rustix::stdio::dup2_stderr);
-    instance.keep_house();
-    instance.close();
-    Ok(())
-}
-
 impl Instance {
+    pub fn new(options: Options) -> Self {
+        Self {
+            shared: Arc::new(Shared::new(options)),
+            began: Instant::now(),
+            serving: RwLock::default(),
+            own_counters: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
+            namespaces: Mutex::default(),
+            life: Mutex::default(),
+            ended: Condvar::new(),
+        }
+    }
+
     /// Lets a command in, unless the instance is ending.
     pub fn welcome(&self) -> Option<Guest<'_>> {
         let mut life = self.life.lock();
@@ -111,20 +82,20 @@ impl Instance {
         self.life.lock().listeners.push(listener);
     }
 
-    pub fn sites(&self) -> Vec<Arc<Site>> {
-        self.sites.lock().clone()
+    pub fn namespaces(&self) -> Vec<Arc<Namespace>> {
+        self.namespaces.lock().clone()
     }
 
-    /// The site for a network namespace.
-    pub fn site(self: &Arc<Self>, namespace: File) -> io::Result<Arc<Site>> {
-        let (identity, mut sites) = (namespace.metadata()?.ino(), self.sites.lock());
-        if let Some(site) = sites.iter().find(|site| site.identity == identity) {
-            return Ok(site.clone());
+    /// The namespace for a network namespace.
+    pub fn namespace(&self, file: File) -> io::Result<Arc<Namespace>> {
+        let (identity, mut namespaces) = (file.metadata()?.ino(), self.namespaces.lock());
+        if let Some(namespace) = namespaces.iter().find(|namespace| namespace.identity == identity) {
+            return Ok(namespace.clone());
         }
-        let site = Site::start(self, namespace, identity)?;
-        site.prepare(&self.registry.programs())?;
-        sites.push(site.clone());
-        Ok(site)
+        let namespace = Namespace::start(&self.shared, file, identity)?;
+        namespace.prepare(&self.shared.registry.programs())?;
+        namespaces.push(namespace.clone());
+        Ok(namespace)
     }
 
     pub fn end(&self) {
@@ -137,13 +108,17 @@ impl Instance {
     }
 
     pub fn collect(&self, thoroughly: bool) {
-        if self.registry.collect(thoroughly) {
+        if self.shared.registry.collect(thoroughly) {
             self.life.lock().last_loss = Some(Instant::now());
         }
         let unused: Vec<_> = self
-            .sites
+            .namespaces
             .lock()
-            .extract_if(.., |site| Arc::strong_count(site) == 1 && !site.is_in_use())
+            .extract_if(.., |namespace| {
+                Arc::strong_count(namespace) == 1
+                    && Arc::strong_count(&namespace.dispatch) == 1
+                    && !namespace.is_in_use()
+            })
             .collect();
         drop(unused);
     }
@@ -158,7 +133,7 @@ impl Instance {
     /// Ends the instance if nothing lives in it, and tells if it is ending.
     fn end_if_empty(&self) -> bool {
         let mut life = self.life.lock();
-        if !self.has_commands(&mut life) && self.registry.is_empty() {
+        if !self.has_commands(&mut life) && self.shared.registry.is_empty() {
             life.is_ending = true;
             self.ended.notify_all();
         }
@@ -167,7 +142,7 @@ impl Instance {
 
     /// Catches up with what a command has done, and tells if the instance ends with it.
     pub fn settle(&self) -> bool {
-        self.sites().iter().for_each(|site| site.settle(self));
+        self.namespaces().iter().for_each(|namespace| namespace.settle());
         loop {
             self.collect(true);
             let is_ending = self.end_if_empty();
@@ -176,7 +151,7 @@ impl Instance {
             if is_ending
                 || !maps_may_go
                 || self.has_commands(&mut life)
-                || !self.registry.programs().is_empty()
+                || !self.shared.registry.programs().is_empty()
             {
                 return is_ending;
             }
@@ -185,32 +160,33 @@ impl Instance {
         }
     }
 
-    /// Counts the frames that stand-ins have dropped, and tells if any came from an interface without workers.
+    /// Counts the frames that steering programs have dropped, and tells if any came from an interface without workers.
     fn count_strays(&self) -> bool {
-        let sites = self.sites();
-        let strays: Vec<_> = sites
+        let namespaces = self.namespaces();
+        let strays: Vec<_> = namespaces
             .iter()
-            .flat_map(|site| site.switchboard.take_strays())
+            .flat_map(|namespace| namespace.dispatch.take_strays())
             .filter(|(_, count)| *count > 0)
             .collect();
         for (reason, count) in &strays {
             let (counters, _) = &mut *self.own_counters.lock();
-            counters[0].get_or_insert_with(|| self.ledger.lend(0)).add_drops(*reason, *count);
+            counters[0].get_or_insert_with(|| self.shared.telemetry.lend(0)).add_drops(*reason, *count);
         }
         strays.iter().any(|(reason, _)| *reason == DropReason::Device)
     }
 
     /// Finds programs in namespaces where no command has made a call: an interface may have moved there.
-    fn search(self: &Arc<Self>) {
-        for namespace in namespaces::all().filter(|namespace| Site::is_needed(self, namespace)) {
-            match self.site(namespace) {
-                Ok(site) => site.settle(self),
+    fn search(&self) {
+        for file in netns::all().filter(|file| Namespace::is_needed(&self.shared.registry, file)) {
+            match self.namespace(file) {
+                Ok(namespace) => namespace.settle(),
                 Err(error) => log::error!("cannot serve a network namespace: {error}"),
             }
         }
     }
 
-    fn keep_house(self: &Arc<Self>) {
+    /// Looks after it until nothing lives in it, or it is stopped.
+    pub fn keep_house(&self) {
         let (mut has_strays, mut searched) = (false, None::<Instant>);
         for tick in (0..TICKS_BETWEEN_CHORES).cycle().take_while(|_| !self.end_if_empty()) {
             has_strays |= self.count_strays();
@@ -221,24 +197,24 @@ impl Instance {
             self.ended.wait_while_for(&mut self.life.lock(), |life| !life.is_ending, TICK);
             self.collect(tick == 0);
             if tick == 0 {
-                self.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
+                self.shared.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
             }
         }
     }
 
     /// Relays events, and fires the timers while there is no worker to do so.
-    fn pump(&self) -> io::Result<()> {
-        let (mut env, mut reader) =
-            (Env::new(0, self.registry.services.clone())?, Domain::local()?.reader()?);
+    pub fn pump(&self) -> io::Result<()> {
+        let services = &self.shared.registry.services;
         loop {
-            let relayed = self.registry.relayed_maps();
+            let relayed = self.shared.registry.relayed_maps();
             let is_busy = relayed
                 .iter()
                 .filter_map(|map| map.relay.as_ref())
                 .fold(false, |is_busy, relay| relay.lock().pump() | is_busy);
-            let has_timers = env.has_timers() && !self.sites().iter().any(|site| site.has_workers());
+            let has_timers =
+                services.has_timers() && !self.namespaces().iter().any(|namespace| namespace.has_workers());
             if has_timers {
-                reader.protect(|| env.run_timers());
+                services.run_timers()?;
             }
             let pause = if has_timers || !relayed.is_empty() { PUMP_EVERY } else { TICK };
             drop(relayed);
@@ -249,10 +225,10 @@ impl Instance {
     }
 
     /// Gives the interfaces, and the contents of maps that outlive the instance, back to the kernel.
-    fn close(&self) {
+    pub fn close(&self) {
         std::mem::forget(self.serving.write());
-        self.sites().iter().for_each(|site| site.close(self));
-        for map in self.registry.maps() {
+        self.namespaces().iter().for_each(|namespace| namespace.close());
+        for map in self.shared.registry.maps() {
             map.relay.iter().for_each(|relay| relay.lock().flush());
             let is_wanted = || kernel::exists(sys::MAP_GET_NEXT_ID, map.description.id);
             if let Some(error) = (map.holding == Holding::Own)

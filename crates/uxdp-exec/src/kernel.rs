@@ -9,7 +9,7 @@ use uxdp_core::btf::Btf;
 use uxdp_core::kernel::KernelMap;
 use uxdp_core::kernel::sys::{self, address};
 use uxdp_core::{MapSpec, Shape};
-use uxdp_maps::{MapDef, MapKind, flags};
+use uxdp_maps::{MapDef, MapKind, MapStore, flags};
 
 /// `struct bpf_map_info`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -137,7 +137,7 @@ pub fn inner_maps(id: u32) -> Option<Vec<u32>> {
     let info = map_info(id).ok()?;
     let kind = MapKind::from_number(info.kind).filter(|kind| kind.holds_maps())?;
     let (map, mut found) = (KernelMap::by_id(id, MapDef::new(kind, info.key_size, 4, 0)).ok()?, Vec::new());
-    map.for_each(|_, value| found.push(bytemuck::pod_read_unaligned(value))).ok()?;
+    map.entries(&mut |_, value| found.push(bytemuck::pod_read_unaligned(value))).ok()?;
     Some(found)
 }
 

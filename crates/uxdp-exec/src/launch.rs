@@ -15,14 +15,14 @@ use rustix::net::{
 };
 use rustix::process::{Pid, Signal};
 use rustix::thread::CapabilitySet;
-use uxdp::control::{Client, FOLDER_VARIABLE};
+use uxdp_control::{Client, FOLDER_VARIABLE};
 
-use crate::journal::Line;
+use crate::log_buffer::Line;
 use crate::signals::{self, Mask};
 use crate::{Options, calls, seccomp};
 
 /// How long an instance may take to end and make way for another.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Tells a `uxdp exec` inside the command which instance serves it already.
 const INSTANCE_VARIABLE: &str = "UXDP_EXEC";
 
@@ -37,7 +37,7 @@ pub enum LaunchError {
     #[error("{0}")]
     Instance(String),
     #[error(transparent)]
-    Control(#[from] uxdp::Error),
+    Control(#[from] uxdp_core::Error),
     #[error(
         "cannot intercept the command's calls: {0}; that needs Linux 5.19, and no other seccomp supervisor or `uxdp exec` around this process"
     )]
@@ -71,12 +71,12 @@ fn join(name: &str, options: &Options, mut instance: Command) -> Result<Client, 
     loop {
         match Client::own(name)?.map(|client| client.join(serde_json::json!(options)).map(|()| client)) {
             // It was just ending.
-            Some(Err(uxdp::Error::System { .. })) if began.elapsed() < PATIENCE => {
+            Some(Err(uxdp_core::Error::System { .. })) if began.elapsed() < TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5))
             }
             Some(joined) => return Ok(joined?),
             // A complaint means nothing if another command has started the instance at the same time.
-            None if complaint.is_empty() && began.elapsed() < PATIENCE => {
+            None if complaint.is_empty() && began.elapsed() < TIMEOUT => {
                 instance
                     .spawn()?
                     .stderr
@@ -190,13 +190,7 @@ pub fn launch(
 /// Attaching by netlink succeeds before uxdp can refuse, so a mode that was insisted on is checked afterwards.
 fn check_served(name: &str) -> Result<(), LaunchError> {
     let Some(client) = Client::own(name)? else { return Ok(()) };
-    let report = client.status()?;
-    match report["interfaces"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .find_map(|interface| interface["error"].as_str())
-    {
+    match client.status()?.interfaces.into_iter().flatten().find_map(|interface| interface.error) {
         Some(why) => Err(LaunchError::Instance(format!(
             "{why}; the interface drops its frames until its program is detached"
         ))),

@@ -3,32 +3,31 @@
 //! A seccomp filter sends a command's calls to an instance. The kernel still makes every map and
 //! verifies every program, so descriptors, ids, pins and lifetimes are its own. The instance knows
 //! objects only by id, takes over a map's contents once an XDP program uses it, and hands out a
-//! stand-in for each such program, which steers frames to the workers.
+//! steering program for each such program, which steers frames to the workers.
 //!
 //! This crate is an implementation detail of the `uxdp` command.
 
 mod caller;
 mod calls;
+mod dispatch;
 mod instance;
-mod journal;
 mod kernel;
 mod launch;
+mod log_buffer;
 mod maps;
-mod namespaces;
+mod namespace;
+mod netns;
 mod options;
-mod perf_rings;
 mod registry;
 mod relay;
 mod seccomp;
 mod service;
 mod signals;
-mod site;
-mod switchboard;
 
-pub use instance::serve;
 pub use launch::{LaunchError, launch};
 pub use options::Options;
 pub use seccomp::is_supported;
+pub use service::serve;
 pub use signals::imitate;
 
 /// The kernel's name for the MIT licence, under which this crate's kernel programs come.

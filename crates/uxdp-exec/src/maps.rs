@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use uxdp_control::state::TypedMap;
 use uxdp_core::btf::Kind;
-use uxdp_core::kernel::KernelMap;
 use uxdp_core::{MapSpec, Plain};
-use uxdp_maps::{Map, MapDef, MapKind, Storage, flags};
+use uxdp_maps::{Map, MapDef, MapKind, MapStore, Storage, flags};
 use uxdp_vm::Services;
 
 use crate::kernel::Description;
@@ -65,19 +65,6 @@ pub struct ServedMap {
     services: Arc<Services>,
 }
 
-fn copy_entries(from: &KernelMap, to: &Map) -> io::Result<()> {
-    let (def, mut outcome, mut popped) = (from.def(), Ok(()), Vec::new());
-    from.for_each(|key, value| match def.kind.storage() {
-        Storage::Queue => popped.push(value.to_vec()),
-        Storage::Array if value.iter().all(|byte| *byte == 0) => {}
-        _ => outcome = outcome.and(to.update(key, value, flags::ANY)),
-    })?;
-    if def.kind == MapKind::Stack {
-        popped.reverse();
-    }
-    Ok(popped.iter().try_for_each(|value| to.update(&[], value, flags::ANY)).and(outcome)?)
-}
-
 impl ServedMap {
     /// Takes a map over. `template` is for a map of maps, whose slots start empty. `filled` is a
     /// map that has the contents already.
@@ -96,7 +83,7 @@ impl ServedMap {
         }
         .map_err(io::Error::other)?;
         if matches!(holding, Holding::Own | Holding::Constant) {
-            copy_entries(&theirs, &raw)?;
+            theirs.copy_to(&raw)?;
             if description.is_frozen {
                 raw.freeze()?;
             }
@@ -144,30 +131,22 @@ impl ServedMap {
     }
 
     /// A handle for `uxdp map`.
-    pub fn typed(&self, name: &str) -> uxdp::maps::Map {
+    pub fn typed(&self, name: &str) -> TypedMap {
         let mut spec = MapSpec::new(name, self.description.shape);
         (spec.data, spec.frozen) = (self.section().map(|_| Arc::default()), self.raw.is_frozen());
-        uxdp::hosting::typed(spec, self.description.btf.clone(), self.raw.clone())
+        TypedMap::new(spec, self.description.btf.clone(), Arc::new(self.raw.clone()))
     }
 
     /// Gives the kernel's map the present contents.
     pub fn write_back(&self) -> io::Result<()> {
         let (theirs, mut stale) = (self.description.open()?, Vec::new());
         let is_array = self.def().kind.storage() == Storage::Array;
-        theirs.for_each(|key, value| {
-            if !key.is_empty() && (!is_array || value.iter().any(|byte| *byte != 0)) {
-                stale.push(key.to_vec());
-            }
-        })?;
+        // This also empties a queue.
+        theirs.export(&mut |key, _| stale.extend((!key.is_empty()).then(|| key.to_vec())))?;
         let zeros = vec![0; self.raw.value_len()];
         let clear = |key: &Vec<u8>| if is_array { theirs.update(key, &zeros, 0) } else { theirs.delete(key) };
-        let mut outcome = stale.iter().try_for_each(clear);
-        self.raw.for_each(|key, value| {
-            if outcome.is_ok() {
-                outcome = theirs.update(key, value, flags::ANY);
-            }
-        });
-        outcome
+        stale.iter().try_for_each(clear)?;
+        Ok(self.raw.copy_to(&theirs)?)
     }
 }
 

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
-use uxdp::{OnExit, Polling, XdpMode, ZeroCopy};
 use uxdp_io::Policy;
+use uxdp_io::{OnExit, Polling, XdpMode, ZeroCopy};
 
 /// How an instance runs. A command that joins one may leave any of it unsaid, but not contradict it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub struct Options {
     /// Whether programs must be on the generic hook, or on the driver's.
     #[serde(default)]
     pub is_generic: Option<bool>,
+    /// Where the metrics are served.
+    #[serde(default)]
+    pub metrics: Option<std::net::SocketAddr>,
 }
 
 impl Options {
@@ -48,6 +51,7 @@ impl Options {
             ("--on-exit", differs(&self.fails_closed, &wanted.fails_closed)),
             ("--zero-copy", wanted.zero_copy.is_some() && wanted.zero_copy != self.zero_copy),
             ("--xdp-mode", wanted.is_generic.is_some() && wanted.is_generic != self.is_generic),
+            ("--metrics", wanted.metrics.is_some() && wanted.metrics != self.metrics),
         ];
         flags.into_iter().find_map(|(flag, differs)| differs.then_some(flag))
     }
@@ -55,7 +59,7 @@ impl Options {
 
 mod polling {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
-    use uxdp::Polling;
+    use uxdp_io::Polling;
 
     const NAMES: [(Polling, &str); 3] =
         [(Polling::Busy, "busy"), (Polling::Adaptive, "adaptive"), (Polling::Sleep, "sleep")];
@@ -67,5 +71,37 @@ mod polling {
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Polling>, D::Error> {
         let name = Option::<String>::deserialize(from)?;
         Ok(NAMES.iter().find(|(_, known)| Some(*known) == name.as_deref()).map(|(polling, _)| *polling))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_may_leave_out_a_setting_but_not_contradict_one() {
+        let running =
+            Options { dpdk: true, cpus: Some(vec![1]), zero_copy: Some(true), ..Options::default() };
+        let conflict = |wanted| running.conflict(&wanted);
+        assert_eq!(conflict(Options::default()), None);
+        assert_eq!(
+            conflict(Options { polling: Some(Polling::Adaptive), ..running.clone() }),
+            None,
+            "that is the default"
+        );
+        assert_eq!(conflict(Options { cpus: Some(vec![2]), ..Options::default() }), Some("--cpus"));
+        assert_eq!(conflict(Options { zero_copy: Some(false), ..Options::default() }), Some("--zero-copy"));
+        assert_eq!(Options::default().conflict(&running), Some("--dpdk"));
+    }
+
+    #[test]
+    fn the_first_releases_options_are_read() {
+        let options: Options =
+            serde_json::from_str(r#"{"dpdk":false,"cpus":[0],"polling":"busy","fails_closed":true}"#)
+                .unwrap();
+        assert_eq!(
+            (options.polling, options.policy().on_exit, options.metrics),
+            (Some(Polling::Busy), OnExit::Closed, None)
+        );
     }
 }

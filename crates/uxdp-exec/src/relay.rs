@@ -17,7 +17,7 @@ use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::insn::helper::{PERF_EVENT_OUTPUT, RINGBUF_OUTPUT};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{MIN_FRAME, MapSpec, Relocated};
-use uxdp_maps::{Map, MapDef, MapKind, Record, Ring, flags};
+use uxdp_maps::{Map, MapDef, MapKind, MapStore, Record, Ring, flags};
 
 use crate::kernel;
 
@@ -26,7 +26,7 @@ const STEPS: usize = 64;
 /// The most samples taken from the ring at once, to be sorted by CPU.
 const SAMPLES: usize = 1024;
 /// How long events are kept for a reader that takes none, once their programs are gone.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// What precedes each record's bytes: its length. The area starts with one that has their number.
 const HEADER: usize = 8;
 const LARGEST_RECORD: u32 = 1 << 20;
@@ -125,7 +125,7 @@ impl Relay {
             self.last_wanted = Instant::now();
         }
         let (consumed, produced) = self.positions();
-        (consumed < produced || !self.waiting.is_empty()) && self.last_wanted.elapsed() < PATIENCE
+        (consumed < produced || !self.waiting.is_empty()) && self.last_wanted.elapsed() < TIMEOUT
     }
 
     /// Relays the events that are there now, as far as the kernel has room.
@@ -191,11 +191,14 @@ impl Relay {
                 affinity = affinity.or_else(|| sched_getaffinity(None).ok());
                 let mut only = CpuSet::new();
                 only.set(cpu as usize);
-                let _or_where_it_is = sched_setaffinity(None, &only);
+                // If that is refused, the thread runs where it is.
+                _ = sched_setaffinity(None, &only);
             }
             goes_on = self.run(cpu);
         }
-        affinity.inspect(|affinity| _ = sched_setaffinity(None, affinity));
+        if let Some(affinity) = affinity {
+            _ = sched_setaffinity(None, &affinity);
+        }
         goes_on
     }
 }

@@ -122,7 +122,7 @@ impl Listener {
     /// # Safety
     /// `argument` must be of the type that `request` takes.
     unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32, Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes the type that the request reads or writes.
         match unsafe { libc::ioctl(self.fd.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
             ..0 => Err(crate::errno(io::Error::last_os_error())),
             result => Ok(result),
@@ -150,7 +150,7 @@ impl Listener {
             // SAFETY: the kernel wants the structure zeroed, and it is the request's.
             let (mut raw, request) =
                 (unsafe { std::mem::zeroed::<libc::seccomp_notif>() }, libc::SECCOMP_IOCTL_NOTIF_RECV);
-            // SAFETY: as above.
+            // SAFETY: this request fills in a `seccomp_notif`, which `raw` is.
             if events.contains(PollFlags::IN) && unsafe { self.control(request, &mut raw) }.is_ok() {
                 let [command, attr, size, ..] = raw.data.args;
                 let command = command as u32 & COMMAND_MASK;
@@ -184,6 +184,34 @@ impl Listener {
         let (val, error) = result.map_or_else(|errno| (0, -errno.raw_os_error()), |value| (value.into(), 0));
         let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the structure is the request's.
-        let _unless_killed = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+        _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Without privileges, a thread of its own gets the filter and makes calls, which the test answers.
+    #[test]
+    fn only_the_chosen_commands_reach_the_listener() {
+        const CHOSEN: u32 = 0x7ff0;
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let caller = std::thread::spawn(move || {
+            rustix::thread::set_no_new_privs(true).unwrap();
+            sender.send(install(&filter(&[CHOSEN])).unwrap()).unwrap();
+            let call = |command| {
+                // SAFETY: the kernel has no such commands.
+                unsafe { uxdp_core::kernel::sys::bpf(command, &mut 0u64) }.unwrap_err().raw_os_error()
+            };
+            [CHOSEN + 1, CHOSEN, CHOSEN | 1 << 16].map(|command| call(command) == Some(libc::EDOM))
+        });
+        let listener = Listener::new(receiver.recv().unwrap());
+        for _ in 0..2 {
+            let notification = listener.next().unwrap();
+            assert_eq!((notification.command & COMMAND_MASK, notification.size), (CHOSEN, 8));
+            listener.answer(&notification, Err(Errno::DOM));
+        }
+        assert_eq!(caller.join().unwrap(), [false, true, true]);
     }
 }

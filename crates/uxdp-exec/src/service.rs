@@ -6,19 +6,47 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use uxdp::control::{Conversation, Message, Request, Service, map_report, workers_report};
-use uxdp::inspect::Host;
-use uxdp::maps::{Catalogue, Map};
-use uxdp::{Error, Plain, Program, Runner};
+use uxdp_control::state::{Catalogue, TypedMap};
+use uxdp_control::{Conversation, Listener, MapStatus, Message, Metrics, ProgramStatus, Request, Status};
 use uxdp_core::kernel::sys;
-use uxdp_maps::{MapKind, flags};
+use uxdp_core::{Error, Plain};
+use uxdp_dataplane::{DataPlane, Telemetry, cpus};
+use uxdp_maps::flags;
+use uxdp_vm::Executable;
 
 use crate::instance::{Guest, Instance};
-use crate::journal::Reader;
+use crate::log_buffer::{self, Reader};
 use crate::maps::{Holding, ServedMap};
-use crate::{Options, calls, kernel, seccomp};
+use crate::{Options, calls, kernel, seccomp, signals};
 
-pub struct Front(pub Arc<Instance>);
+/// Runs an instance in this process, until nothing lives in it or it is stopped. Standard error
+/// is closed once it listens, which is how the one who started it knows.
+pub fn serve(name: &str, options: Options) -> Result<(), Error> {
+    if options.dpdk && !cfg!(feature = "dpdk") {
+        return Err(Error::Unsupported("this build lacks the `dpdk` feature".into()));
+    }
+    options.cpus.as_deref().map_or(Ok(()), cpus::check)?;
+    let (listener, metrics) = (Listener::bind(name)?, options.metrics.map(Metrics::bind).transpose()?);
+    let instance = Arc::new(Instance::new(options));
+    let (for_signals, for_events, front) =
+        (instance.clone(), instance.clone(), Arc::new(Front(instance.clone())));
+    signals::on_termination(move || for_signals.end());
+    std::thread::spawn(move || for_events.pump());
+    log_buffer::install();
+    metrics
+        .map(|metrics| metrics.serve(front.clone()))
+        .transpose()
+        .map_err(Error::system("serve the metrics"))?;
+    let _server = listener.serve(front)?;
+    // So that it keeps neither a file system nor a terminal busy. It can run without.
+    _ = std::env::set_current_dir("/");
+    _ = std::fs::File::create("/dev/null").map(rustix::stdio::dup2_stderr);
+    instance.keep_house();
+    instance.close();
+    Ok(())
+}
+
+struct Front(Arc<Instance>);
 
 /// The served maps, by name. One that has no name of its own is `NAME#ID`.
 struct Labelled(Vec<(String, Arc<ServedMap>)>);
@@ -36,7 +64,7 @@ impl Labelled {
 }
 
 impl Catalogue for Labelled {
-    fn find(&self, name: &str) -> uxdp::Result<Map> {
+    fn find(&self, name: &str) -> uxdp_core::Result<TypedMap> {
         // The kernel keeps only the start of a name.
         let short = kernel::name(&sys::object_name(name));
         let is_meant = |(label, map): &&(String, Arc<ServedMap>)| {
@@ -59,49 +87,17 @@ impl Catalogue for Labelled {
         }
     }
 
-    fn stateful(&self) -> Vec<Map> {
-        let has_state = |map: &ServedMap| {
-            matches!(map.holding, Holding::Own | Holding::Mapped)
-                && !map.raw.is_frozen()
-                && map.def().kind != MapKind::BloomFilter
-        };
-        self.0.iter().filter(|(_, map)| has_state(map)).map(|(label, map)| map.typed(label)).collect()
+    fn all(&self) -> Vec<TypedMap> {
+        let is_here = |map: &ServedMap| !matches!(map.holding, Holding::Slots | Holding::Events);
+        self.0.iter().filter(|(_, map)| is_here(map)).map(|(label, map)| map.typed(label)).collect()
     }
 }
 
 impl Front {
-    fn report(&self) -> Value {
-        let instance = &self.0;
-        let (total, each) = instance.ledger.stats(instance.began.elapsed());
-        let (mut report, programs) = (workers_report(&total, each), instance.registry.programs());
-        let interfaces: Vec<_> = instance.sites().iter().flat_map(|site| site.report()).collect();
-        let listed = |key| Vec::from_iter(interfaces.iter().filter_map(|interface| interface[key].as_str()));
-        let loaded = programs.iter().map(|program| program.compiled.name());
-        let shown: BTreeSet<_> =
-            if interfaces.is_empty() { loaded.collect() } else { listed("program").into_iter().collect() };
-        let kind = if instance.options.dpdk { "dpdk" } else { "af_xdp" };
-        report["object"] = "uxdp exec".into();
-        report["program"] = Vec::from_iter(shown).join(",").into();
-        report["ports"] = format!("{kind} {}", listed("name").join(",")).trim_end().into();
-        report["test_runs"] = instance.own_counters.lock().1.into();
-        report["programs"] = programs
-            .iter()
-            .map(|program| json!({ "id": program.id, "name": program.compiled.name() }))
-            .collect();
-        let describe = |(label, map): &(String, Arc<ServedMap>)| {
-            let mut report = map_report(label, &map.raw);
-            report["id"] = map.description.id.into();
-            report
-        };
-        report["maps"] = Labelled::new(instance.registry.maps()).0.iter().map(describe).collect();
-        report["interfaces"] = interfaces.into();
-        report
-    }
-
-    fn check(&self, wanted: Value) -> uxdp::Result<()> {
+    fn check(&self, wanted: Value) -> uxdp_core::Result<()> {
         let wanted: Options =
             serde_json::from_value(wanted).map_err(|error| Error::Invalid(error.to_string()))?;
-        self.0.options.conflict(&wanted).map_or(Ok(()), |flag| {
+        self.0.shared.options.conflict(&wanted).map_or(Ok(()), |flag| {
             Err(Error::Invalid(format!(
                 "the instance that is running was not started with that {flag}; leave it out, choose another --name, or run `uxdp stop`"
             )))
@@ -115,8 +111,9 @@ impl Front {
         let session = calls::Session::new(self.0.clone(), listener, reader.clone());
         std::thread::Builder::new().name("uxdp-calls".into()).spawn(move || session.serve())?;
         std::thread::scope(|scope| {
-            scope.spawn(move || lines.iter().try_for_each(|line| client.reply(Ok((json!(line), &[])))));
-            let _hung_up = client.request();
+            scope.spawn(move || lines.iter().try_for_each(|line| client.reply(line, &[])));
+            // This returns when the client hangs up.
+            _ = client.request();
             drop(guest);
             let is_ending = self.0.settle();
             reader.close();
@@ -125,23 +122,62 @@ impl Front {
     }
 }
 
-impl Host for Front {
-    fn programs(&self) -> Vec<Program> {
-        self.0.registry.programs().iter().map(|program| program.compiled.clone()).collect()
+impl uxdp_control::Instance for Front {
+    fn status(&self) -> Status {
+        let (instance, shared, programs) = (&self.0, &self.0.shared, self.0.shared.registry.programs());
+        let interfaces: Vec<_> =
+            instance.namespaces().iter().flat_map(|namespace| namespace.status()).collect();
+        let shown: BTreeSet<_> = match &interfaces[..] {
+            [] => programs.iter().map(|program| program.name()).collect(),
+            attached => attached.iter().map(|interface| &*interface.program).collect(),
+        };
+        let names = Vec::from_iter(interfaces.iter().map(|interface| &*interface.name)).join(",");
+        let describe = |(label, map): &(String, Arc<ServedMap>)| MapStatus {
+            id: Some(map.description.id),
+            ..MapStatus::new(label, &map.raw)
+        };
+        let mut status = Status {
+            program: Vec::from_iter(shown).join(","),
+            maps: Labelled::new(shared.registry.maps()).0.iter().map(describe).collect(),
+            object: Some("uxdp exec".into()),
+            ports: Some(
+                format!("{} {names}", if shared.options.dpdk { "dpdk" } else { "af_xdp" }).trim_end().into(),
+            ),
+            test_runs: Some(instance.own_counters.lock().1),
+            programs: Some(
+                programs
+                    .iter()
+                    .map(|program| ProgramStatus { id: program.id, name: program.name().into() })
+                    .collect(),
+            ),
+            interfaces: Some(interfaces),
+            ..Status::new(&shared.telemetry, instance.began.elapsed())
+        };
+        status.workers.sort_by_key(|worker| worker.cpu);
+        status
     }
 
-    fn each_runner(&self, visit: &mut dyn FnMut(&mut Runner)) {
-        self.0.sites().iter().for_each(|site| site.plane().each_runner(visit));
+    fn telemetry(&self) -> &Telemetry {
+        &self.0.shared.telemetry
     }
-}
 
-impl Service for Front {
+    fn dataplanes(&self) -> Vec<Arc<DataPlane>> {
+        self.0.namespaces().iter().filter_map(|namespace| namespace.dataplane()).collect()
+    }
+
+    fn executables(&self) -> Vec<Arc<Executable>> {
+        self.0.shared.registry.programs().iter().map(|program| program.executable.clone()).collect()
+    }
+
+    fn maps(&self) -> Box<dyn Catalogue + '_> {
+        Box::new(Labelled::new(self.0.shared.registry.maps()))
+    }
+
     fn converse(&self, client: &Conversation<'_>) -> io::Result<()> {
-        let (mut guest, refuse) = (None, |why: &str| client.reply(Err(Error::Invalid(why.into()))));
+        let mut guest = None;
         loop {
             let Message { head: request, parts, mut descriptors } = client.request()?;
             match request {
-                Request::Status => client.reply_status(self.report()),
                 Request::Stop => {
                     let is_stuck = |map: &Arc<ServedMap>| {
                         map.holding == Holding::Own
@@ -152,37 +188,27 @@ impl Service for Front {
                         format!("{map} is frozen, so what programs wrote in it cannot go back to the kernel")
                     };
                     let warnings: Value =
-                        self.0.registry.maps().into_iter().filter(is_stuck).map(warn).collect();
-                    client
-                        .linger()
-                        .and_then(|()| client.reply(Ok((json!({ "warnings": warnings }), &[]))))?;
+                        self.0.shared.registry.maps().into_iter().filter(is_stuck).map(warn).collect();
+                    client.linger().and_then(|()| client.reply(json!({ "warnings": warnings }), &[]))?;
                     self.0.end();
                     return Ok(());
                 }
                 Request::Join(options) => {
                     guest = Some(self.0.welcome().ok_or(io::ErrorKind::ConnectionAborted)?);
-                    client.reply(self.check(options).map(|()| (json!({}), &[][..])))
+                    self.check(options).map_or_else(|why| client.refuse(why), |()| client.agree())
                 }
                 Request::Supervise => {
                     let (guest, listener) =
                         guest.zip(descriptors.pop()).ok_or(io::ErrorKind::InvalidInput)?;
                     return self.supervise(client, guest, listener);
                 }
-                Request::Dump(wanted) => return client.dump_all(&self.0.ledger, wanted),
-                Request::Image { after } => client.send_image(after),
-                Request::Paths => return client.count_paths(self),
-                Request::Object | Request::Share { .. } => client.agree(),
-                Request::Map(command) => {
-                    let (maps, mut output) = (Labelled::new(self.0.registry.maps()), Vec::new());
-                    let outcome = command.run(&maps, parts.first().map_or(&[], Vec::as_slice), &mut output);
-                    client.reply(outcome.map(|()| (json!({}), &output[..])))
-                }
                 Request::Replace { .. } => {
-                    refuse("its programs are its control planes'; replace one under `uxdp exec`")
+                    client.refuse("its programs are its control planes'; replace one under `uxdp exec`")
                 }
                 Request::Events { .. } => {
-                    refuse("its events go to its control planes, through the kernel's buffers")
+                    client.refuse("its events go to its control planes, through the kernel's buffers")
                 }
+                common => client.answer(common, &parts),
             }?;
         }
     }

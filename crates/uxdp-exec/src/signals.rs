@@ -102,8 +102,7 @@ pub fn wait_for(child: Pid) -> io::Result<ExitStatus> {
 pub fn imitate(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
         // The child has left its own core.
-        let _best_effort =
-            rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+        _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
         suffer(signal);
     }
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
@@ -115,7 +114,9 @@ pub fn on_termination(end: impl Fn() + Send + 'static) {
     signals.block();
     std::thread::spawn(move || {
         loop {
-            signals.wait().inspect(|_| end());
+            if signals.wait().is_some() {
+                end();
+            }
         }
     });
 }

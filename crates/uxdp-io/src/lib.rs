@@ -12,7 +12,6 @@ mod capture;
 mod counters;
 #[cfg(feature = "dpdk")]
 mod dpdk;
-mod error;
 mod histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 mod kernel;
@@ -29,13 +28,13 @@ pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
 pub use dpdk::{Dpdk, open_diverted};
-pub use error::PortError;
 pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 pub use kernel::{
     Attached, Forecast, Interface, Netlink, Occupant, PROXY_FRAME, Queues, Route, Stripping, has_multi_buffer,
 };
-pub use link::{Link, Wiring};
+pub use link::Link;
 pub use memory::{Frames, Replay};
 pub use policy::{OnExit, Policy, Polling, Steer, SteerError, XdpMode, ZeroCopy};
-pub use port::{Device, Needs, Port, PortList};
+pub use port::{Device, Needs, Port, PortList, Wiring};
+pub use uxdp_core::PortError;

@@ -1,9 +1,8 @@
 //! The state of a live port's link. A monitor thread keeps it current, so workers only read words.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use crate::{Bond, Counters, DropReason};
+use crate::{Counters, DropReason};
 
 /// What a frame may have besides the MTU: an Ethernet header and a VLAN tag.
 pub(crate) const FRAMING: u32 = 18;
@@ -73,17 +72,4 @@ impl Total {
     pub fn growth(&mut self, now: u64) -> u64 {
         now.saturating_sub(std::mem::replace(&mut self.0, now))
     }
-}
-
-/// What a worker must know of a live port, to send its frames as the kernel would.
-#[derive(Clone, Debug)]
-pub struct Wiring {
-    /// The port's link.
-    pub link: Arc<Link>,
-    /// The bond that the program is attached to, if the port's interface is one of its slaves.
-    pub bond: Option<Bond>,
-    /// False for a receive queue that has no transmit queue of its own number.
-    pub can_send: bool,
-    /// Whether a redirected frame gets its [stripped VLAN tag](crate::vlan) back, as behind generic XDP.
-    pub keeps_tags: bool,
 }

@@ -1,9 +1,10 @@
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Burst, Packet, Tally};
 
-use crate::{Counters, DropReason, Polling, PortError, Wiring};
+use crate::{Bond, Counters, DropReason, Link, Polling, PortError};
 
 /// One queue of frames, served by one worker: it lends a burst, then acts on the verdicts.
 ///
@@ -62,6 +63,7 @@ pub trait Port: Send {
     }
 
     /// Called about ten times a second, and last of all: to count what the device lost.
+    #[doc(alias = "housekeeping")]
     fn tend(&mut self, _counters: &Counters) -> Result<(), PortError> {
         Ok(())
     }
@@ -76,7 +78,7 @@ pub trait Port: Send {
     #[doc(hidden)]
     fn fail(&mut self) {}
 
-    /// What the worker needs of a live port, to send its frames as the kernel would.
+    /// What the worker needs of a live port. Unsafe code relies on it, so only this crate can make one.
     #[doc(hidden)]
     fn wiring(&self) -> Option<Wiring> {
         None
@@ -86,16 +88,10 @@ pub trait Port: Send {
     #[doc(hidden)]
     fn finish(&mut self, _counters: &Counters) {}
 
-    /// Whether the frames that it lends are DPDK's, which [`Self::adopt`] can take.
-    #[doc(hidden)]
-    fn lends_mbufs(&self) -> bool {
-        false
-    }
-
     /// Like [`Self::send`], but may take the buffer from its lender instead of copying it.
     ///
     /// # Safety
-    /// The lender must say that it [lends mbufs](Self::lends_mbufs), and nothing but its `complete` may use the packet again.
+    /// The lender's [`Wiring`] must say that it lends mbufs, and nothing but its `complete` may use the packet again.
     #[doc(hidden)]
     unsafe fn adopt(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
         self.send(packet, counters);
@@ -159,5 +155,41 @@ pub trait Device {
 impl<P: Port + 'static> Device for P {
     fn open(self: Box<Self>, _: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
         Ok(vec![self])
+    }
+}
+
+/// What a worker must know of a live port, to send its frames as the kernel would.
+#[derive(Clone)]
+pub struct Wiring {
+    /// The port's link.
+    pub link: Arc<Link>,
+    /// The bond that the program is attached to, if the port's interface is one of its slaves.
+    pub bond: Option<Bond>,
+    /// False for a receive queue that has no transmit queue of its own number.
+    pub can_send: bool,
+    /// Whether a redirected frame gets its [stripped VLAN tag](crate::vlan) back, as behind generic XDP.
+    pub keeps_tags: bool,
+    /// Whether the frames that it lends are DPDK's, which another DPDK port can take without a copy.
+    pub lends_mbufs: bool,
+    /// Opens the queues that its interface has gained. One port of each interface has it.
+    pub(crate) open_new_queues: Option<Arc<dyn Fn() -> PortList + Send + Sync>>,
+}
+
+impl Wiring {
+    pub(crate) fn new(link: Arc<Link>) -> Self {
+        Self {
+            link,
+            bond: None,
+            can_send: true,
+            keeps_tags: false,
+            lends_mbufs: false,
+            open_new_queues: None,
+        }
+    }
+
+    /// Ports for the queues that its interface has gained since the last call. The calling thread
+    /// must be in the interface's network namespace.
+    pub fn new_queues(&self) -> PortList {
+        self.open_new_queues.as_ref().map_or_else(PortList::new, |open| open())
     }
 }

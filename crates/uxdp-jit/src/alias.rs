@@ -1,8 +1,8 @@
 //! Tells LLVM which memory cannot overlap, as a tree of type-based alias classes.
 //!
 //! ```text
-//! stack   packet   frame   env   trail   maps ┬ index
-//!                                             └ values ─ one for each shape ─ one for each named map
+//! stack   packet   frame   env   profile   maps ┬ index
+//!                                               └ values ─ one for each shape ─ one for each named map
 //! ```
 //!
 //! An inner map may be any map of its shape, so its values get the shape's class.
@@ -46,8 +46,8 @@ impl<'a, 'c> Aliases<'a, 'c> {
     }
 
     /// A part of what instrumented code counts in.
-    pub fn trail(&self, part: &str) -> Tag<'c> {
-        self.class(&["trail", part])
+    pub fn profile(&self, part: &str) -> Tag<'c> {
+        self.class(&["profile", part])
     }
 
     /// Everything in any map.

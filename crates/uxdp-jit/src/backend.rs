@@ -5,10 +5,11 @@ use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{
     CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
 };
+use uxdp_vm::{Emit, Form};
 
+use crate::CompileError;
 use crate::forwarding::{relax_copies, split_stalling_loads};
 use crate::ir::Ir;
-use crate::{CompileError, Output};
 
 /// The lifter keeps each register both as a number and as a pointer. The unused forms must go
 /// before the usual pipeline, or they would make the stack look as if it escaped.
@@ -21,9 +22,6 @@ fn failed(error: impl ToString) -> CompileError {
 pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> {
     static INITIALISE: std::sync::Once = std::sync::Once::new();
     INITIALISE.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
-    if !cfg!(target_arch = "x86_64") {
-        return Err(failed("the compiler supports only x86-64; use the checked engine"));
-    }
     let triple = TargetTriple::create("x86_64-unknown-linux-gnu");
     let host = || {
         (TargetMachine::get_host_cpu_name().to_string(), TargetMachine::get_host_cpu_features().to_string())
@@ -41,7 +39,7 @@ pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> 
     machine.ok_or_else(|| failed(format!("LLVM cannot compile for {cpu}")))
 }
 
-pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, output: Output) -> Result<Vec<u8>, CompileError> {
+pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, form: Form) -> Result<Vec<u8>, CompileError> {
     let module = &ir.module;
     module.verify().map_err(|error| failed(format!("uxdp made invalid IR, which is a bug: {error}")))?;
     let options = PassBuilderOptions::create();
@@ -59,12 +57,13 @@ pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, output: Output) -> Result<Vec<
             .map_err(failed)?;
     }
     relax_copies(ir);
-    let file_type = match output {
-        Output::Ir => return Ok(module.to_string().into_bytes()),
-        Output::Assembly => FileType::Assembly,
-        Output::Object => FileType::Object,
+    let file_type = match form {
+        Form::Text(Emit::LlvmIr) => return Ok(module.to_string().into_bytes()),
+        Form::Text(_) => FileType::Assembly,
+        Form::Burst | Form::Callee => FileType::Object,
     };
     let buffer = machine.write_to_memory_buffer(module, file_type).map_err(failed)?;
     let bytes = buffer.as_slice();
-    Ok(if output == Output::Assembly { bytes.strip_suffix(&[0]).unwrap_or(bytes) } else { bytes }.to_vec())
+    Ok(if file_type == FileType::Assembly { bytes.strip_suffix(&[0]).unwrap_or(bytes) } else { bytes }
+        .to_vec())
 }

@@ -1,64 +1,44 @@
-//! The functions that compiled code exports: the burst loop, the scout and the tail-call entry.
+//! The functions that compiled code exports: the burst loop, the bucket prefetch and the tail-call entry.
 
 use std::mem::offset_of;
 
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::FunctionValue;
-use uxdp_core::{Frame, Tally, Verified};
-use uxdp_vm::Env;
+use uxdp_core::{Frame, Tally};
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::symbol;
+use uxdp_vm::{Env, Form, Optimisation};
 
 use crate::analysis::{Graph, State};
-use crate::debug::Scope;
-use crate::ir::{Int, Ir, Load, Ptr, result};
-use crate::lift::{Lifter, Probes, Shared, scout};
-use crate::{CompileError, Level, Options};
+use crate::ir::{Load, result};
+use crate::lift::{Lifter, Shared, over_frames, prefetch};
+use crate::{CompileError, Source};
 
 const PROGRAM: &str = "program";
 
-pub fn build(
-    ir: &Ir<'_>,
-    program: &Verified,
-    options: &Options,
-    probes: Option<&Probes>,
-) -> Result<(), CompileError> {
-    let shared = Shared::new(ir, program, options.level, probes);
+pub fn build(shared: Shared<'_, '_>, form: Form, source: Option<&Source>) -> Result<(), CompileError> {
+    let (ir, is_callee) = (shared.ir, form == Form::Callee);
     let graph = Graph::build(&shared.code, 0, State::of_program());
     let (word, pointer) = (ir.int_type(64).into(), ir.ptr_type().into());
 
-    let function = ir.declare(
-        if options.tail_callee { symbol::ENTRY } else { PROGRAM },
-        ir.signature(Some(word), [pointer; 2]),
-    );
-    let params = ir.define(function, if options.tail_callee { Linkage::External } else { Linkage::Internal });
-    let scope = shared.debug.begin(function, &program.function_name(0));
+    let function =
+        ir.declare(if is_callee { symbol::ENTRY } else { PROGRAM }, ir.signature(Some(word), [pointer; 2]));
+    let params = ir.define(function, if is_callee { Linkage::External } else { Linkage::Internal });
+    let scope = shared.debug.begin(function, &shared.code.program.function_name(0));
     let lifter = Lifter::new(&shared, &graph, scope, ir.ptr(params[0]), ir.ptr(params[1]), None);
-    match &options.source {
+    match source {
         Some(source) => lifter.lift_source(source),
         None => lifter.lift(&params[..1])?,
     }
-    if !options.tail_callee {
+    if !is_callee {
         ir.attribute(function, AttributeLoc::Function, "alwaysinline", 0);
         burst(&shared, ir.declare(symbol::BURST, ir.signature(Some(word), [pointer, word, pointer])));
-        if options.level >= Level::LookAhead {
-            scout::build(&shared, &graph)?;
+        if shared.level >= Optimisation::LookAhead {
+            prefetch::build(&shared, &graph)?;
         }
     }
     shared.lift_called_functions()
-}
-
-/// Starts a function that takes frames, their number and the environment.
-pub fn over_frames<'c>(
-    shared: &Shared<'_, 'c>,
-    function: FunctionValue<'c>,
-) -> (Ptr<'c>, Int<'c>, Ptr<'c>, Scope<'c>) {
-    let (ir, scope) = (shared.ir, shared.debug.begin(function, &function.get_name().to_string_lossy()));
-    ir.attribute(function, AttributeLoc::Param(2), "dereferenceable", size_of::<Env>() as u64);
-    ir.attribute(function, AttributeLoc::Param(2), "align", 8);
-    let params = ir.define(function, Linkage::External);
-    (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]), scope)
 }
 
 fn burst<'c>(shared: &Shared<'_, 'c>, function: FunctionValue<'c>) {

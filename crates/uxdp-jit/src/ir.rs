@@ -201,11 +201,15 @@ impl<'c> Ir<'c> {
     }
 
     pub fn annotate(&self, instruction: InstructionValue<'c>, kind: &str, node: Tag<'c>) {
-        node.inspect(|node| instruction.set_metadata(*node, self.context.get_kind_id(kind)).built());
+        if let Some(node) = node {
+            instruction.set_metadata(node, self.context.get_kind_id(kind)).built();
+        }
     }
 
     pub fn annotate_last(&self, kind: &str, node: Tag<'c>) {
-        self.current_block().get_last_instruction().inspect(|last| self.annotate(*last, kind, node));
+        if let Some(last) = self.current_block().get_last_instruction() {
+            self.annotate(last, kind, node);
+        }
     }
 
     /// Keeps the compiler from moving or merging accesses across this point. It costs no instruction.
@@ -297,10 +301,14 @@ impl<'c> Ir<'c> {
     /// Has `build` add instructions to the start of a block that already has some.
     pub fn at_start_of(&self, block: Block<'c>, build: impl FnOnce()) {
         let (here, location) = (self.current_block(), self.builder.get_current_debug_location());
-        block.get_first_instruction().inspect(|first| self.builder.position_before(first));
+        if let Some(first) = block.get_first_instruction() {
+            self.builder.position_before(&first);
+        }
         build();
         self.enter(here);
-        location.inspect(|location| self.builder.set_current_debug_location(*location));
+        if let Some(location) = location {
+            self.builder.set_current_debug_location(location);
+        }
     }
 
     pub fn jump(&self, to: Block<'c>) {

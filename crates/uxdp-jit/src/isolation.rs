@@ -25,9 +25,10 @@ fn limit_child(complaints: &File) {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let data =
         statm.split(' ').nth(5).and_then(|pages| Some(pages.parse::<u64>().ok()? * 4096 + MORE_MEMORY));
-    let _best_effort = setrlimit(Resource::Data, Rlimit { current: data, maximum: data });
-    let _best_effort = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-    let _best_effort = rustix::stdio::dup2_stderr(complaints);
+    // The child can do its work without these three.
+    _ = setrlimit(Resource::Data, Rlimit { current: data, maximum: data });
+    _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    _ = rustix::stdio::dup2_stderr(complaints);
     // SAFETY: the default action involves no code of this process, and zeros are an empty set.
     unsafe {
         libc::signal(libc::SIGALRM, libc::SIG_DFL);
@@ -49,7 +50,8 @@ pub fn isolated(task: impl FnOnce() -> Result<Vec<u8>, String>) -> Result<Vec<u8
         let child = unsafe { libc::fork() };
         if child == 0 {
             limit_child(&complaints);
-            let _or_unanswered = match catch_unwind(AssertUnwindSafe(task)) {
+            // If the write fails, the parent sees no answer and says so.
+            _ = match catch_unwind(AssertUnwindSafe(task)) {
                 Ok(Ok(bytes)) => answer.write_all(&[&bytes[..], &[SUCCESS]].concat()),
                 Ok(Err(why)) => answer.write_all(&[why.as_bytes(), &[FAILURE]].concat()),
                 Err(_) => Ok(()),
@@ -60,7 +62,7 @@ pub fn isolated(task: impl FnOnce() -> Result<Vec<u8>, String>) -> Result<Vec<u8
         drop(alone);
         let child = Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error)?;
         // It fails, after the wait, in a process that ignores SIGCHLD.
-        let _ended = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
+        _ = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
         let contents = |mut file: File| {
             let mut bytes = Vec::new();
             file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)

@@ -16,91 +16,68 @@ mod ir;
 mod isolation;
 mod lift;
 mod source;
+pub mod trial;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use inkwell::context::Context;
-pub use isolation::isolated;
 pub use source::{Source, regenerate};
-use uxdp_core::Verified;
+use uxdp_core::{Error, Plain, Result, Verified};
+use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Probed};
 
-/// How much is compiled together with the program. Each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Level {
-    /// Every helper is a call.
-    Plain,
-    /// Helpers are inlined, but map lookups are calls.
-    Helpers,
-    /// Map lookups are inlined too.
-    Maps,
-    /// A look-ahead pass prefetches what large lookups will need.
-    #[default]
-    LookAhead,
-}
-
-/// How to compile.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
+/// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
+#[derive(Clone)]
+pub struct Compiler {
+    /// The program.
+    pub program: Verified,
     /// What to inline.
-    pub level: Level,
+    pub level: Optimisation,
     /// LLVM's name of the processor, if not this machine's.
     pub cpu: Option<String>,
-    /// Whether to make a target of tail calls, rather than a burst loop.
-    pub tail_callee: bool,
-    /// What to compile in place of the instructions. Look-ahead and timers' callbacks still come from those.
+    /// The IR to compile in place of the instructions. Prefetch passes and timers' callbacks still come from those.
     pub source: Option<Arc<Source>>,
-}
-
-/// What to produce.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Output {
-    /// An object file for [`uxdp_vm::native::Code`].
-    Object,
-    /// The optimised IR, as text.
-    Ir,
-    /// Assembly, as text.
-    Assembly,
 }
 
 /// Why a verified program did not compile.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct CompileError(String);
+struct CompileError(String);
 
-/// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
-pub fn compile(program: &Verified, options: &Options, output: Output) -> Result<Vec<u8>, CompileError> {
-    build(program, options, None, output)
+impl Compiler {
+    /// For this machine, from the instructions, with every optimisation.
+    pub fn new(program: Verified) -> Self {
+        Self { program, level: Optimisation::default(), cpu: None, source: None }
+    }
+
+    fn build(&self, form: Form, cpu: Option<&str>, probes: Option<&lift::Probes>) -> Result<Vec<u8>> {
+        let build = || {
+            let _no_fork = isolation::use_llvm();
+            let (machine, context) = (backend::target_machine(cpu)?, Context::create());
+            let ir = ir::Ir::new(&context, &machine);
+            let source = self.source.as_deref().filter(|_| probes.is_none());
+            let level = if probes.is_some() { Optimisation::Maps } else { self.level };
+            exports::build(lift::Shared::new(&ir, &self.program, level, probes), form, source)?;
+            backend::emit(&ir, &machine, form)
+        };
+        build().map_err(|error: CompileError| {
+            Error::Unsupported(format!("cannot compile program `{}`: {error}", Plain(&self.program.name)))
+        })
+    }
 }
 
-/// Code that counts in a [`Trail`](uxdp_vm::trail::Trail), and must not run without one.
-pub struct Probed {
-    /// The object file.
-    pub object: Vec<u8>,
-    /// The names of each lookup's maps, by its position.
-    pub lookups: BTreeMap<usize, String>,
-}
+impl CodeSource for Compiler {
+    fn origin(&self) -> CompiledFrom {
+        if self.source.is_some() { CompiledFrom::Ir } else { CompiledFrom::Bytecode }
+    }
 
-/// Compiles a program's instructions with probes, which are numbered from `first_probe`.
-pub fn instrument(program: &Verified, tail_callee: bool, first_probe: usize) -> Result<Probed, CompileError> {
-    let options = Options { level: Level::Maps, tail_callee, ..Options::default() };
-    let probes = lift::Probes { first: first_probe, lookups: Default::default() };
-    let object = build(program, &options, Some(&probes), Output::Object)?;
-    let lookups = probes.lookups.take().into_iter().map(|(pc, maps)| (pc, maps.names(program)));
-    Ok(Probed { object, lookups: lookups.collect() })
-}
+    fn make(&self, form: Form, cpu: Option<&str>) -> Result<Vec<u8>> {
+        self.build(form, cpu.or(self.cpu.as_deref()), None)
+    }
 
-fn build(
-    program: &Verified,
-    options: &Options,
-    probes: Option<&lift::Probes>,
-    output: Output,
-) -> Result<Vec<u8>, CompileError> {
-    let _no_fork = isolation::use_llvm();
-    let machine = backend::target_machine(options.cpu.as_deref())?;
-    let context = Context::create();
-    let ir = ir::Ir::new(&context, &machine);
-    exports::build(&ir, program, options, probes)?;
-    backend::emit(&ir, &machine, output)
+    fn instrument(&self, form: Form, first_probe: usize) -> Result<Probed> {
+        let probes = lift::Probes { first: first_probe, lookups: Default::default() };
+        let object = self.build(form, None, Some(&probes))?;
+        let lookups = probes.lookups.take().into_iter().map(|(pc, maps)| (pc, maps.names(&self.program)));
+        Ok(Probed { object, lookups: lookups.collect() })
+    }
 }

@@ -14,12 +14,9 @@ pub fn possible_cpus() -> u32 {
 
 /// Starts fetching the cache line at an address, which need not be valid.
 #[inline]
-pub fn prefetch<T>(_address: *const T) {
+pub fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch never faults.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast())
-    };
+    unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast()) };
 }
 
 /// The NUMA node that a CPU is on.

@@ -171,6 +171,12 @@ impl MapDef {
         fields.filter(|(offset, _)| *offset != Self::ABSENT).map(|(offset, size)| (offset as usize, size))
     }
 
+    /// The size of a value for the control plane. In a per-CPU map that is every CPU's, each padded to 8 bytes.
+    pub fn value_len(&self) -> usize {
+        let size = self.value_size as usize;
+        if self.kind.is_per_cpu() { size.next_multiple_of(8) * crate::possible_cpus() as usize } else { size }
+    }
+
     /// Whether the value has a spin lock or a timer, which copies must leave out.
     pub fn has_special_fields(&self) -> bool {
         self.lock_offset & self.timer_offset != Self::ABSENT

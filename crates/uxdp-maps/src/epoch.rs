@@ -1,18 +1,19 @@
-//! Knows when every worker has passed a burst boundary, so that what was removed can be reused.
+//! Epoch-based reclamation, like the kernel's RCU: what was removed from a map is reused only after
+//! every thread that could have found it has unpinned. A worker pins once for each burst.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use crate::region::Region;
 
-const MAX_READERS: usize = 4096;
+const MAX_PARTICIPANTS: usize = 4096;
 const IDLE: u64 = 0;
 
 #[repr(C, align(128))]
 struct Slot {
-    /// The epoch in which the reader's burst began, or [`IDLE`].
+    /// The epoch in which the participant was pinned, or [`IDLE`].
     since: AtomicU64,
     taken: AtomicU32,
 }
@@ -21,23 +22,23 @@ struct Slot {
 struct Shared {
     epoch: AtomicU64,
     slots_used: AtomicU32,
-    slots: [Slot; MAX_READERS],
+    slots: [Slot; MAX_PARTICIPANTS],
 }
 
 /// The workers of one process, in memory that other writers of its maps can see.
-pub struct Domain {
+pub struct Collector {
     region: Region,
     /// What was unlinked, with the epoch after which it can be dropped.
     deferred: Mutex<Vec<(u64, Box<dyn Send>)>>,
 }
 
-static LOCAL: OnceLock<Domain> = OnceLock::new();
+static LOCAL: OnceLock<Collector> = OnceLock::new();
 
-impl Domain {
-    /// This process's domain.
+impl Collector {
+    /// This process's collector.
     pub fn local() -> io::Result<&'static Self> {
-        if let Some(domain) = LOCAL.get() {
-            return Ok(domain);
+        if let Some(collector) = LOCAL.get() {
+            return Ok(collector);
         }
         let region = Region::create("uxdp-epochs", size_of::<Shared>() as u64)?;
         Ok(LOCAL.get_or_init(|| Self { region, deferred: Mutex::default() }))
@@ -62,13 +63,13 @@ impl Domain {
     }
 
     /// Registers a worker.
-    pub fn reader(&'static self) -> io::Result<Reader> {
+    pub fn register(&'static self) -> io::Result<Participant> {
         let shared = self.shared();
         let index = shared.slots.iter().position(|slot| slot.taken.swap(1, Acquire) == 0);
         let index =
-            index.ok_or_else(|| io::Error::other(format!("more than {MAX_READERS} runners at once")))?;
+            index.ok_or_else(|| io::Error::other(format!("more than {MAX_PARTICIPANTS} runners at once")))?;
         shared.slots_used.fetch_max(index as u32 + 1, SeqCst);
-        Ok(Reader { epoch: &shared.epoch, slot: &shared.slots[index] })
+        Ok(Participant { epoch: &shared.epoch, slot: &shared.slots[index] })
     }
 
     /// Starts a grace period, and returns its mark, which is never zero.
@@ -95,13 +96,13 @@ impl Domain {
 
     /// Drops `garbage` once no burst can refer to it.
     pub fn defer_drop(&self, garbage: impl Send + 'static) {
-        self.deferred.lock().unwrap_or_else(PoisonError::into_inner).push((self.mark(), Box::new(garbage)));
+        crate::lock(&self.deferred).push((self.mark(), Box::new(garbage)));
         self.collect();
     }
 
     /// Drops whatever has waited long enough.
     pub fn collect(&self) {
-        let mut deferred = self.deferred.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut deferred = crate::lock(&self.deferred);
         let ripe: Vec<_> = deferred.extract_if(.., |(mark, _)| self.has_passed(*mark)).collect();
         // Dropping may defer more.
         drop(deferred);
@@ -109,27 +110,34 @@ impl Domain {
     }
 }
 
-/// A worker's place in its [`Domain`].
-pub struct Reader {
+/// A thread's place in its [`Collector`].
+pub struct Participant {
     epoch: &'static AtomicU64,
     slot: &'static Slot,
 }
 
-impl Reader {
-    /// Runs `burst`. Nothing that it finds in a map is reused or unmapped before it returns.
+/// While this lives, nothing that its thread finds in a map is reused or unmapped.
+pub struct Guard<'a>(&'a AtomicU64);
+
+impl Participant {
+    /// Keep the guard briefly: it holds back reclamation in the whole process.
     #[inline]
-    pub fn protect<T>(&mut self, burst: impl FnOnce() -> T) -> T {
+    pub fn pin(&mut self) -> Guard<'_> {
         // A swap, because the announcement must be visible before the burst's first load.
         self.slot.since.swap(self.epoch.load(Acquire) + 1, SeqCst);
-        let result = burst();
-        self.slot.since.store(IDLE, Release);
-        result
+        Guard(&self.slot.since)
     }
 }
 
-impl Drop for Reader {
+impl Drop for Guard<'_> {
+    #[inline]
     fn drop(&mut self) {
-        self.slot.since.store(IDLE, Release);
+        self.0.store(IDLE, Release);
+    }
+}
+
+impl Drop for Participant {
+    fn drop(&mut self) {
         self.slot.taken.store(0, Release);
     }
 }

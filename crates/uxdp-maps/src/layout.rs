@@ -77,12 +77,12 @@ pub struct Layout {
     pub stride: u64,
     /// Where the value lies in an entry.
     pub value: u64,
-    /// Where CPU 0's values start. Each CPU has a plane of its own, so none share a cache line.
-    pub planes: u64,
-    /// Bytes from one CPU's plane to the next.
-    pub plane_size: u64,
-    /// Bytes from one value in a plane to the next.
-    pub plane_stride: u64,
+    /// Where CPU 0's values start. Each CPU has an area of its own, so none share a cache line.
+    pub cpu_areas: u64,
+    /// Bytes from one CPU's area to the next.
+    pub cpu_area_size: u64,
+    /// Bytes from one value in an area to the next.
+    pub cpu_value_stride: u64,
     /// Where a trie's root cells start.
     pub root: u64,
     /// Where a trie's nodes start.
@@ -91,7 +91,7 @@ pub struct Layout {
     pub fallback: u64,
     /// Key bits that a trie's root decides.
     pub root_bits: u32,
-    /// Planes: the number of possible CPUs, or one.
+    /// Per-CPU areas: the number of possible CPUs, or one.
     pub cpus: u32,
     /// Entries, with the spare ones.
     pub(crate) capacity: u32,
@@ -192,7 +192,7 @@ impl Layout {
                 layout.add(2 * layout.span);
             }
             Storage::Bloom => {
-                layout.span = crate::bloom::bits(def);
+                layout.span = bloom_bits(def);
                 layout.add(layout.span / 8);
             }
         }
@@ -206,9 +206,9 @@ impl Layout {
     }
 
     fn add_planes(&mut self, stride: u64, count: u64) {
-        self.plane_stride = stride;
-        self.plane_size = (stride * count).next_multiple_of(128);
-        self.planes = self.add(self.plane_size.saturating_mul(self.cpus.into()));
+        self.cpu_value_stride = stride;
+        self.cpu_area_size = (stride * count).next_multiple_of(128);
+        self.cpu_areas = self.add(self.cpu_area_size.saturating_mul(self.cpus.into()));
     }
 
     fn add_table(&mut self, def: &MapDef, value: u64) {
@@ -243,5 +243,17 @@ impl Layout {
         self.node_capacity = (levels * (u64::from(def.max_entries) + 256) + 1).min(1 << 28) as u32;
         self.nodes = self.add(u64::from(self.node_capacity) * 4 * NODE_CELLS as u64);
         self.node_links = self.add(u64::from(self.node_capacity) * 4);
+    }
+}
+
+pub(crate) fn bloom_hashes(def: &MapDef) -> u32 {
+    if def.extra == 0 { 5 } else { def.extra }
+}
+
+/// A bloom filter's size: `entries * hashes / ln 2`, rounded up to a power of two.
+fn bloom_bits(def: &MapDef) -> u64 {
+    match def.max_entries.checked_mul(bloom_hashes(def)).and_then(|bits| (bits / 5).checked_mul(7)) {
+        Some(bits) if bits <= 1 << 31 => u64::from(bits.max(64).next_power_of_two()),
+        _ => 1 << 32,
     }
 }

@@ -1,4 +1,5 @@
-//! Locks in shared memory that outlive their holders. The word holds the owner's process id.
+//! Locks in shared memory that outlive their holders. The word holds the owner's process id, so only
+//! processes that see the same ids may share a map. The control socket hands maps to no other.
 
 use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::time::Duration;
@@ -23,7 +24,7 @@ pub(crate) struct Guard<'a> {
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // A spin lock may have been taken from a holder that was stopped.
-        let _unless_taken = self.word.compare_exchange(own_id(), 0, Release, Relaxed);
+        _ = self.word.compare_exchange(own_id(), 0, Release, Relaxed);
     }
 }
 
@@ -43,7 +44,12 @@ fn examine(process: u32) -> Holder {
     if process == own_id() {
         return Holder::Running;
     }
-    let Ok(stat) = std::fs::read(format!("/proc/{process}/stat")) else { return Holder::Dead };
+    let Ok(stat) = std::fs::read(format!("/proc/{process}/stat")) else {
+        // The read also fails when descriptors run out, which says nothing of the holder.
+        let exists = |pid| rustix::process::test_kill_process(pid) != Err(Errno::SRCH);
+        let pid = process.try_into().ok().and_then(rustix::process::Pid::from_raw);
+        return if pid.is_some_and(exists) { Holder::Running } else { Holder::Dead };
+    };
     match stat.iter().rposition(|byte| *byte == b')').and_then(|name_end| stat.get(name_end + 2)) {
         Some(b'Z' | b'X') => Holder::Dead,
         Some(b'T' | b't') => Holder::Stopped,

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
-use crate::Domain;
+use crate::Collector;
 
 /// Turns wrap at a multiple of three, below the bits of the mark.
 const TURNS: u64 = 3 << 10;
@@ -32,14 +32,14 @@ pub(crate) struct Pool<'a, L> {
 
 impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     #[inline]
-    pub fn take(&self, domain: &Domain) -> Option<u32> {
+    pub fn take(&self, collector: &Collector) -> Option<u32> {
         // Two turns bring the newest freed index round, unless a worker holds it up.
         for _ in 0..3 {
             let turn = self.state.turn.load(SeqCst);
             match self.pop((turn & TURN_MASK) + 1) {
                 Some(index) if (self.state.turn.load(SeqCst) ^ turn) & TURN_MASK == 0 => return Some(index),
                 Some(too_recent) => self.retire(too_recent),
-                None if self.advance(turn, domain) => {}
+                None if self.advance(turn, collector) => {}
                 None => break,
             }
         }
@@ -55,9 +55,10 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     #[inline]
     pub fn retire(&self, index: u32) {
         let stack = self.stack(self.state.turn.load(SeqCst) & TURN_MASK);
-        let _always = stack.fetch_update(SeqCst, SeqCst, |top| {
+        // The closure always gives a value, so this cannot fail.
+        _ = stack.fetch_update(SeqCst, SeqCst, |top| {
             (self.link)(index).store(top as u32, Relaxed);
-            Some(Self::successor(top, index))
+            Some(Self::next_top(top, index))
         });
     }
 
@@ -73,31 +74,31 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
         &self.state.stacks[(turn % 3) as usize]
     }
 
-    fn successor(top: u64, index: u32) -> u64 {
+    fn next_top(top: u64, index: u32) -> u64 {
         (top | u64::from(u32::MAX)).wrapping_add(1) | u64::from(index)
     }
 
     fn pop(&self, turn: u64) -> Option<u32> {
         let next =
-            |top| (top as u32 != 0).then(|| Self::successor(top, (self.link)(top as u32).load(Relaxed)));
+            |top| (top as u32 != 0).then(|| Self::next_top(top, (self.link)(top as u32).load(Relaxed)));
         self.stack(turn).fetch_update(SeqCst, SeqCst, next).ok().map(|top| top as u32)
     }
 
     /// Moves to the next turn, if there is anything to gain and the grace period is over.
-    fn advance(&self, seen: u64, domain: &Domain) -> bool {
+    fn advance(&self, seen: u64, collector: &Collector) -> bool {
         if self.state.stacks.iter().all(|stack| stack.load(Relaxed) as u32 == 0) {
             return false;
         }
         let (turn, mark) = (seen & TURN_MASK, seen >> MARK_SHIFT);
         let next = match mark {
             0 => turn,
-            _ if domain.has_passed(mark) => (turn + 1) % TURNS,
+            _ if collector.has_passed(mark) => (turn + 1) % TURNS,
             _ => return false,
         };
         // The mark must be taken after the turn has begun, to cover all that the last one freed.
         if self.state.turn.compare_exchange(seen, next, SeqCst, SeqCst).is_ok() {
-            let _unless_marked =
-                self.state.turn.compare_exchange(next, next | domain.mark() << MARK_SHIFT, SeqCst, SeqCst);
+            // This fails only if another thread has set the mark.
+            _ = self.state.turn.compare_exchange(next, next | collector.mark() << MARK_SHIFT, SeqCst, SeqCst);
         }
         true
     }

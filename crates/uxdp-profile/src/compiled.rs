@@ -8,8 +8,9 @@ use addr2line::gimli;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, IntelFormatter};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, RelocationTarget, SymbolKind};
-use uxdp::Plain;
-use uxdp::inspect::{Image, column, symbol};
+use uxdp_core::Plain;
+use uxdp_vm::Image;
+use uxdp_vm::native::{column, symbol};
 
 use crate::source::Source;
 use crate::{Error, Result};
@@ -156,8 +157,9 @@ impl Compiled {
         let mut flow = FlowControl::Return;
         for instruction in instructions {
             let function = self.functions.iter().find(|(_, range)| range.contains(&instruction.ip()));
-            let is_look_ahead =
-                function.is_some_and(|(name, _)| [symbol::SCOUT, symbol::FOLLOW].contains(&&**name));
+            let is_look_ahead = function.is_some_and(|(name, _)| {
+                [symbol::BUCKET_PREFETCH, symbol::ENTRY_PREFETCH].contains(&&**name)
+            });
             let (mut found, mut frames) =
                 (context.find_frames(instruction.ip()).skip_all_loads().map_err(failed)?, Vec::new());
             while let Some(frame) = found.next().map_err(failed)? {
@@ -166,7 +168,7 @@ impl Compiled {
                     .as_ref()
                     .map(|function| function.name.to_string_lossy())
                     .unwrap_or_default();
-                if !["", symbol::BURST, symbol::SCOUT, symbol::FOLLOW].contains(&&*name) {
+                if !["", symbol::BURST, symbol::BUCKET_PREFETCH, symbol::ENTRY_PREFETCH].contains(&&*name) {
                     frames.insert(0, self.frame(name.into(), frame.location));
                 }
             }

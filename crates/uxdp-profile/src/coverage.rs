@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use uxdp::Plain;
-use uxdp::inspect::{Counted, Trails, Turn};
+use uxdp_core::Plain;
 use uxdp_core::insn::{Op, helper};
+use uxdp_dataplane::{Counted, PathCounts};
+use uxdp_vm::edges::Edge;
 
 use crate::{Line, Source};
 
@@ -56,7 +57,7 @@ pub struct Step {
     /// The instruction.
     pub pc: usize,
     /// What happened there.
-    pub turn: Turn,
+    pub turn: Edge,
     /// Whether some other path does not have it.
     pub is_telling: bool,
 }
@@ -77,7 +78,7 @@ pub struct Coverage {
     pub programs: Vec<Covered>,
     /// The commonest first.
     pub paths: Vec<Path>,
-    /// The packets on paths beyond [`MAX_PATHS`](uxdp::inspect::MAX_PATHS).
+    /// The packets on paths beyond [`MAX_PATHS`](uxdp_vm::edges::MAX_PATHS).
     pub unlisted: u64,
     /// Whether some packets ran in a newer program, and are not counted.
     pub is_partial: bool,
@@ -87,27 +88,27 @@ impl Covered {
     fn new(Counted { listing, first_probe, lookups }: Counted, probes: &[u64]) -> Self {
         let (source, own) = (Source::new(listing), probes.get(first_probe..).unwrap_or_default());
         let count =
-            |pc: usize, turn: Turn| own.get(Turn::ALL.len() * pc + turn as usize).copied().unwrap_or(0);
+            |pc: usize, turn: Edge| own.get(Edge::ALL.len() * pc + turn as usize).copied().unwrap_or(0);
         let len = source.ops.len();
         let branches =
             (0..len).filter(|pc| matches!(source.ops[*pc], Op::Branch { .. } | Op::MayGoto { .. }));
         let branches = branches
-            .map(|pc| Branch { pc, taken: count(pc, Turn::Yes), not_taken: count(pc, Turn::No) })
+            .map(|pc| Branch { pc, taken: count(pc, Edge::Yes), not_taken: count(pc, Edge::No) })
             .collect();
         let lookup = |(pc, map)| Lookup {
             pc,
             map: Plain(map).to_string(),
-            hits: count(pc, Turn::Yes),
-            misses: count(pc, Turn::No),
+            hits: count(pc, Edge::Yes),
+            misses: count(pc, Edge::No),
         };
         let (lookups, calls) = (
             lookups.into_iter().map(lookup).collect(),
-            (0..len).map(|pc| count(pc, Turn::Entered)).collect(),
+            (0..len).map(|pc| count(pc, Edge::Entered)).collect(),
         );
         let (mut covered, mut executed) =
             (Self { source, branches, lookups, executed: Vec::new(), calls, first_probe }, vec![0; len]);
         for (pc, turn) in (0..len)
-            .flat_map(|pc| Turn::ALL.map(|turn| (pc, turn)))
+            .flat_map(|pc| Edge::ALL.map(|turn| (pc, turn)))
             .filter(|(pc, turn)| count(*pc, *turn) > 0)
         {
             covered.run(pc, turn).for_each(|passed| executed[passed] += count(pc, turn));
@@ -117,11 +118,11 @@ impl Covered {
     }
 
     /// The instructions that must follow a turn, up to the next that has a choice. A lookup has none.
-    fn run(&self, pc: usize, turn: Turn) -> impl Iterator<Item = usize> {
+    fn run(&self, pc: usize, turn: Edge) -> impl Iterator<Item = usize> {
         let ops = &self.source.ops;
         let first = match (ops[pc], turn) {
-            (_, Turn::Entered) => Some(pc),
-            (Op::Branch { target, .. } | Op::MayGoto { target }, Turn::Yes) => Some(target),
+            (_, Edge::Entered) => Some(pc),
+            (Op::Branch { target, .. } | Op::MayGoto { target }, Edge::Yes) => Some(target),
             (Op::Branch { .. } | Op::MayGoto { .. } | TAIL_CALL, _) => Some(pc + 1),
             _ => None,
         };
@@ -134,7 +135,7 @@ impl Covered {
     }
 
     /// The lines that a turn leads through. One may repeat.
-    pub fn lines_after(&self, pc: usize, turn: Turn) -> impl Iterator<Item = &Line> {
+    pub fn lines_after(&self, pc: usize, turn: Edge) -> impl Iterator<Item = &Line> {
         self.run(pc, turn).filter_map(|pc| self.source.line(pc).filter(|line| line.starts.contains(&pc)))
     }
 
@@ -159,7 +160,7 @@ impl Covered {
 
 impl Coverage {
     /// Works out all that the counts imply.
-    pub fn new(Trails { programs, probes, mut paths, unlisted, is_partial }: Trails) -> Self {
+    pub fn new(PathCounts { programs, probes, mut paths, unlisted, is_partial }: PathCounts) -> Self {
         let programs: Vec<_> = programs.into_iter().map(|program| Covered::new(program, &probes)).collect();
         paths.sort_by(|one, other| (Reverse(one.1), &one.0).cmp(&(Reverse(other.1), &other.0)));
         let mut uses = HashMap::<u32, usize>::new();
@@ -169,7 +170,7 @@ impl Coverage {
         let step = |probe: &u32, entry: &u32| {
             let program = programs.iter().rposition(|program| program.first_probe <= *probe as usize)?;
             let own = *probe as usize - programs[program].first_probe;
-            let (pc, turn) = (own / Turn::ALL.len(), Turn::ALL[own % Turn::ALL.len()]);
+            let (pc, turn) = (own / Edge::ALL.len(), Edge::ALL[own % Edge::ALL.len()]);
             (pc < programs[program].source.ops.len()).then(|| Step {
                 program,
                 pc,

@@ -1,7 +1,7 @@
 //! BPF instructions as text, much as the verifier writes them.
 
-use uxdp::inspect::Listing;
 use uxdp_core::insn::{Access, Alu, Atomic, Condition, Op, Operand, Reg, helper_name};
+use uxdp_vm::Listing;
 
 fn register(reg: Reg, wide: bool) -> String {
     format!("{}{reg}", if wide { 'r' } else { 'w' })

@@ -8,7 +8,7 @@ use inferno::flamegraph::color::{MultiPalette, Palette};
 use inferno::flamegraph::{self, TextTruncateDirection};
 
 use crate::symbols::Symbols;
-use crate::unwind::{Site, Stack};
+use crate::unwind::{Location, Stack};
 use crate::{Line, Part, Profile};
 
 /// The customary endings of names, which give a flame graph its colours.
@@ -21,13 +21,13 @@ impl Profile {
     fn frames(&self, stack: &Stack, kernel: &LazyCell<Symbols>) -> Vec<String> {
         let part = self.part(stack);
         let mut names = vec![if let Part::Helper(_) = part { Part::Program } else { part }.name().to_owned()];
-        for site in &stack.sites {
-            match *site {
-                Site::Process(address) => names.push(self.space.name(address)),
-                Site::Kernel(address) => {
+        for location in &stack.locations {
+            match *location {
+                Location::Process(address) => names.push(self.space.name(address)),
+                Location::Kernel(address) => {
                     names.push(kernel.name(address).unwrap_or("[kernel]".into()) + KERNEL)
                 }
-                Site::Compiled { image, native } => {
+                Location::Compiled { image, native } => {
                     for frame in self.native((image, native)).frames.iter() {
                         let mark = if frame.is_helper() { INLINED } else { COMPILED };
                         names.push(format!("{}{mark}", frame.function));

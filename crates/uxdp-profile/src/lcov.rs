@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use uxdp::Plain;
+use uxdp_core::Plain;
 
 use crate::{Coverage, Covered, Line};
 

@@ -5,7 +5,6 @@
 //!
 //! This crate is an implementation detail of the `uxdp` command.
 
-mod change;
 mod compiled;
 mod coverage;
 mod disassembly;
@@ -19,7 +18,6 @@ mod source;
 mod symbols;
 mod unwind;
 
-pub use change::Change;
 pub use coverage::{Branch, Coverage, Covered, Lookup, Path, Step};
 pub use perf_files::{JitDump, PerfMap};
 pub use profile::{HotLine, Listed, NativeLine, Part, Profile};
@@ -43,7 +41,7 @@ pub enum Error {
     #[error("cannot read a program's debug information: {0}")]
     Debug(String),
     #[error(transparent)]
-    Instance(#[from] uxdp::Error),
+    Instance(#[from] uxdp_core::Error),
 }
 
 type Result<T> = std::result::Result<T, Error>;

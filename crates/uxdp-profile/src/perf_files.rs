@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 
 use memmap2::{Mmap, MmapOptions};
 use rustix::time::{ClockId, clock_gettime};
-use uxdp::inspect::{Image, symbol};
+use uxdp_vm::Image;
+use uxdp_vm::native::symbol;
 
 use crate::compiled::{Compiled, Native};
 
 /// The file's name is easy to guess, so whatever has it is removed, and never opened.
 fn create(path: &Path) -> io::Result<File> {
-    let _unless_absent = std::fs::remove_file(path);
+    // The file need not exist.
+    _ = std::fs::remove_file(path);
     File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
 }
 
@@ -138,8 +140,8 @@ impl JitDump {
                 .map_or(function, |frame| &frame.function);
             let name = match function.as_str() {
                 symbol::BURST | symbol::ENTRY => compiled.source.name.clone(),
-                symbol::SCOUT => format!("{}:look-ahead", compiled.source.name),
-                symbol::FOLLOW => format!("{}:look-ahead:follow", compiled.source.name),
+                symbol::BUCKET_PREFETCH => format!("{}:look-ahead", compiled.source.name),
+                symbol::ENTRY_PREFETCH => format!("{}:look-ahead:follow", compiled.source.name),
                 _ => format!("{}:{outermost}", compiled.source.name),
             };
             self.functions += 1;

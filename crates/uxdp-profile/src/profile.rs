@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use uxdp::Activity;
-use uxdp::inspect::Phase;
+use uxdp_dataplane::Phase;
+use uxdp_io::Activity;
 
 use crate::compiled::{Compiled, Native};
-use crate::unwind::{Site, Space, Stack};
-use crate::{Change, Line, Source};
+use crate::unwind::{Location, Space, Stack};
+use uxdp_control::Change;
+
+use crate::{Line, Source};
 
 /// The share by which the two clocks may differ for no reason.
 const NEGLIGIBLE: f64 = 0.01;
@@ -24,6 +26,8 @@ pub struct Profile {
     pub lost: u64,
     /// What the workers counted meanwhile.
     pub change: Change,
+    /// The name of the program that they ran.
+    pub program: String,
     pub(crate) stacks: Vec<(Stack, f64)>,
     /// The time in a kernel that may not be sampled.
     pub(crate) unsampled: f64,
@@ -95,7 +99,7 @@ pub struct NativeLine {
     pub is_look_ahead: bool,
 }
 
-/// A line that has samples, in itself, in its helpers, or in the look-ahead for it.
+/// A line that has samples, in itself, in its helpers, or in the prefetching for it.
 pub struct HotLine<'a> {
     /// Its program.
     pub source: &'a Source,
@@ -108,7 +112,7 @@ pub struct HotLine<'a> {
 }
 
 impl HotLine<'_> {
-    /// Its instructions. Of the look-ahead's, only those with samples.
+    /// Its instructions. Of the prefetching's, only those with samples.
     pub fn listing(&self) -> Vec<Listed> {
         let mut listed: BTreeMap<_, Vec<_>> =
             self.line.instructions.iter().map(|pc| (Some(*pc), Vec::new())).collect();
@@ -132,8 +136,8 @@ impl HotLine<'_> {
 impl Profile {
     /// The instruction of a program that a stack was at or had called out from, and its image.
     fn innermost(stack: &Stack) -> Option<(usize, usize)> {
-        stack.sites.iter().rev().find_map(|site| {
-            if let Site::Compiled { image, native } = site { Some((*image, *native)) } else { None }
+        stack.locations.iter().rev().find_map(|location| {
+            if let Location::Compiled { image, native } = location { Some((*image, *native)) } else { None }
         })
     }
 
@@ -142,7 +146,7 @@ impl Profile {
     }
 
     pub(crate) fn part(&self, stack: &Stack) -> Part {
-        match (Self::innermost(stack).map(|site| self.native(site)), stack.phase) {
+        match (Self::innermost(stack).map(|location| self.native(location)), stack.phase) {
             (Some(native), _) if native.is_look_ahead => Part::LookAhead,
             (Some(native), _) => native.helper().map_or(Part::Program, |name| Part::Helper(name.into())),
             (None, Phase::Receive) => Part::Receive,
@@ -159,7 +163,7 @@ impl Profile {
     /// Adds what the workers' own clocks count as busy, and no sample can show.
     fn add_unseen(&self, parts: &mut BTreeMap<Part, f64>) {
         let [busy, polling] =
-            [Activity::Busy, Activity::Polling].map(|activity| 1e9 * self.change.time(activity));
+            [Activity::Busy, Activity::Polling].map(|activity| 1e9 * self.change.counts.time(activity));
         let mut rest = busy - parts.values().sum::<f64>();
         // After any wait for its CPU a worker is likely to find frames, so it books that wait as busy.
         let preempted = rest.min(busy + polling - self.running);
@@ -203,11 +207,11 @@ impl Profile {
     /// The hottest first.
     pub fn lines(&self) -> Vec<HotLine<'_>> {
         let mut times = BTreeMap::<_, HashMap<usize, f64>>::new();
-        for (site, time) in
+        for (location, time) in
             self.stacks.iter().filter_map(|(stack, time)| Some((Self::innermost(stack)?, time)))
         {
-            if let Some((line, _)) = self.native(site).place() {
-                *times.entry((site.0, line)).or_default().entry(site.1).or_default() += time;
+            if let Some((line, _)) = self.native(location).place() {
+                *times.entry((location.0, line)).or_default().entry(location.1).or_default() += time;
             }
         }
         // A target of tail calls may also run by itself, and a replacement is often the same program.

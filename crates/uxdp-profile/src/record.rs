@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use serde_json::Value;
-use uxdp::control::{Client, Reporter};
-use uxdp::inspect::Image;
+use uxdp_control::{Change, Client, Instance, Status};
+use uxdp_vm::Image;
 
 use crate::sampler::{Event, Sampler};
 use crate::unwind::{Space, Stack};
-use crate::{Change, Error, Profile, Result};
+use crate::{Error, Profile, Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// If an instance ends, the samples since its last report are of no use.
@@ -21,12 +20,12 @@ pub trait Subject {
     /// Their process, if this one can see it.
     fn process(&self) -> Option<u32>;
     /// Their counts.
-    fn report(&self) -> uxdp::Result<Value>;
+    fn report(&self) -> uxdp_core::Result<Status>;
     /// The first image of native code after this serial number.
-    fn image_after(&self, serial: u64) -> uxdp::Result<Option<Image>>;
+    fn image_after(&self, serial: u64) -> uxdp_core::Result<Option<Image>>;
 
     /// Visits each image after `serial`, and leaves the last one's there.
-    fn each_new_image<E: From<uxdp::Error>>(
+    fn each_new_image<E: From<uxdp_core::Error>>(
         &self,
         serial: &mut u64,
         mut visit: impl FnMut(&Image) -> std::result::Result<(), E>,
@@ -44,26 +43,26 @@ impl Subject for Client {
         self.process()
     }
 
-    fn report(&self) -> uxdp::Result<Value> {
+    fn report(&self) -> uxdp_core::Result<Status> {
         self.status()
     }
 
-    fn image_after(&self, serial: u64) -> uxdp::Result<Option<Image>> {
+    fn image_after(&self, serial: u64) -> uxdp_core::Result<Option<Image>> {
         self.image_after(serial)
     }
 }
 
-impl Subject for Reporter {
+impl Subject for std::sync::Arc<dyn Instance> {
     fn process(&self) -> Option<u32> {
         Some(std::process::id())
     }
 
-    fn report(&self) -> uxdp::Result<Value> {
-        Ok(self.report())
+    fn report(&self) -> uxdp_core::Result<Status> {
+        Ok(self.status())
     }
 
-    fn image_after(&self, serial: u64) -> uxdp::Result<Option<Image>> {
-        Ok(uxdp::inspect::image_after(serial).as_deref().cloned())
+    fn image_after(&self, serial: u64) -> uxdp_core::Result<Option<Image>> {
+        Ok(uxdp_vm::image_after(serial).as_deref().cloned())
     }
 }
 
@@ -78,7 +77,7 @@ struct Recording<'a, S> {
     samples: u64,
     /// The threads' time on a CPU, up to the last report.
     running: Duration,
-    report: Value,
+    report: Option<Status>,
 }
 
 impl<S: Subject> Recording<'_, S> {
@@ -95,7 +94,7 @@ impl<S: Subject> Recording<'_, S> {
         if !wants_report {
             return self.drain();
         }
-        (self.report, self.running) = (self.subject.report()?, self.sampler.running());
+        (self.report, self.running) = (Some(self.subject.report()?), self.sampler.running());
         self.drain()?;
         self.samples += self.pending.len() as u64;
         self.pending.drain(..).for_each(|(stack, period)| *self.periods.entry(stack).or_default() += period);
@@ -104,12 +103,16 @@ impl<S: Subject> Recording<'_, S> {
 }
 
 /// Keeps the calling thread off the workers' CPUs, if it has others.
-fn make_way(report: &Value) {
+fn make_way(report: &Status) {
     let Ok(mut others) = sched_getaffinity(None) else { return };
-    let taken =
-        report["workers"].as_array().into_iter().flatten().filter_map(|worker| worker["cpu"].as_u64());
-    taken.map(|cpu| cpu as usize).filter(|cpu| *cpu < CpuSet::MAX_CPU).for_each(|cpu| others.unset(cpu));
-    let _unless_none = sched_setaffinity(None, &others);
+    report
+        .workers
+        .iter()
+        .map(|worker| worker.cpu as usize)
+        .filter(|cpu| *cpu < CpuSet::MAX_CPU)
+        .for_each(|cpu| others.unset(cpu));
+    // This fails if there is no other CPU.
+    _ = sched_setaffinity(None, &others);
 }
 
 /// Samples each worker `frequency` times a second. `wait` is given the time so far and a pause. It
@@ -135,7 +138,7 @@ pub fn record(
         match recording.step(wants_report) {
             Ok(()) if wants_report => reported = Instant::now(),
             Ok(()) => {}
-            Err(Error::Instance(error)) if !recording.report.is_null() => {
+            Err(Error::Instance(error)) if recording.report.is_some() => {
                 log::warn!("{error}; the profile is of the time until then");
                 break;
             }
@@ -144,6 +147,7 @@ pub fn record(
     }
 
     let Recording { sampler, space, periods, samples, running, report: after, .. } = recording;
+    let after = after.unwrap_or_default();
     let (running, sampled) =
         (running.saturating_sub(unreported).as_nanos() as f64, periods.values().sum::<u64>() as f64);
     // The clock counts nanoseconds, and here the samples lack those in the kernel.
@@ -157,7 +161,8 @@ pub fn record(
         sees_kernel: sampler.event != Event::UserClock,
         samples,
         lost: sampler.lost,
-        change: Change { before, after },
+        change: Change::new(&before, &after),
+        program: after.program,
         stacks: periods.into_iter().map(|(stack, period)| (stack, period as f64 * scale)).collect(),
         unsampled,
         running,

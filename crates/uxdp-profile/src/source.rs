@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use uxdp::Plain;
-use uxdp::inspect::Listing;
+use uxdp_core::Plain;
 use uxdp_core::insn::{Op, decode};
+use uxdp_vm::Listing;
 
 use crate::disassembly;
 
@@ -71,7 +71,9 @@ impl Source {
                 present = Some(line);
             }
             source.line_of[pc] = present;
-            present.inspect(|line| source.lines[*line].instructions.push(pc));
+            if let Some(line) = present {
+                source.lines[line].instructions.push(pc);
+            }
         }
         source
     }

@@ -1,6 +1,6 @@
 //! The names of functions in the kernel and in executable files.
 
-use uxdp::Plain;
+use uxdp_core::Plain;
 
 #[derive(Default)]
 pub struct Symbols(Vec<(u64, u64, String)>);

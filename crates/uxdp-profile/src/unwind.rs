@@ -7,8 +7,9 @@ use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
-use uxdp::Plain;
-use uxdp::inspect::{Image, Phase};
+use uxdp_core::Plain;
+use uxdp_dataplane::Phase;
+use uxdp_vm::Image;
 
 use crate::Result;
 use crate::compiled::Compiled;
@@ -19,7 +20,7 @@ const MAX_DEPTH: usize = 128;
 
 /// A place that a sample was at, or would have returned to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Site {
+pub enum Location {
     Compiled {
         image: usize,
         native: usize,
@@ -33,7 +34,7 @@ pub enum Site {
 pub struct Stack {
     pub phase: Phase,
     /// From the outermost that the phase has called.
-    pub sites: Vec<Site>,
+    pub locations: Vec<Location>,
 }
 
 /// An executable part of a file.
@@ -128,11 +129,11 @@ impl Space {
         Ok(())
     }
 
-    fn site(&mut self, address: u64) -> Site {
+    fn location(&mut self, address: u64) -> Location {
         let compiled =
-            |(image, own): (usize, &Compiled)| Some(Site::Compiled { image, native: own.find(address)? });
-        if let Some(site) = self.images.iter().enumerate().rev().find_map(compiled) {
-            return site;
+            |(image, own): (usize, &Compiled)| Some(Location::Compiled { image, native: own.find(address)? });
+        if let Some(location) = self.images.iter().enumerate().rev().find_map(compiled) {
+            return location;
         }
         if let Some(mapping) = self.mappings.iter_mut().find(|mapping| mapping.range.contains(&address))
             && mapping.symbols.is_none()
@@ -141,7 +142,7 @@ impl Space {
             mapping.symbols = Some(symbols.unwrap_or_default());
             module.into_iter().for_each(|module| self.unwinder.add_module(module));
         }
-        Site::Process(address)
+        Location::Process(address)
     }
 
     /// The function at an address outside compiled programs, or else its file.
@@ -158,48 +159,49 @@ impl Space {
         mapping.symbols.as_ref().and_then(|symbols| symbols.name(address)).unwrap_or_else(file)
     }
 
-    /// The sites from the innermost on, up to the function whose frame has the address `limit`.
-    fn walk(&mut self, sample: &Sample<'_>, limit: u64) -> Vec<Site> {
+    /// The locations from the innermost on, up to the function whose frame has the address `limit`.
+    fn walk(&mut self, sample: &Sample<'_>, limit: u64) -> Vec<Location> {
         let mut registers = UnwindRegsX86_64::new(sample.address, sample.stack_pointer, sample.frame_pointer);
-        let (mut next, mut sites) =
+        let (mut next, mut locations) =
             (Some(FrameAddress::from_instruction_pointer(sample.address)), Vec::new());
         let mut read = |address: u64| {
             let bytes = sample.stack.get(address.wrapping_sub(sample.stack_pointer) as usize..);
             bytes.and_then(<[u8]>::first_chunk).map(|word| u64::from_ne_bytes(*word)).ok_or(())
         };
-        while let Some(address) = next.filter(|_| sites.len() < MAX_DEPTH) {
-            let site = self.site(address.address_for_lookup());
+        while let Some(address) = next.filter(|_| locations.len() < MAX_DEPTH) {
+            let location = self.location(address.address_for_lookup());
             let caller = self.unwinder.unwind_frame(address, &mut registers, &mut self.cache, &mut read);
             next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
-            if next.is_some() && registers.sp() > limit && matches!(site, Site::Process(_)) {
+            if next.is_some() && registers.sp() > limit && matches!(location, Location::Process(_)) {
                 break;
             }
-            sites.push(site);
+            locations.push(location);
         }
-        sites
+        locations
     }
 
     pub fn unwind(&mut self, sample: &Sample<'_>) -> Stack {
         let marker = Phase::find(sample.stack_pointer, sample.stack);
-        let mut sites = self.walk(sample, marker.map_or(u64::MAX, |(_, address)| address));
-        if let (Some(Site::Compiled { image, native }), []) = (sites.first_mut(), &sample.kernel[..]) {
+        let mut locations = self.walk(sample, marker.map_or(u64::MAX, |(_, address)| address));
+        if let (Some(Location::Compiled { image, native }), []) = (locations.first_mut(), &sample.kernel[..])
+        {
             *native = self.images[*image].blame(*native);
         }
-        let outermost = sites.iter().rposition(|site| matches!(site, Site::Compiled { .. }));
+        let outermost = locations.iter().rposition(|location| matches!(location, Location::Compiled { .. }));
         let phase = match (outermost, marker) {
             (Some(outermost), _) => {
-                sites.truncate(outermost + 1);
+                locations.truncate(outermost + 1);
                 Phase::Program
             }
             (None, Some((phase, _))) => phase,
             (None, None) if sample.is_worker => {
-                sites.truncate(1);
+                locations.truncate(1);
                 Phase::Loop
             }
             (None, None) => Phase::Application,
         };
-        sites.reverse();
-        sites.extend(sample.kernel.iter().rev().map(|address| Site::Kernel(*address)));
-        Stack { phase, sites }
+        locations.reverse();
+        locations.extend(sample.kernel.iter().rev().map(|address| Location::Kernel(*address)));
+        Stack { phase, locations }
     }
 }

@@ -18,6 +18,7 @@ pub const FAR_MACS: [[u8; 6]; 2] = [[2, 0, 0, 0, 0, 0x20], [2, 0, 0, 0, 0, 0x21]
 
 /// How a line of the guest's console starts if it is a command for QEMU's monitor, or the script's exit status.
 const MONITOR: &str = "guest monitor: ";
+const BOOTED: &str = "guest booted";
 const STATUS: &str = "guest status: ";
 
 /// An address as `ip` writes it.
@@ -63,6 +64,7 @@ impl Guest<'_> {
             printf '#!/bin/sh\nexec /sbin/modprobe -C /dev/null -d "{}" "$@"\n' > /run/modprobe
             chmod +x /run/modprobe; echo /run/modprobe > /proc/sys/kernel/modprobe
             /run/modprobe -a tun virtio_net {}
+            echo {BOOTED}
             ({script})
             echo "{STATUS}$?"
             echo o > /proc/sysrq-trigger; while :; do :; done"#,
@@ -125,6 +127,12 @@ impl Guest<'_> {
     /// Boots, runs a shell script and powers off. Returns the console's text, as the error if the script failed.
     /// The calling thread moves into a new network namespace, and `folder` gets the guest's files.
     pub fn run(&self, folder: &Path, script: &str) -> Result<String, String> {
+        // Now and then an emulated CPU gets no timer interrupts, and the boot stalls.
+        self.attempt(folder, script)
+            .or_else(|text| if text.contains(BOOTED) { Err(text) } else { self.attempt(folder, script) })
+    }
+
+    fn attempt(&self, folder: &Path, script: &str) -> Result<String, String> {
         Namespace::enter_new();
         let [init, monitor]: [PathBuf; 2] = ["init", "monitor"].map(|name| folder.join(name));
         std::fs::write(&init, self.init_script(script)).expect("a writable folder");
@@ -136,7 +144,8 @@ impl Guest<'_> {
         let (mut text, mut status, mut connection) = (String::new(), None, None);
         for line in BufReader::new(console).split(b'\n').map_while(Result::ok) {
             let line = String::from_utf8_lossy(line.trim_ascii_end());
-            if let Some(order) = line.strip_prefix(MONITOR) {
+            let has_stalled = line.contains("detected stalls") && !text.contains(BOOTED);
+            if let Some(order) = line.strip_prefix(MONITOR).or(has_stalled.then_some("quit")) {
                 let connect = || UnixStream::connect(&monitor).expect("QEMU's monitor");
                 writeln!(connection.get_or_insert_with(connect), "{order}").expect("QEMU takes the command");
             }

@@ -1,6 +1,7 @@
 //! Programs, traffic and namespaces for uxdp's tests, benchmarks and demo.
 
 pub mod clang;
+pub mod faulty;
 pub mod guest;
 pub mod packets;
 pub mod sniffer;
@@ -9,13 +10,14 @@ pub mod workloads;
 
 use std::io::Write;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 /// Says why a test, or a part of one, does not run. It goes past the harness, which would hide it.
 pub fn skip(why: &str) {
-    let _nowhere_to_complain =
-        writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test"));
+    // There is nowhere to report a failure to write.
+    _ = writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test"));
 }
 
 /// Whether the kernel's verifier and network namespaces are at hand. CI must have them.
@@ -64,4 +66,14 @@ pub fn shell(script: &str) -> String {
 /// Bytes in lower-case hex.
 pub fn hex(bytes: impl AsRef<[u8]>) -> String {
     hex_simd::encode_to_string(bytes, hex_simd::AsciiCase::Lower)
+}
+
+/// Waits for a condition, for 20 s at most.
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came about");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }

@@ -115,10 +115,9 @@ impl Wire {
 pub fn set_segment_size(socket: impl AsFd, size: i32) {
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the option is an integer.
-    assert_eq!(
-        unsafe { libc::setsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4) },
-        0
-    );
+    let status =
+        unsafe { libc::setsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4) };
+    assert_eq!(status, 0);
 }
 
 fn packet_socket() -> std::io::Result<OwnedFd> {

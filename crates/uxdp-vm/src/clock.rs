@@ -34,15 +34,7 @@ pub fn now(id: libc::clockid_t) -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-/// The cycle counter, or nanoseconds where there is none.
-#[inline]
-pub fn cycles() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction.
-    return unsafe { std::arch::x86_64::_rdtsc() };
-    #[cfg(not(target_arch = "x86_64"))]
-    now(libc::CLOCK_MONOTONIC)
-}
+pub use crate::arch::cycles;
 
 /// The nanoseconds in a number of [`cycles`]. The first call takes half a millisecond, to measure their rate.
 #[inline]

@@ -1,17 +1,21 @@
-//! What an XDP program sees while it runs: its environment and helpers, and the two ways to run
-//! it, as native code or in the checked interpreter.
+//! Runs XDP programs, as native code or in the checked interpreter, and provides their helpers.
 //!
+//! An [`Executable`] is a program that is bound to its maps, and a [`Runner`] runs one on a thread.
 //! This crate is an implementation detail of `uxdp`.
 
+pub mod arch;
 mod checked;
 pub mod clock;
-mod env;
-pub mod helpers;
+mod code;
+mod executable;
 pub mod native;
 mod network;
-mod timers;
-pub mod trail;
+mod runner;
+mod runtime;
 
 pub use checked::{Fault, INSTRUCTION_BUDGET, Interpreter};
-pub use env::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services};
+pub use code::{Code, Image, Line, Listing, image_after, on_new_image};
+pub use executable::{CodeSource, CompiledFrom, Emit, Executable, Form, Optimisation, Probed};
 pub use network::{NextHop, Routes};
+pub use runner::{PinnedRunner, Runner};
+pub use runtime::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services, edges, helpers};

@@ -38,7 +38,7 @@ const KEYED: std::ops::Range<usize> = 1..7;
 
 fn maps(rng: &mut Rng) -> Vec<MapSpec> {
     let def = |kind, key, entries| MapDef::new(kind, key, VALUE_SIZE as u32, entries);
-    // A large one brings in the look-ahead pass, and a small one fills up.
+    // A large one brings in the prefetching pass, and a small one fills up.
     let hash = def(MapKind::Hash, [1, 4, 6, 12, 16][rng.usize(..5)], [3, 8, 8192][rng.usize(..3)])
         .with_flags(flags::NO_PREALLOC);
     let defs = [

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
 use uxdp_core::{BurstBuffer, LoadError, Relocated, Verified};
-use uxdp_jit::{Level, Options, Output};
-use uxdp_maps::{Domain, Map, MapKind, Storage};
-use uxdp_vm::native::{Code, GUESS, Note};
-use uxdp_vm::{Env, INSTRUCTION_BUDGET, Interpreter, Services};
+use uxdp_jit::Compiler;
+use uxdp_maps::{Collector, Map, MapStore};
+use uxdp_vm::native::{self, GUESS, PrefetchState};
+use uxdp_vm::{CodeSource, Env, Form, INSTRUCTION_BUDGET, Interpreter, Optimisation, Services};
 
 /// Each packet's return value and bytes, and each map's entries.
 #[derive(Debug, PartialEq)]
@@ -20,16 +20,17 @@ pub struct Results {
     maps: Vec<Vec<(Vec<u8>, Vec<u8>)>>,
 }
 
-fn entries(kind: MapKind, for_each: impl FnOnce(&mut dyn FnMut(&[u8], &[u8]))) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let mut entries = Vec::new();
-    for_each(&mut |key, value| entries.push((key.to_vec(), value.to_vec())));
-    match kind.storage() {
-        _ if kind.has_slots() => entries.clear(),
-        Storage::Array => entries.retain(|(_, value)| value.iter().any(|byte| *byte != 0)),
-        Storage::Queue => {}
-        _ => entries.sort(),
+thread_local! {
+    /// How many compiled programs have had prefetch passes.
+    static PREFETCHING: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+fn entries(map: &dyn MapStore) -> Vec<(Vec<u8>, Vec<u8>)> {
+    if map.def().kind.has_slots() {
+        Vec::new()
+    } else {
+        uxdp_control::state::sorted_entries(map, true).unwrap()
     }
-    entries
 }
 
 fn in_kernel(program: &Relocated, btf: Option<&KernelBtf>, frames: &[Vec<u8>]) -> Result<Results, LoadError> {
@@ -44,14 +45,7 @@ fn in_kernel(program: &Relocated, btf: Option<&KernelBtf>, frames: &[Vec<u8>]) -
         (loaded.run(frame, &mut after).unwrap(), after)
     };
     let packets = frames.iter().map(run).collect();
-    let list = |map: &KernelMap| {
-        let mut entries = entries(map.def().kind, |visit| map.for_each(visit).unwrap());
-        if map.def().kind == MapKind::Stack {
-            entries.reverse();
-        }
-        entries
-    };
-    Ok(Results { packets, maps: maps.iter().map(list).collect() })
+    Ok(Results { packets, maps: maps.iter().map(|map| entries(map)).collect() })
 }
 
 /// Filling a map of maps in the kernel waits for a grace period, so it is done only when needed.
@@ -59,8 +53,8 @@ fn uses_inner_map(program: &Relocated) -> bool {
     program.ops().iter().any(|op| matches!(op, uxdp_core::insn::Op::Map { map: generate::OUTER, .. }))
 }
 
-/// Runs a program natively, after every one of its scouts, or else in the interpreter.
-pub fn in_uxdp(program: &Verified, native: Option<&Options>, frames: &[Vec<u8>], cpu: u32) -> Results {
+/// Runs a program natively, after every one of its bucket prefetches, or else in the interpreter.
+pub fn in_uxdp(program: &Verified, compiler: Option<&Compiler>, frames: &[Vec<u8>], cpu: u32) -> Results {
     let maps: Vec<_> = program
         .maps
         .iter()
@@ -71,39 +65,40 @@ pub fn in_uxdp(program: &Verified, native: Option<&Options>, frames: &[Vec<u8>],
     }
     let (mut env, mut buffer) = (Env::new(cpu, Arc::<Services>::default()).unwrap(), BurstBuffer::new());
     frames.iter().for_each(|frame| buffer.push(frame).unwrap());
+    let (mut participant, mut has_prefetches) = (Collector::local().unwrap().register().unwrap(), false);
+    let _pinned = participant.pin();
     // SAFETY: the program is verified, the frames are the buffer's, and the symbols have these types.
-    Domain::local().unwrap().reader().unwrap().protect(|| unsafe {
+    let mut run = || unsafe {
         let burst = buffer.burst().frames_mut();
-        let Some(options) = native else {
+        let Some(compiler) = compiler else {
             let interpreter = Arc::new(
                 Interpreter::new(Relocated::clone(program), maps.clone(), INSTRUCTION_BUDGET).unwrap(),
             );
             return burst.iter_mut().for_each(|frame| frame.code = interpreter.run(frame, &mut env).unwrap());
         };
-        let code =
-            Code::link(&uxdp_jit::compile(program, options, Output::Object).unwrap(), maps.clone()).unwrap();
-        let (run, look_ahead) = code.passes().unwrap();
+        let code = native::link(compiler.make(Form::Burst, None).unwrap(), &maps, None).unwrap();
+        let (run, look_ahead) = native::passes(&code).unwrap();
+        has_prefetches = look_ahead.is_some();
         for half in burst.chunks_mut(frames.len().div_ceil(2)) {
             for (passes, skip) in look_ahead
                 .into_iter()
                 .flat_map(|passes| [0, 1, 2, 3, GUESS, GUESS + 2].map(|skip| (passes, skip)))
             {
-                let mut notes = [Note::default(); uxdp_core::BURST];
-                (passes.scout)(half.as_ptr(), half.len(), &env, skip, notes.as_mut_ptr());
-                (passes.follow)(notes.as_ptr(), half.len(), &env);
+                let mut states = [PrefetchState::default(); uxdp_core::BURST];
+                (passes.bucket)(half.as_ptr(), half.len(), &env, skip, states.as_mut_ptr());
+                (passes.entry)(states.as_ptr(), half.len(), &env);
             }
             run(half.as_mut_ptr(), half.len(), &mut env);
         }
-    });
+    };
+    run();
+    PREFETCHING.set(PREFETCHING.get() + usize::from(has_prefetches));
     let packets = buffer
         .burst()
         .packets()
         .map(|packet| (packet.code(), [packet.metadata(), packet.data()].concat()))
         .collect();
-    Results {
-        packets,
-        maps: maps.iter().map(|map| entries(map.def().kind, |visit| map.for_each(visit))).collect(),
-    }
+    Results { packets, maps: maps.iter().map(|map| entries(map)).collect() }
 }
 
 /// Compares `count` accepted programs from `first` on, and returns how many were rejected on the way.
@@ -133,12 +128,16 @@ fn compare(first: u64, count: usize) -> usize {
             }
             other => other.unwrap(),
         };
-        let level = if seed % 8 == 0 { Level::Plain } else { Level::LookAhead };
-        let options = Options { level, cpu: (seed % 8 == 1).then(|| "x86-64".into()), ..Options::default() };
         // SAFETY: the kernel has just loaded it.
         let program = unsafe { Verified::assume(program) };
+        let level = if seed % 8 == 0 { Optimisation::NoInlining } else { Optimisation::LookAhead };
+        let compiler = Compiler {
+            level,
+            cpu: (seed % 8 == 1).then(|| "x86-64".into()),
+            ..Compiler::new(program.clone())
+        };
         assert_eq!(in_uxdp(&program, None, &frames, cpu as u32), expected, "the interpreter, seed {seed}");
-        assert_eq!(in_uxdp(&program, Some(&options), &frames, cpu as u32), expected, "the JIT, seed {seed}");
+        assert_eq!(in_uxdp(&program, Some(&compiler), &frames, cpu as u32), expected, "the JIT, seed {seed}");
         accepted += 1;
         if accepted == count {
             break;
@@ -153,5 +152,12 @@ fn random_programs_give_the_kernels_results() {
     let seeds = std::env::var("UXDP_SEEDS").unwrap_or("0..2000".into());
     let (first, count) = seeds.split_once("..").expect("FIRST..COUNT");
     let rejected = compare(first.parse().unwrap(), count.parse().unwrap());
-    println!("{count} programs agreed; the verifier rejected {rejected} more");
+    let prefetching = PREFETCHING.get();
+    assert!(
+        20 * prefetching >= count.parse::<usize>().unwrap() / 20 * 20,
+        "only {prefetching} had a prefetch pass"
+    );
+    println!(
+        "{count} programs agreed, {prefetching} of them with prefetch passes; the verifier rejected {rejected} more"
+    );
 }

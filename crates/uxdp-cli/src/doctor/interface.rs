@@ -1,6 +1,6 @@
 //! What `uxdp run --iface` would come to on an interface.
 
-use uxdp::hosting::{Forecast, Occupant, Stripping};
+use uxdp_io::{Forecast, Occupant, Stripping};
 
 use super::{Check, locked_memory_limit};
 

@@ -12,8 +12,8 @@ use clap::Args;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde_json::{Value, json};
-use uxdp::Plain;
-use uxdp::hosting::try_verifier;
+use uxdp_core::Plain;
+use uxdp_core::kernel::probes::try_verifier;
 
 /// What the buffers of an AF_XDP interface with up to four queues lock.
 const LOCKED_MEMORY: u64 = 80 << 20;
@@ -86,7 +86,7 @@ fn kernel() -> Check {
         (!uxdp_exec::is_supported(), "`uxdp exec` needs seccomp's listeners, as in Linux 5.19 and later"),
         #[cfg(feature = "af-xdp")]
         (
-            own_capabilities().contains(CapabilitySet::NET_RAW) && !uxdp::hosting::has_multi_buffer(),
+            own_capabilities().contains(CapabilitySet::NET_RAW) && !uxdp_io::has_multi_buffer(),
             "jumbo frames take a slower way, because AF_XDP has them only since Linux 6.6",
         ),
     ];

@@ -13,9 +13,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use serde_json::{Value, json};
-use uxdp::control::{Client, Reporter};
-use uxdp::inspect::count_paths_of_frames;
-use uxdp::{Error, Plain, Replay};
+use uxdp::{Device, Error, Frames, Needs, Polling, Program, Replay};
+use uxdp_control::Client;
+use uxdp_core::Plain;
+use uxdp_dataplane::{Config, DataPlane, PathCounts, Scope, count_paths, cpus};
 use uxdp_profile::{Coverage, Line, PerfMap, Subject, record};
 
 use crate::args::{Cpus, Loading, OF_OBJECT, Source, cpu_list, duration};
@@ -122,6 +123,33 @@ fn sleep(time: Duration) -> bool {
     false
 }
 
+/// Counts the paths of some passes over frames on a CPU, or of fewer once `goes_on` says no.
+fn count_paths_of_frames(
+    program: &Program,
+    frames: &Arc<Frames>,
+    passes: u64,
+    cpu: u32,
+    goes_on: impl Fn() -> bool + Sync,
+) -> uxdp::Result<PathCounts> {
+    const SLICE: u64 = 10_000;
+    cpus::on_cpu(cpu, || {
+        let dataplane = Arc::new(DataPlane::new(
+            Config { cpus: vec![cpu], ..Config::default() },
+            Scope::All,
+            program.into(),
+        )?);
+        let step = SLICE.div_ceil(frames.len().max(1) as u64);
+        let mut slices = (0..passes).step_by(step as usize).take_while(|done| *done == 0 || goes_on());
+        let serve = |done| {
+            let replay = Box::new(Replay::new(frames.clone(), step.min(passes - done)));
+            dataplane
+                .serve_here(replay.open(Needs::new(1, program.takes_fragments(), Polling::Busy, true))?)
+                .map(drop)
+        };
+        count_paths(|| vec![dataplane.clone()], program.loaded().executables(), || slices.try_for_each(serve))
+    })
+}
+
 fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> {
     args.perf.start()?;
     let (object, name) = source.open_one(false)?;
@@ -131,14 +159,13 @@ fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> 
         (source.state()?, object.load()?, args.cpus.as_ref().map_or(&[][..], |cpus| &cpus.0));
     state.apply(&loaded)?;
     let program = loaded.program(&name)?;
-    uxdp::hosting::check_cpus(cpus)?;
+    cpus::check(cpus)?;
     let (interrupted, began) = (interruption()?, OnceLock::new());
     let goes_on = || {
         !interrupted.load(Relaxed)
             && args.duration.is_none_or(|all| began.get_or_init(Instant::now).elapsed() < all)
     };
-    let (passes, cpu) =
-        (args.repeat.unwrap_or(1), cpus.first().copied().unwrap_or_else(uxdp::hosting::default_cpu));
+    let (passes, cpu) = (args.repeat.unwrap_or(1), cpus.first().copied().unwrap_or_else(cpus::first));
     // First, so that it starts from the given state.
     let count = || count_paths_of_frames(&program, &frames, passes, cpu, goes_on);
     let coverage = args.counts().then(count).transpose()?.map(Coverage::new);
@@ -152,10 +179,10 @@ fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> 
     let countdown =
         Countdown::new("sampling", args.duration.or(args.repeat.is_none().then_some(DURATION)), &interrupted);
     let wait = |elapsed, pause| countdown.wait(elapsed, pause, |time| workers.wait(time));
-    let profile = record(&Reporter::new(&workers), args.frequency, wait)?;
+    let profile = record(&workers.instance(String::new(), String::new(), true), args.frequency, wait)?;
     workers.stop()?;
     ensure!(
-        profile.change.count("packets") > 0 && profile.samples > 0,
+        profile.change.counts.packets > 0 && profile.samples > 0,
         "no sample was taken; raise --duration, --frequency or --repeat"
     );
     Ok((Some(profile), coverage))
@@ -185,7 +212,7 @@ fn of_instance(args: &Profile) -> Result<Findings> {
             log::warn!("the paths were not counted: {error}");
             Ok((profile, None))
         }
-        trails => Ok((profile, trails?.map(Coverage::new))),
+        counts => Ok((profile, counts?.map(Coverage::new))),
     }
 }
 

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 use uxdp::Action;
-use uxdp::inspect::{MAX_PATHS, Turn};
 use uxdp_profile::{Branch, Coverage, Covered, Line, Lookup, Path, Step};
+use uxdp_vm::edges::{Edge, MAX_PATHS};
 
 use super::{located, note_rest};
 use crate::report::{percent, table};
@@ -44,7 +44,7 @@ fn place(program: &Covered, pc: usize) -> [String; 2] {
 }
 
 /// The next other line after a branch. Whether it jumps says little, since compilers turn conditions round.
-fn destination(program: &Covered, pc: usize, turn: Turn) -> Option<String> {
+fn destination(program: &Covered, pc: usize, turn: Edge) -> Option<String> {
     let own = program.source.line(pc);
     let next = program.lines_after(pc, turn).find(|line| own.is_none_or(|own| !std::ptr::eq(own, *line)));
     let is_near = |next: &Line| own.is_some_and(|own| own.file == next.file);
@@ -54,14 +54,14 @@ fn destination(program: &Covered, pc: usize, turn: Turn) -> Option<String> {
 /// What happened, in a few words.
 fn outcome(program: &Covered, Step { pc, turn, .. }: Step) -> String {
     match (turn, program.lookup(pc)) {
-        (Turn::Entered, _) if pc == 0 => format!("enters {}", program.source.name),
-        (Turn::Entered, _) => "is called".into(),
+        (Edge::Entered, _) if pc == 0 => format!("enters {}", program.source.name),
+        (Edge::Entered, _) => "is called".into(),
         (_, Some(lookup)) => {
-            format!("{} {}", if turn == Turn::Yes { "hit in" } else { "miss in" }, lookup.map)
+            format!("{} {}", if turn == Edge::Yes { "hit in" } else { "miss in" }, lookup.map)
         }
         _ if program.is_tail_call(pc) => "fails".into(),
         _ => destination(program, pc, turn)
-            .unwrap_or(if turn == Turn::Yes { "taken" } else { "not taken" }.into()),
+            .unwrap_or(if turn == Edge::Yes { "taken" } else { "not taken" }.into()),
     }
 }
 
@@ -82,7 +82,7 @@ fn show_path(coverage: &Coverage, path: &Path, out: &mut dyn Write) -> io::Resul
     )?;
     let has_telling = path.steps.iter().any(|step| step.is_telling);
     let is_shown = |step: &&Step| match step.turn {
-        Turn::Entered => step.pc == 0,
+        Edge::Entered => step.pc == 0,
         _ if has_telling => step.is_telling,
         _ => coverage.programs[step.program].lookup(step.pc).is_some(),
     };
@@ -163,7 +163,7 @@ pub fn show(coverage: &Coverage, limit: usize, out: &mut dyn Write) -> io::Resul
     let row = |(program, branch): (&Covered, &Branch)| {
         let ([label, text], [jumps, stays]) = (
             place(program, branch.pc),
-            [Turn::Yes, Turn::No].map(|turn| destination(program, branch.pc, turn).unwrap_or_default()),
+            [Edge::Yes, Edge::No].map(|turn| destination(program, branch.pc, turn).unwrap_or_default()),
         );
         [label, count(branch.taken), jumps, count(branch.not_taken), stays, text]
     };
@@ -186,11 +186,11 @@ pub fn to_json(coverage: &Coverage) -> Value {
     let step = |step: &Step| {
         let program = &coverage.programs[step.program];
         let turn = match (step.turn, program.lookup(step.pc)) {
-            (Turn::Entered, _) => "entered",
-            (Turn::Yes, Some(_)) => "hit",
-            (Turn::No, Some(_)) => "miss",
-            (Turn::Yes, None) => "taken",
-            (Turn::No, None) => "not_taken",
+            (Edge::Entered, _) => "entered",
+            (Edge::Yes, Some(_)) => "hit",
+            (Edge::No, Some(_)) => "miss",
+            (Edge::Yes, None) => "taken",
+            (Edge::No, None) => "not_taken",
         };
         let line = program.source.line(step.pc).filter(|line| line.file.is_some()).map(|line| line.number);
         json!({ "program": program.source.name, "instruction": step.pc, "line": line, "turn": turn })

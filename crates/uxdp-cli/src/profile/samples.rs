@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use uxdp::control::jitter_report;
-use uxdp::inspect::Histogram;
+use uxdp_io::Histogram;
 use uxdp_profile::{HotLine, Listed, NativeLine, Part, Profile};
 
 use super::{located, merge, note_rest};
@@ -31,7 +30,7 @@ impl Scale {
     fn of(profile: &Profile) -> Self {
         Self {
             busy: profile.budget().iter().map(|(_, time)| time).sum(),
-            packets: profile.change.count("packets"),
+            packets: profile.change.counts.packets,
         }
     }
 
@@ -54,19 +53,22 @@ impl Scale {
 
 /// The rate at which the busiest worker would be full, if a packet's cost stayed the same.
 fn capacity(profile: &Profile) -> Option<f64> {
-    let (rate, load) = (profile.change.rate("packets"), profile.change.peak_load());
+    let (rate, load) = (profile.change.packet_rate(), profile.change.peak_load());
     (rate > 0.0 && load > 0.0).then(|| rate / load)
 }
 
 pub fn subject(profile: &Profile) -> String {
-    let (program, workers) = (report::text(&profile.change.after["program"]), profile.change.workers().len());
+    let (program, workers) = (uxdp_core::Plain(&profile.program), profile.change.workers.len());
     format!("`{program}` on {workers} worker{}", if workers == 1 { "" } else { "s" })
 }
 
 pub fn summary(profile: &Profile) -> String {
     let (change, samples) = (&profile.change, HumanCount(profile.samples));
-    let (packets, rate) = (HumanCount(change.count("packets")), report::rate(change.rate("packets")));
-    format!("{packets} packets in {:.1} s ({rate}), {samples} samples of {}", change.seconds(), profile.event)
+    let (packets, rate) = (HumanCount(change.counts.packets), report::rate(change.packet_rate()));
+    format!(
+        "{packets} packets in {:.1} s ({rate}), {samples} samples of {}",
+        change.counts.seconds, profile.event
+    )
 }
 
 pub fn warn(profile: &Profile) {
@@ -160,17 +162,17 @@ pub fn show(profile: &Profile, args: &super::Profile, out: &mut dyn Write) -> io
     let sums = [sum("busy", scale.busy), sum(Part::Idle.name(), 1e9 * change.idle())];
     writeln!(out, "{}: {}\n", subject(profile), summary(profile))?;
     table(["PART", ">NS/PACKET", ">SHARE", ""], profile.budget().into_iter().map(row).chain(sums), out)?;
-    let busiest = if change.workers().len() > 1 { " on the busiest worker" } else { "" };
+    let busiest = if change.workers.len() > 1 { " on the busiest worker" } else { "" };
     writeln!(out, "\nload      {}{busiest}", percent(change.peak_load()))?;
     if let Some(capacity) = capacity(profile) {
         let (share, more) =
-            (percent(1.0 - change.peak_load()), report::rate(capacity - change.rate("packets")));
+            (percent(1.0 - change.peak_load()), report::rate(capacity - change.packet_rate()));
         match change.peak_load() {
             FULL.. => writeln!(out, "headroom  none"),
             _ => writeln!(out, "headroom  {share}: {more} more, at this cost for each packet"),
         }?;
     }
-    show_bursts(&change.bursts(), out)?;
+    show_bursts(&change.counts.jitter.times(), out)?;
     if args.annotates() { show_lines(profile, args, out) } else { Ok(()) }
 }
 
@@ -194,20 +196,20 @@ pub fn to_json(profile: &Profile, args: &super::Profile) -> Value {
     let (scale, change) = (Scale::of(profile), &profile.change);
     let part = |(part, time): (Part, f64)| json!({ "part": part.name(), "ns": scale.each(time), "share": scale.share(time) });
     let mut json = json!({
-        "program": change.after["program"],
+        "program": profile.program,
         "event": profile.event,
         "samples": profile.samples,
         "lost_samples": profile.lost,
-        "seconds": change.seconds(),
+        "seconds": change.counts.seconds,
         "packets": scale.packets,
-        "rate_pps": change.rate("packets"),
+        "rate_pps": change.packet_rate(),
         "budget": profile.budget().into_iter().map(part).collect::<Value>(),
         "busy_ns": scale.each(scale.busy),
         "idle_ns": scale.each(1e9 * change.idle()),
         "load": change.peak_load(),
         "headroom": 1.0 - change.peak_load(),
         "capacity_pps": capacity(profile),
-        "jitter": jitter_report(&change.bursts()),
+        "jitter": change.counts.jitter,
     });
     if args.annotates() {
         json["lines"] = profile.lines().iter().map(|hot| line_json(hot, scale, args.instructions)).collect();

@@ -16,8 +16,7 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::widgets::Widget;
 use serde_json::{Value, json};
-use uxdp::control::{Client, jitter_report};
-use uxdp_profile::Change;
+use uxdp_control::{Change, Client, Status};
 
 use crate::args::{Target, duration};
 use crate::run::{TICK, interruption};
@@ -47,6 +46,8 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 struct Watch {
     client: Client,
+    /// The last report, and what happened since the one before.
+    status: Status,
     change: Change,
     rates: VecDeque<u64>,
     /// How many rows of the tables are scrolled off.
@@ -55,14 +56,15 @@ struct Watch {
 
 impl Watch {
     fn refresh(&mut self) -> Result<()> {
-        self.change.before = std::mem::replace(&mut self.change.after, self.client.status()?);
+        let before = std::mem::replace(&mut self.status, self.client.status()?);
+        self.change = Change::new(&before, &self.status);
         self.rates.truncate(HISTORY);
-        self.rates.push_front(self.change.rate("packets") as u64);
+        self.rates.push_front(self.change.packet_rate() as u64);
         Ok(())
     }
 
     fn view(&self, is_live: bool) -> View<'_> {
-        View { change: &self.change, rates: &self.rates, scroll: self.scroll, is_live }
+        View { status: &self.status, change: &self.change, rates: &self.rates, scroll: self.scroll, is_live }
     }
 
     fn follow(&mut self, args: &Top, terminal: &mut DefaultTerminal, interrupted: &AtomicBool) -> Result<()> {
@@ -103,33 +105,39 @@ impl Watch {
 
 fn rates_json(change: &Change) -> Value {
     json!({
-        "packets_pps": change.rate("packets"),
-        "sent_pps": change.rate("sent"),
-        "passed_pps": change.rate("passed"),
-        "actions_pps": change.rates("actions").into_iter().collect::<Value>(),
-        "drops_pps": change.rates("drops").into_iter().collect::<Value>(),
+        "packets_pps": change.packet_rate(),
+        "sent_pps": change.rate(change.counts.sent),
+        "passed_pps": change.rate(change.counts.passed),
+        "actions_pps": change.rates(&change.counts.actions).into_iter().collect::<Value>(),
+        "drops_pps": change.rates(&change.counts.drops).into_iter().collect::<Value>(),
         "load": change.load(),
-        "jitter": jitter_report(&change.bursts()),
+        "jitter": change.counts.jitter,
     })
 }
 
-fn to_json(change: &Change) -> Value {
-    let worker = |own: &Change| {
+fn to_json(status: &Status, change: &Change) -> Value {
+    let worker = |(cpu, own): &(u32, Change)| {
         let mut json = rates_json(own);
-        json["cpu"] = own.after["cpu"].clone();
+        json["cpu"] = json!(cpu);
         json
     };
     let mut json = rates_json(change);
-    ["name", "program", "maps"].iter().for_each(|key| json[key] = change.after[key].clone());
+    (json["name"], json["program"], json["maps"]) =
+        (json!(status.name), json!(status.program), json!(status.maps));
     (json["seconds"], json["workers"]) =
-        (change.seconds().into(), change.workers().iter().map(worker).collect());
+        (json!(change.counts.seconds), change.workers.iter().map(worker).collect());
     json
 }
 
 pub fn top(args: &Top) -> Result<ExitCode> {
     let (client, is_live) = (args.target.connect()?, io::stdout().is_terminal() && !args.target.json);
-    let change = Change { before: Value::Null, after: client.status()? };
-    let mut watch = Watch { client, change, rates: VecDeque::new(), scroll: 0 };
+    let mut watch = Watch {
+        status: client.status()?,
+        client,
+        change: Change::default(),
+        rates: VecDeque::new(),
+        scroll: 0,
+    };
     std::thread::sleep(if is_live {
         FIRST_LOOK.min(args.interval)
     } else {
@@ -137,13 +145,14 @@ pub fn top(args: &Top) -> Result<ExitCode> {
     });
     watch.refresh()?;
     if args.target.json {
-        writeln!(io::stdout(), "{}", to_json(&watch.change))?;
+        writeln!(io::stdout(), "{}", to_json(&watch.status, &watch.change))?;
     } else if is_live {
         let interrupted = interruption()?;
         let outcome = ratatui::try_init()
             .context("cannot take over the terminal")
             .and_then(|mut terminal| watch.follow(args, &mut terminal, &interrupted));
-        let _unless_gone = ratatui::try_restore();
+        // The terminal may be gone already.
+        _ = ratatui::try_restore();
         outcome?;
     } else {
         watch.print(&mut io::stdout().lock())?;

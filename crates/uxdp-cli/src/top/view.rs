@@ -8,11 +8,10 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, RenderDirection, Row, Sparkline, Table, Widget};
-use serde_json::Value;
-use uxdp::Plain;
-use uxdp_profile::Change;
+use uxdp_control::{Change, MapStatus, Status};
+use uxdp_core::Plain;
 
-use crate::report::{self, QUANTILE_NAMES, bar, count, items, rate, text};
+use crate::report::{self, QUANTILE_NAMES, bar, rate, text};
 
 /// One for each verdict.
 const RATE_ROWS: u16 = 5;
@@ -21,6 +20,7 @@ const GRAPH_ROWS: u16 = 2;
 const HEADING: u16 = 2;
 
 pub struct View<'a> {
+    pub status: &'a Status,
     pub change: &'a Change,
     /// Packets a second, the latest first.
     pub rates: &'a VecDeque<u64>,
@@ -34,8 +34,10 @@ fn right<'a>(text: impl Into<Line<'a>>) -> Line<'a> {
 }
 
 /// In at most 11 cells, for a number that is cut off would mislead.
-fn amount(json: &Value) -> String {
-    if count(json) < 1_000_000_000 { text(json) } else { format!("{:.2}e9", count(json) as f64 / 1e9) }
+fn amount(count: Option<u32>) -> String {
+    count
+        .filter(|count| *count >= 1_000_000_000)
+        .map_or_else(|| report::number(count), |count| format!("{:.2}e9", f64::from(count) / 1e9))
 }
 
 /// In at most 8 cells.
@@ -93,7 +95,7 @@ fn scrolled<'a, const N: usize>(
 impl View<'_> {
     /// The numbers of workers and of maps.
     fn rows(&self) -> [u16; 2] {
-        ["workers", "maps"].map(|key| items(&self.change.after[key]).count().min(10_000) as u16)
+        [self.change.workers.len(), self.status.maps.len()].map(|count| count.min(10_000) as u16)
     }
 
     fn fixed_rows(&self) -> [u16; 4] {
@@ -124,8 +126,8 @@ impl View<'_> {
     }
 
     fn title(&self, area: Rect, buffer: &mut Buffer) {
-        let status = &self.change.after;
-        let [name, program, ports] = ["name", "program", "ports"].map(|key| text(&status[key]));
+        let status = self.status;
+        let (name, program, ports) = (text(&status.name), Plain(&status.program), text(&status.ports));
         let uptime = format!(" up {}", report::uptime(status));
         let [left, end] = Layout::horizontal([Fill(1), Length(uptime.len() as u16)]).areas(area);
         Line::from(vec![name.bold(), format!(": `{program}` on {ports}").into()]).render(left, buffer);
@@ -135,12 +137,19 @@ impl View<'_> {
     fn rates(&self, area: Rect, buffer: &mut Buffer) {
         let (change, [flow, verdicts, losses]) =
             (self.change, Layout::horizontal([Fill(1); 3]).spacing(2).areas(area));
-        let mut lost = change.rates("drops");
+        let mut lost = change.rates(&change.counts.drops);
         lost.sort_by(|one, other| other.1.total_cmp(&one.1));
-        let flows = ["packets", "sent", "passed", "delivered"].map(|key| (key, change.rate(key)));
+        let counts = &change.counts;
+        let flows = [
+            ("packets", counts.packets),
+            ("sent", counts.sent),
+            ("passed", counts.passed),
+            ("delivered", counts.delivered),
+        ];
+        let flows = flows.map(|(name, count)| (name, change.rate(count)));
         let total = ("lost", lost.iter().fold(0.0, |sum, (_, each)| sum + each));
         rates_table("Rates", flows.into_iter().chain([total]), Color::Reset).render(flow, buffer);
-        rates_table("Verdicts", change.rates("actions"), Color::Reset).render(verdicts, buffer);
+        rates_table("Verdicts", change.rates(&change.counts.actions), Color::Reset).render(verdicts, buffer);
         if lost.is_empty() {
             Paragraph::new("none so far".dim()).block(section("Lost, by reason")).render(losses, buffer);
         } else {
@@ -156,11 +165,11 @@ impl View<'_> {
     }
 
     fn workers(&self, area: Rect, buffer: &mut Buffer) {
-        let row = |worker: &Change| {
-            let lost = worker.rates("drops").iter().fold(0.0, |sum, (_, each)| sum + each);
-            let [median, tail, far_tail, _] = report::quantiles(&worker.bursts()).map(right);
+        let row = |(cpu, worker): &(u32, Change)| {
+            let lost = worker.rate(worker.counts.drops.values().sum());
+            let [median, tail, far_tail, _] = report::quantiles(&worker.counts.jitter.times()).map(right);
             let lost = if lost > 0.0 { rate(lost).red() } else { "-".dim() };
-            let (cpu, packets) = (right(text(&worker.after["cpu"])), right(rate(worker.rate("packets"))));
+            let (cpu, packets) = (right(cpu.to_string()), right(rate(worker.packet_rate())));
             Row::new([cpu, packets, gauge(worker.load(), 20), median, tail, far_tail, right(lost)])
         };
         let [median, tail, far_tail, _] = QUANTILE_NAMES.map(|name| (right(name), Length(7)));
@@ -173,18 +182,18 @@ impl View<'_> {
             far_tail,
             (right("lost"), Length(14)),
         ];
-        let rows = self.change.workers().iter().map(row).collect();
+        let rows = self.change.workers.iter().map(row).collect();
         scrolled("Workers and burst times", columns, rows, (self.scroll, area)).render(area, buffer);
     }
 
     fn maps(&self, area: Rect, buffer: &mut Buffer) {
-        let fill = |map: &Value| Some(map["entries"].as_f64()? / map["max_entries"].as_f64()?.max(1.0));
-        let row = |map: &Value| {
-            let [entries, capacity] = ["entries", "max_entries"].map(|key| right(amount(&map[key])));
-            let (fill, memory) = (fill(map).map(|share| gauge(share, 6)), right(size(count(&map["memory"]))));
+        let fill = |map: &MapStatus| Some(f64::from(map.entries?) / f64::from(map.max_entries.max(1)));
+        let row = |map: &MapStatus| {
+            let [entries, capacity] = [map.entries, Some(map.max_entries)].map(|count| right(amount(count)));
+            let (fill, memory) = (fill(map).map(|share| gauge(share, 6)), right(size(map.memory)));
             Row::new([
-                text(&map["name"]).into(),
-                text(&map["type"]).into(),
+                Plain(&map.name).to_string().into(),
+                Plain(&map.kind).to_string().into(),
                 entries,
                 capacity,
                 fill.unwrap_or_default(),
@@ -200,7 +209,7 @@ impl View<'_> {
             (right("memory"), Length(8)),
         ];
         // Those that can fill up come first, in a steady order.
-        let mut maps: Vec<_> = items(&self.change.after["maps"]).collect();
+        let mut maps: Vec<_> = self.status.maps.iter().collect();
         maps.sort_by_key(|map| fill(map).is_none());
         scrolled("Maps", columns, maps.into_iter().map(row).collect(), (self.scroll, area))
             .render(area, buffer);
@@ -222,7 +231,7 @@ impl Widget for View<'_> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use uxdp_control::WorkerStatus;
 
     use super::*;
 
@@ -232,18 +241,28 @@ mod tests {
             [0, 9215, 9216, 48 << 20, 1 << 40].map(size),
             ["0 B", "9215 B", "9 KiB", "48 MiB", "1024 GiB"]
         );
-        assert_eq!([999_999_999, u32::MAX].map(|count| amount(&json!(count))), ["999,999,999", "4.29e9"]);
+        assert_eq!([999_999_999, u32::MAX].map(|count| amount(Some(count))), ["999,999,999", "4.29e9"]);
     }
 
     #[test]
     fn any_size_shows_only_text_and_scrolls_to_the_last_row() {
-        let map = |index| json!({"name": format!("\x1b[2Jmap{index}"), "type": "hash", "entries": index, "max_entries": 30});
-        let workers: Value = (0..40).map(|cpu| json!({"cpu": 100 + cpu, "time": {"busy": 1.0}})).collect();
-        let after = json!({"name": "a\x07", "seconds": 1, "workers": workers, "maps": (0..40).map(map).collect::<Value>()});
-        let (change, rates) = (Change { before: Value::Null, after }, [5, 0, 9].into());
+        let map = |index| MapStatus {
+            name: format!("\x1b[2Jmap{index}"),
+            entries: Some(index),
+            max_entries: 30,
+            ..MapStatus::default()
+        };
+        let workers = (100..140).map(|cpu| WorkerStatus { cpu, ..WorkerStatus::default() }).collect();
+        let status = Status {
+            name: Some("a\x07".into()),
+            workers,
+            maps: (0..40).map(map).collect(),
+            ..Status::default()
+        };
+        let (change, rates) = (Change::new(&Status::default(), &status), [5, 0, 9].into());
         for (width, height) in [(0, 0), (1, 1), (20, 8), (79, 13), (300, 200), (80, 24)] {
             let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
-            let view = View { change: &change, rates: &rates, scroll: 0, is_live: true };
+            let view = View { status: &status, change: &change, rates: &rates, scroll: 0, is_live: true };
             View { scroll: view.hidden_rows(buffer.area), ..view }.render(buffer.area, &mut buffer);
             let text: String = buffer.content.iter().map(|cell| cell.symbol()).collect();
             assert!(!text.contains(char::is_control));

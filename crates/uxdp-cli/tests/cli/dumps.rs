@@ -35,7 +35,7 @@ fn packets_appear_before_and_after_with_their_verdicts() {
     let workspace = Workspace::with(&["macswap"]);
     for mode in MODES {
         let wire = Wire::new(1);
-        let plane = Running::data_plane(&workspace, "macswap.o", mode);
+        let dataplane = Running::data_plane(&workspace, "macswap.o", mode);
         let (whole, part) =
             (workspace.dump("-w whole"), workspace.dump("-w part -s 20 -c 1 --at after greater 200"));
         for size in [100, 300] {
@@ -43,7 +43,7 @@ fn packets_appear_before_and_after_with_their_verdicts() {
             wire.receive();
         }
         assert_eq!(part.finish().json(), json!({ "captured": 1, "lost": 0 }));
-        plane.interrupt();
+        dataplane.interrupt();
         assert_eq!(whole.finish().json()["captured"], 4);
 
         let rows = workspace.fields("whole", "frame.interface_name frame.len eth.src frame.verdict.ebpf_xdp");
@@ -77,13 +77,13 @@ fn filters_choose_what_tcpdump_would() {
     let frames =
         Vec::from_iter(mixed(500, 1).into_iter().filter(|frame| frame.len() > 20 && frame.len() <= 2000));
     workspace.compile("drop.o", "SEC(\"xdp\") int drop(void *ctx) { return XDP_DROP; }");
-    let plane = Running::data_plane(&workspace, "drop.o", MODES[0]);
+    let dataplane = Running::data_plane(&workspace, "drop.o", MODES[0]);
     let start = |(index, filter)| workspace.dump(&format!("-w {index} --at before -- {filter}"));
     let (all, dumps) =
         (workspace.dump("-w all --at before"), Vec::from_iter(filters.iter().enumerate().map(start)));
     frames.iter().for_each(|frame| wire.send(frame));
     eventually(|| workspace.packets() == frames.len() as u64);
-    plane.interrupt();
+    dataplane.interrupt();
     all.finish().json();
 
     let read = |file: &str, filter: &str| {
@@ -103,7 +103,7 @@ fn filters_choose_what_tcpdump_would() {
 fn a_reader_that_stalls_loses_captures_and_no_traffic() {
     let workspace = Workspace::with(&["macswap"]);
     workspace.write("in.pcap", pcap(&vec![vec![0; 1500]; 64]));
-    let mut plane = Running::spawn(
+    let mut dataplane = Running::spawn(
         &mut workspace.command("run macswap.o --engine checked --pcap in.pcap --repeat 1000000000 --json"),
     );
     eventually(|| workspace.run("stats").status == 0);
@@ -119,6 +119,6 @@ fn a_reader_that_stalls_loses_captures_and_no_traffic() {
     assert!(count(&summary["lost"]) > 100_000 && size > 1500 * count(&summary["captured"]), "{summary}");
 
     let _never_read = workspace.dump("-w -");
-    plane.signal(Signal::INT);
-    assert_eq!(plane.finish().json()["drops"], json!({}));
+    dataplane.signal(Signal::INT);
+    assert_eq!(dataplane.finish().json()["drops"], json!({}));
 }

@@ -11,7 +11,7 @@ use uxdp_testkit::{needs_root, shell};
 use crate::running::{MODES, Running, count};
 use crate::{Workspace, scaled};
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
 const HOSTS: [&str; 2] = ["192.0.2.1", "2001:db8::1"];
 
 pub fn give_addresses(near: &str, far: &Namespace) {
@@ -23,15 +23,15 @@ pub fn give_addresses(near: &str, far: &Namespace) {
 pub fn transfer(far: &Namespace, host: &str, megabytes: usize) {
     let listener = TcpListener::bind((host, 0)).unwrap();
     let mut sender =
-        far.run(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE.unwrap())).unwrap();
+        far.run(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), TIMEOUT.unwrap())).unwrap();
     let block = |number: usize| {
         let mut bytes = vec![0; 1 << 20];
         fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
         bytes
     };
     let (mut receiver, mut received) = (listener.accept().unwrap().0, block(0));
-    receiver.set_read_timeout(PATIENCE).unwrap();
-    sender.set_write_timeout(PATIENCE).unwrap();
+    receiver.set_read_timeout(TIMEOUT).unwrap();
+    sender.set_write_timeout(TIMEOUT).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| (0..megabytes).for_each(|number| sender.write_all(&block(number)).unwrap()));
         for number in 0..megabytes {
@@ -44,7 +44,7 @@ pub fn transfer(far: &Namespace, host: &str, megabytes: usize) {
 /// Sends a datagram from the far side. Returns the socket that it is for.
 fn datagram(far: &Namespace, host: &str, port: u16, size: usize) -> UdpSocket {
     let socket = UdpSocket::bind((host, port)).unwrap();
-    socket.set_read_timeout(PATIENCE).unwrap();
+    socket.set_read_timeout(TIMEOUT).unwrap();
     let any = if host.contains(':') { "[::]:0" } else { "0.0.0.0:0" };
     far.run(|| UdpSocket::bind(any)).unwrap().send_to(&vec![7; size], socket.local_addr().unwrap()).unwrap();
     socket

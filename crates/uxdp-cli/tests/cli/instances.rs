@@ -284,3 +284,26 @@ fn metrics_have_each_workers_counts() {
     Namespace::enter_new();
     workspace.run("run macswap.o --iface near --metrics 9464").fails(2, "127.0.0.1:9464");
 }
+
+#[test]
+fn a_writer_in_another_pid_namespace_loses_nothing() {
+    needs_root!();
+    let workspace = Workspace::with(&[]);
+    workspace.compile(
+        "churn.o",
+        r#"struct { __uint(type, BPF_MAP_TYPE_QUEUE); __uint(max_entries, 1000000); __type(value, __u64); } queue SEC(".maps");
+        SEC("xdp") int test(struct xdp_md *ctx) {
+            __u64 value = 1;
+            return bpf_map_push_elem(&queue, &value, 0) || bpf_map_pop_elem(&queue, &value) ? XDP_ABORTED : XDP_DROP;
+        }"#,
+    );
+    workspace.write("state", json!({ "queue": vec![json!({ "value": 7 }); 50_000] }).to_string());
+    let uxdp = on_memory(&workspace, "churn.o");
+    let folder = workspace.path("").display().to_string();
+    shell(&format!(
+        "cd {folder}; UXDP_RUNTIME_DIR=instances unshare -pf --mount-proc {} map load state",
+        crate::binary()
+    ));
+    let stats = uxdp.interrupt();
+    assert_eq!((count(&stats["maps"][0]["entries"]), count(&stats["actions"]["aborted"])), (50_000, 0));
+}

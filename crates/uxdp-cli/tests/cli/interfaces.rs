@@ -72,7 +72,7 @@ fn a_forced_mode_is_got_or_the_start_fails() {
 }
 
 #[test]
-fn frames_on_a_new_queue_are_dropped_and_counted() {
+fn a_new_queue_is_served_or_its_frames_are_dropped_and_counted() {
     needs_root!();
     let workspace = Workspace::with(&["counter"]);
     for mode in MODES {
@@ -98,7 +98,10 @@ fn frames_on_a_new_queue_are_dropped_and_counted() {
         });
         let stats = uxdp.interrupt();
         let (served, unserved) = (count(&stats["packets"]), count(&stats["drops"]["unserved"]));
-        assert!(served > 0 && unserved > 0 && served + unserved == 200, "{mode}: {stats}");
+        assert!(
+            served > 0 && (unserved > 0) == mode.contains("--dpdk") && served + unserved == 200,
+            "{mode}: {stats}"
+        );
         socket.set_nonblocking(true).unwrap();
         assert!(socket.recv(&mut [0; 8]).is_err(), "{mode}: a frame got past the program");
     }

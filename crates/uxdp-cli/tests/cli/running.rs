@@ -2,10 +2,10 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+pub use uxdp_testkit::eventually;
 
 use crate::{Outcome, Workspace};
 
@@ -109,14 +109,4 @@ pub fn assert_balanced(stats: &Value) {
         lost + outcomes.iter().sum::<u64>(),
         "{stats}"
     );
-}
-
-/// Waits for a condition, for 20 s at most.
-#[track_caller]
-pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(20);
-    while !holds() {
-        assert!(Instant::now() < deadline, "it never came about");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }

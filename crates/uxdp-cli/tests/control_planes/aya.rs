@@ -24,8 +24,8 @@ fn main() -> Result<()> {
 
     let mut left: usize = args[3].parse()?;
     while left > 0 {
-        let patience = Timespec { tv_sec: 20, tv_nsec: 0 };
-        ensure!(poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&patience))? > 0, "no event");
+        let timeout = Timespec { tv_sec: 20, tv_nsec: 0 };
+        ensure!(poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&timeout))? > 0, "no event");
         while let Some(event) = events.next() {
             let [tag, size] = [0, 1].map(|field| u32::from_ne_bytes(event.as_chunks().0[field]));
             println!("event {tag} {size}");

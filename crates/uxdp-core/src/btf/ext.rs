@@ -2,8 +2,28 @@
 
 use std::collections::HashMap;
 
-use super::{Btf, part, words_of};
-use crate::{FunctionInfo, LineInfo, LoadError};
+use super::{Btf, TypeId, part, words_of};
+use crate::LoadError;
+
+/// `struct bpf_func_info`: where a function starts, and its BTF type.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct FunctionInfo {
+    pub start: u32,
+    pub type_id: TypeId,
+}
+
+/// `struct bpf_line_info`: the source of the instructions from `start` on.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct LineInfo {
+    pub start: u32,
+    pub file: u32,
+    pub text: u32,
+    pub line_and_column: u32,
+}
 
 /// `struct bpf_core_relo`.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]

@@ -5,6 +5,7 @@ mod relocate;
 mod rewrite;
 
 pub(crate) use ext::{CoreRelocation, Ext};
+pub use ext::{FunctionInfo, LineInfo};
 pub(crate) use relocate::relocate;
 pub use rewrite::function_types;
 

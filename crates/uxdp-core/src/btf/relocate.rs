@@ -19,7 +19,7 @@ pub(crate) fn relocate(insns: &mut [Insn], relocations: &[CoreRelocation], btf: 
     static KERNEL: LazyLock<Option<AyaBtf>> =
         LazyLock::new(|| AyaBtf::parse_file(KERNEL_BTF, Endianness::Little).ok());
     let apply = std::panic::AssertUnwindSafe(|| -> Result<(), Box<dyn std::error::Error>> {
-        let mut object = aya_obj::Object::parse(&stand_in(relocations, btf.clone())?)?;
+        let mut object = aya_obj::Object::parse(&shim_object(relocations, btf.clone())?)?;
         // SAFETY: both types are the kernel's 8-byte instruction, for which any bits are valid.
         let instructions = insns.iter().map(|insn| unsafe { std::mem::transmute(*insn) }).collect();
         let function = aya_obj::Function {
@@ -55,7 +55,7 @@ pub(crate) fn relocate(insns: &mut [Insn], relocations: &[CoreRelocation], btf: 
     })
 }
 
-fn stand_in(relocations: &[CoreRelocation], mut btf: Btf) -> object::write::Result<Vec<u8>> {
+fn shim_object(relocations: &[CoreRelocation], mut btf: Btf) -> object::write::Result<Vec<u8>> {
     let records: &[u32] = bytemuck::cast_slice(relocations);
     let header = [MAGIC_AND_VERSION, 32, 0, 0, 0, 0, 0, 4 * (3 + records.len() as u32)];
     let ext = [

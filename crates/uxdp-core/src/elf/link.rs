@@ -15,7 +15,7 @@ impl ObjectFile {
     }
 
     pub(super) fn link(&self, name: &str) -> Option<Result<Linker<'_>, LoadError>> {
-        let (_, place, flavour) = self.programs.iter().find(|(program, ..)| program == name)?;
+        let (_, place, attach_type) = self.programs.iter().find(|(program, ..)| program == name)?;
         let license = self
             .elf
             .section("license")
@@ -24,7 +24,7 @@ impl ObjectFile {
         let program = Relocated {
             name: name.into(),
             license,
-            flavour: *flavour,
+            attach_type: *attach_type,
             btf: self.btf.clone(),
             ..Relocated::default()
         };

@@ -81,7 +81,9 @@ impl ObjectFile {
                 self.add_map((index, 0), name, spec);
             }
         }
-        btf.inspect(|btf| self.add_legacy_types(btf));
+        if let Some(btf) = btf {
+            self.add_legacy_types(&btf);
+        }
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::btf::{Btf, Ext, Kind, TypeId};
-use crate::{Flavour, LoadError, MapSpec};
+use crate::{AttachType, LoadError, MapSpec};
 pub use externs::kernel_config;
 pub use link::kfunc_name;
 use read::{Elf, Place};
@@ -45,7 +45,7 @@ pub struct ObjectFile {
     elf: Elf,
     ext: Ext,
     /// The XDP programs, by name.
-    programs: Vec<(String, Place, Flavour)>,
+    programs: Vec<(String, Place, AttachType)>,
     /// Which map is defined where. An error indexes `skipped_maps`.
     map_places: BTreeMap<Place, Result<usize, usize>>,
     /// Where each `__kconfig` variable lies in its map, or why it has no value.
@@ -63,6 +63,26 @@ pub struct ObjectFile {
 }
 
 impl ObjectFile {
+    /// A file's bytes, up to one more than an object may have.
+    pub fn read(path: &std::path::Path) -> crate::Result<Vec<u8>> {
+        use std::io::Read;
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_OBJECT_SIZE as u64 + 1).read_to_end(&mut bytes));
+        read.map(|_| bytes).map_err(crate::Error::system(format_args!("read {}", path.display())))
+    }
+
+    /// The position of the map with this name. Global data goes by its section, such as `.bss`.
+    pub fn map_index(&self, name: &str) -> crate::Result<usize> {
+        let index = self.maps.iter().position(|spec| spec.name == name);
+        index.ok_or_else(|| match self.skipped_maps.iter().find(|skipped| skipped.name == name) {
+            Some(map) => {
+                crate::Error::Unsupported(crate::Plain(format!("map `{name}`: {}", map.reason)).to_string())
+            }
+            None => crate::Error::not_found("map", name, self.maps.iter().map(|spec| &spec.name)),
+        })
+    }
+
     /// Parses an object's bytes.
     pub fn parse(bytes: &[u8]) -> Result<Self, LoadError> {
         let elf = Elf::parse(bytes)?;
@@ -90,8 +110,8 @@ impl ObjectFile {
     }
 
     /// Where and on what an XDP program expects to run.
-    pub fn flavour(&self, program: &str) -> Option<Flavour> {
-        self.programs.iter().find(|(name, ..)| name == program).map(|(.., flavour)| *flavour)
+    pub fn attach_type(&self, program: &str) -> Option<AttachType> {
+        self.programs.iter().find(|(name, ..)| name == program).map(|(.., attach_type)| *attach_type)
     }
 
     /// Sets a global variable's initial bytes, of which there must be as many as it has.

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::{ObjectFile, Skipped};
 use crate::btf::Kind;
-use crate::{Flavour, Hook};
+use crate::{AttachType, Hook};
 
 /// The section names, up to the first `/` or `.`, of the other program types.
 const OTHER_TYPES: &str = "action cgroup cgroup_skb classifier fentry fexit flow_dissector fmod_ret freplace fsession iter \
@@ -50,7 +50,7 @@ impl ObjectFile {
                 self.programs.push((
                     symbol.name.clone(),
                     place,
-                    Flavour { hook, fragments: words.starts_with(&["xdp", "frags"]) },
+                    AttachType { hook, fragments: words.starts_with(&["xdp", "frags"]) },
                 ));
             } else {
                 self.skipped_programs.push(Skipped {

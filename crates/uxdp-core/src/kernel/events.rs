@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use memmap2::{MmapOptions, MmapRaw};
 use uxdp_maps::MapKind;
+use uxdp_maps::MapStore;
 use uxdp_maps::layout::PERF_RING_SIZE;
 
 use super::KernelMap;
@@ -55,7 +56,7 @@ impl KernelEvents {
         // SAFETY: the attribute has the size that it states, and the result is a new descriptor.
         let event = match unsafe { libc::syscall(libc::SYS_perf_event_open, &attr, -1, cpu, -1, 8) } {
             ..0 => return Err(io::Error::last_os_error()),
-            // SAFETY: as above.
+            // SAFETY: the call has just returned this descriptor, and nothing else owns it.
             fd => unsafe { OwnedFd::from_raw_fd(fd as i32) },
         };
         let size = PERF_RING_SIZE as usize;

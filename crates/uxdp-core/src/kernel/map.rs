@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use uxdp_maps::{MapDef, MapKind, Storage, possible_cpus};
+use uxdp_maps::{Errno, MapDef, MapKind, MapStore, Storage, Visit};
 
 use super::sys::{self, address};
 use crate::btf::Btf;
@@ -40,13 +40,7 @@ impl KernelMap {
             let template =
                 spec.inner.map(|inner| Self::with_shape(&spec.name, &inner, None, btf)).transpose()?;
             let map = Self::with_shape(&spec.name, &spec.shape, template.as_ref(), btf)?;
-            if let Some(mut data) = spec.data.as_deref().filter(|data| !data.is_empty()).map(<[u8]>::to_vec) {
-                data.resize(map.value_len(), 0);
-                map.update(&[0; 4], &data, 0)?;
-            }
-            if spec.frozen {
-                map.freeze()?;
-            }
+            spec.initialise(&map)?;
             Ok(map)
         };
         create().map_err(|error: io::Error| match error.raw_os_error() {
@@ -96,108 +90,29 @@ impl KernelMap {
             .ok_or(io::ErrorKind::InvalidData.into())
     }
 
-    /// The definition.
-    pub fn def(&self) -> &MapDef {
-        &self.def
-    }
-
-    /// The size of a value, with every CPU's in a per-CPU map.
-    pub fn value_len(&self) -> usize {
-        let size = self.def.value_size as usize;
-        if self.def.kind.is_per_cpu() { size.next_multiple_of(8) * possible_cpus() as usize } else { size }
-    }
-
     /// Runs a command that takes a key, or none, and a second buffer of `expected` bytes.
-    fn element(
-        &self,
-        command: u32,
-        key: &[u8],
-        second: *const [u8],
-        expected: usize,
-        flags: u64,
-    ) -> io::Result<()> {
+    fn element(&self, command: u32, key: &[u8], second: *const [u8], expected: usize, flags: u64) -> Outcome {
         if second.len() != expected || !(key.is_empty() || key.len() == self.def.key_size as usize) {
-            return Err(io::Error::from_raw_os_error(libc::EINVAL));
+            return Err(Errno::INVAL);
         }
         let fd = self.fd.as_raw_fd() as u32;
         let mut attr = sys::Element { fd, padding: 0, key: address(key), value: address(second), flags };
         // SAFETY: both buffers have the sizes that this map's commands use.
-        unsafe { sys::bpf(command, &mut attr) }.map(drop)
-    }
-
-    /// `BPF_MAP_LOOKUP_ELEM`.
-    pub fn lookup(&self, key: &[u8], value: &mut [u8], flags: u64) -> io::Result<()> {
-        self.element(sys::MAP_LOOKUP_ELEM, key, std::ptr::from_mut(value), self.value_len(), flags)
-    }
-
-    /// `BPF_MAP_UPDATE_ELEM`.
-    pub fn update(&self, key: &[u8], value: &[u8], flags: u64) -> io::Result<()> {
-        self.element(sys::MAP_UPDATE_ELEM, key, value, self.value_len(), flags)
+        unsafe { sys::bpf(command, &mut attr) }.map(drop).map_err(errno)
     }
 
     /// Stores a map, program, socket or event.
     pub fn store_fd(&self, key: &[u8], fd: impl AsFd) -> io::Result<()> {
-        self.update(key, &fd.as_fd().as_raw_fd().to_ne_bytes(), 0)
-    }
-
-    /// `BPF_MAP_DELETE_ELEM`.
-    pub fn delete(&self, key: &[u8]) -> io::Result<()> {
-        self.element(sys::MAP_DELETE_ELEM, key, &[], 0, 0)
-    }
-
-    /// `BPF_MAP_LOOKUP_AND_DELETE_ELEM`.
-    pub fn take(&self, key: &[u8], value: &mut [u8], flags: u64) -> io::Result<()> {
-        self.element(sys::MAP_LOOKUP_AND_DELETE_ELEM, key, std::ptr::from_mut(value), self.value_len(), flags)
+        Ok(self.update(key, &fd.as_fd().as_raw_fd().to_ne_bytes(), 0)?)
     }
 
     /// `BPF_MAP_GET_NEXT_KEY`. An empty key asks for the first.
-    pub fn next_key(&self, key: &[u8], next: &mut [u8]) -> io::Result<()> {
+    pub fn next_key(&self, key: &[u8], next: &mut [u8]) -> Outcome {
         self.element(sys::MAP_GET_NEXT_KEY, key, std::ptr::from_mut(next), self.def.key_size as usize, 0)
     }
 
-    /// Changes some bytes of the first value of an array that has `BPF_F_MMAPABLE`, and nothing around them.
-    pub fn write_part(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        assert!(offset + bytes.len() <= self.value_len());
-        let memory = memmap2::MmapOptions::new().len(self.value_len()).map_raw(&self.fd)?;
-        // SAFETY: the range lies in the mapping.
-        unsafe { memory.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        Ok(())
-    }
-
-    /// `BPF_MAP_FREEZE`.
-    pub fn freeze(&self) -> io::Result<()> {
-        self.element(sys::MAP_FREEZE, &[], &[], 0, 0)
-    }
-
-    /// Calls `visit` with each key and value. This empties a queue or stack, in the order of popping.
-    pub fn for_each(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        let (mut key, mut value) = (Vec::new(), vec![0; self.value_len()]);
-        match self.def.kind.storage() {
-            Storage::Ring | Storage::Bloom => {}
-            Storage::Queue => {
-                while present(self.take(&[], &mut value, 0))? {
-                    visit(&[], &value);
-                }
-            }
-            _ if self.def.kind == MapKind::XskMap => {}
-            Storage::Array | Storage::Table if !self.def.kind.has_slots() => {
-                self.for_each_in_batches(visit)?
-            }
-            _ => {
-                let mut next = vec![0; self.def.key_size as usize];
-                while present(self.next_key(&key, &mut next))? {
-                    key.clone_from(&next);
-                    if present(self.lookup(&key, &mut value, 0))? {
-                        visit(&key, &value);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn for_each_in_batches(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        let (key_len, value_len) = (self.def.key_size as usize, self.value_len());
+    fn entries_in_batches(&self, visit: Visit<'_>) -> Outcome {
+        let (key_len, value_len) = (self.def.key_size as usize, self.def.value_len());
         let count =
             ((16 << 20) / (key_len + value_len)).clamp(32, 1 << 16).min(self.def.max_entries as usize);
         let (mut keys, mut values) = (vec![0u8; count * key_len], vec![0u8; count * value_len]);
@@ -214,11 +129,17 @@ impl KernelMap {
                 ..Default::default()
             };
             // SAFETY: the buffers hold `count` elements, and these maps' cursors have four bytes.
-            let more = present(unsafe { sys::bpf(sys::MAP_LOOKUP_BATCH, &mut attr) })?;
-            keys.chunks(key_len)
-                .zip(values.chunks(value_len))
-                .take(attr.count as usize)
-                .for_each(|(key, value)| visit(key, value));
+            let more = present(unsafe { sys::bpf(sys::MAP_LOOKUP_BATCH, &mut attr) }.map_err(errno))?;
+            let size = self.def.value_size as usize;
+            for (key, value) in
+                keys.chunks(key_len).zip(values.chunks_mut(value_len)).take(attr.count as usize)
+            {
+                // The padding between the CPUs' values holds whatever was there.
+                value.chunks_mut(size.next_multiple_of(8)).for_each(|one| one[size..].fill(0));
+                if self.def.kind.storage() != Storage::Array || value.iter().any(|byte| *byte != 0) {
+                    visit(key, value);
+                }
+            }
             if !more {
                 return Ok(());
             }
@@ -227,9 +148,85 @@ impl KernelMap {
     }
 }
 
-fn present<T>(result: io::Result<T>) -> io::Result<bool> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        other => other.map(|_| true),
+impl MapStore for KernelMap {
+    fn def(&self) -> &MapDef {
+        &self.def
     }
+
+    fn lookup(&self, key: &[u8], value: &mut [u8], flags: u64) -> Outcome {
+        self.element(sys::MAP_LOOKUP_ELEM, key, std::ptr::from_mut(value), self.def.value_len(), flags)
+    }
+
+    fn update(&self, key: &[u8], value: &[u8], flags: u64) -> Outcome {
+        self.element(sys::MAP_UPDATE_ELEM, key, value, self.def.value_len(), flags)
+    }
+
+    fn delete(&self, key: &[u8]) -> Outcome {
+        self.element(sys::MAP_DELETE_ELEM, key, &[], 0, 0)
+    }
+
+    fn take(&self, key: &[u8], value: &mut [u8], flags: u64) -> Outcome {
+        self.element(
+            sys::MAP_LOOKUP_AND_DELETE_ELEM,
+            key,
+            std::ptr::from_mut(value),
+            self.def.value_len(),
+            flags,
+        )
+    }
+
+    fn freeze(&self) -> Outcome {
+        self.element(sys::MAP_FREEZE, &[], &[], 0, 0)
+    }
+
+    /// The array must have `BPF_F_MMAPABLE`.
+    fn write_part(&self, offset: usize, bytes: &[u8]) -> Outcome {
+        assert!(offset + bytes.len() <= self.def.value_len());
+        let memory =
+            memmap2::MmapOptions::new().len(self.def.value_len()).map_raw(&self.fd).map_err(errno)?;
+        // SAFETY: the range lies in the mapping.
+        unsafe { memory.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn entries(&self, visit: Visit<'_>) -> Outcome {
+        match self.def.kind.storage() {
+            Storage::Ring | Storage::Bloom | Storage::Queue => Ok(()),
+            _ if self.def.kind == MapKind::XskMap => Ok(()),
+            Storage::Array | Storage::Table if !self.def.kind.has_slots() => self.entries_in_batches(visit),
+            _ => {
+                let (mut key, mut value) = (Vec::new(), vec![0; self.def.value_len()]);
+                let mut next = vec![0; self.def.key_size as usize];
+                while present(self.next_key(&key, &mut next))? {
+                    key.clone_from(&next);
+                    if present(self.lookup(&key, &mut value, 0))? {
+                        visit(&key, &value);
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn export(&self, visit: Visit<'_>) -> Outcome {
+        let (mut popped, mut value) = (Vec::new(), vec![0; self.def.value_len()]);
+        while self.def.kind.storage() == Storage::Queue && present(self.take(&[], &mut value, 0))? {
+            popped.push(value.clone());
+        }
+        if self.def.kind == MapKind::Stack {
+            popped.reverse();
+        }
+        popped.iter().for_each(|value| visit(&[], value));
+        self.entries(visit)
+    }
+}
+
+type Outcome = uxdp_maps::Result<()>;
+
+fn errno(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
+}
+
+fn present<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<bool> {
+    if matches!(result, Err(Errno::NOENT)) { Ok(false) } else { result.map(|_| true) }
 }

@@ -24,6 +24,15 @@ impl Peer {
         }
     }
 
+    /// Whether process ids mean the same to it, to this process and in this process's `/proc`.
+    pub fn shares_process_ids(&self) -> bool {
+        let link = |path: String| std::fs::read_link(path).ok();
+        let namespace = |process| link(format!("/proc/{process}/ns/pid"));
+        let own = std::process::id();
+        link("/proc/self".into()) == Some(own.to_string().into())
+            && self.process.and_then(namespace).is_some_and(|theirs| Some(theirs) == namespace(own))
+    }
+
     /// Whether its user is this process's.
     pub fn is_own_user(&self) -> bool {
         self.user == rustix::process::geteuid().as_raw()

@@ -21,3 +21,19 @@ pub fn has_only_short_metadata() -> bool {
     });
     *ANSWER
 }
+
+/// Has the kernel verify a simple program, to learn if it would any. It names a map as uxdp
+/// does, by an index, which Linux takes since 5.14.
+pub fn try_verifier() -> crate::Result<()> {
+    let mut code = Assembler::default();
+    code.map(1, 0).set(0, crate::Action::Pass as i32).exit();
+    let maps =
+        vec![crate::MapSpec::new("uxdp_probe", uxdp_maps::MapDef::new(uxdp_maps::MapKind::Array, 4, 4, 1))];
+    Ok(super::verify(Relocated {
+        name: "uxdp_probe".into(),
+        insns: code.finish(),
+        maps,
+        ..Relocated::default()
+    })
+    .map(drop)?)
+}

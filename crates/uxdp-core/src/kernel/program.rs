@@ -115,7 +115,7 @@ impl KernelProgram {
         let license = CString::new(program.license.as_str()).unwrap_or_default();
 
         let mut attr = sys::ProgLoad {
-            kind: if program.flavour.hook == Hook::Classifier {
+            kind: if program.attach_type.hook == Hook::Classifier {
                 sys::PROG_TYPE_CLASSIFIER
             } else {
                 sys::PROG_TYPE_XDP
@@ -123,9 +123,9 @@ impl KernelProgram {
             insn_count: insns.len() as u32,
             insns: address(&*insns),
             license: license.as_ptr() as u64,
-            flags: if program.flavour.fragments { HAS_FRAGS } else { 0 },
+            flags: if program.attach_type.fragments { HAS_FRAGS } else { 0 },
             name: sys::object_name(&program.name),
-            attach_type: match program.flavour.hook {
+            attach_type: match program.attach_type.hook {
                 Hook::Interface => ATTACH_XDP,
                 Hook::DevMap => sys::ATTACH_DEVMAP,
                 Hook::CpuMap => sys::ATTACH_CPUMAP,

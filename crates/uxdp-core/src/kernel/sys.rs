@@ -5,52 +5,59 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
+use aya_obj::generated as abi;
 use bytemuck::{Pod, Zeroable};
 
-pub const MAP_CREATE: u32 = 0;
-pub const MAP_LOOKUP_ELEM: u32 = 1;
-pub const MAP_UPDATE_ELEM: u32 = 2;
-pub const MAP_DELETE_ELEM: u32 = 3;
-pub const MAP_GET_NEXT_KEY: u32 = 4;
-pub const PROG_LOAD: u32 = 5;
-pub const OBJ_GET: u32 = 7;
-pub const PROG_TEST_RUN: u32 = 10;
-pub const PROG_GET_NEXT_ID: u32 = 11;
-pub const MAP_GET_NEXT_ID: u32 = 12;
-pub const PROG_GET_FD_BY_ID: u32 = 13;
-pub const MAP_GET_FD_BY_ID: u32 = 14;
-pub const OBJ_GET_INFO_BY_FD: u32 = 15;
-pub const BTF_LOAD: u32 = 18;
-pub const BTF_GET_FD_BY_ID: u32 = 19;
-pub const MAP_LOOKUP_AND_DELETE_ELEM: u32 = 21;
-pub const MAP_FREEZE: u32 = 22;
-pub const MAP_LOOKUP_BATCH: u32 = 24;
-pub const MAP_LOOKUP_AND_DELETE_BATCH: u32 = 25;
-pub const MAP_UPDATE_BATCH: u32 = 26;
-pub const MAP_DELETE_BATCH: u32 = 27;
-pub const LINK_CREATE: u32 = 28;
-pub const LINK_UPDATE: u32 = 29;
-pub const LINK_GET_FD_BY_ID: u32 = 30;
-pub const LINK_GET_NEXT_ID: u32 = 31;
-pub const LINK_DETACH: u32 = 34;
-pub const PROG_BIND_MAP: u32 = 35;
+macro_rules! commands {
+    ($($name:ident = $generated:ident,)*) => { $(pub const $name: u32 = abi::bpf_cmd::$generated as u32;)* };
+}
 
-pub const PROG_TYPE_CLASSIFIER: u32 = 3;
-pub const PROG_TYPE_XDP: u32 = 6;
-pub const ATTACH_DEVMAP: u32 = 33;
-pub const ATTACH_CPUMAP: u32 = 35;
-pub const ATTACH_XDP: u32 = 37;
+commands! {
+    MAP_CREATE = BPF_MAP_CREATE,
+    MAP_LOOKUP_ELEM = BPF_MAP_LOOKUP_ELEM,
+    MAP_UPDATE_ELEM = BPF_MAP_UPDATE_ELEM,
+    MAP_DELETE_ELEM = BPF_MAP_DELETE_ELEM,
+    MAP_GET_NEXT_KEY = BPF_MAP_GET_NEXT_KEY,
+    PROG_LOAD = BPF_PROG_LOAD,
+    OBJ_GET = BPF_OBJ_GET,
+    PROG_TEST_RUN = BPF_PROG_TEST_RUN,
+    PROG_GET_NEXT_ID = BPF_PROG_GET_NEXT_ID,
+    MAP_GET_NEXT_ID = BPF_MAP_GET_NEXT_ID,
+    PROG_GET_FD_BY_ID = BPF_PROG_GET_FD_BY_ID,
+    MAP_GET_FD_BY_ID = BPF_MAP_GET_FD_BY_ID,
+    OBJ_GET_INFO_BY_FD = BPF_OBJ_GET_INFO_BY_FD,
+    BTF_LOAD = BPF_BTF_LOAD,
+    BTF_GET_FD_BY_ID = BPF_BTF_GET_FD_BY_ID,
+    MAP_LOOKUP_AND_DELETE_ELEM = BPF_MAP_LOOKUP_AND_DELETE_ELEM,
+    MAP_FREEZE = BPF_MAP_FREEZE,
+    MAP_LOOKUP_BATCH = BPF_MAP_LOOKUP_BATCH,
+    MAP_LOOKUP_AND_DELETE_BATCH = BPF_MAP_LOOKUP_AND_DELETE_BATCH,
+    MAP_UPDATE_BATCH = BPF_MAP_UPDATE_BATCH,
+    MAP_DELETE_BATCH = BPF_MAP_DELETE_BATCH,
+    LINK_CREATE = BPF_LINK_CREATE,
+    LINK_UPDATE = BPF_LINK_UPDATE,
+    LINK_GET_FD_BY_ID = BPF_LINK_GET_FD_BY_ID,
+    LINK_GET_NEXT_ID = BPF_LINK_GET_NEXT_ID,
+    LINK_DETACH = BPF_LINK_DETACH,
+    PROG_BIND_MAP = BPF_PROG_BIND_MAP,
+}
+
+pub const PROG_TYPE_CLASSIFIER: u32 = abi::bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS as u32;
+pub const PROG_TYPE_XDP: u32 = abi::bpf_prog_type::BPF_PROG_TYPE_XDP as u32;
+pub const ATTACH_DEVMAP: u32 = abi::bpf_attach_type::BPF_XDP_DEVMAP as u32;
+pub const ATTACH_CPUMAP: u32 = abi::bpf_attach_type::BPF_XDP_CPUMAP as u32;
+pub const ATTACH_XDP: u32 = abi::bpf_attach_type::BPF_XDP as u32;
 /// Levels of the verifier's log.
 pub const LOG_STEPS: u32 = 1;
 pub const LOG_STATISTICS: u32 = 4;
 /// The flag of a program that takes multi-buffer frames.
-pub const HAS_FRAGS: u32 = 1 << 5;
+pub const HAS_FRAGS: u32 = abi::BPF_F_XDP_HAS_FRAGS;
 /// The flag of a program that is bound to a device, and not offloaded to it.
-pub const DEV_BOUND_ONLY: u32 = 1 << 6;
+pub const DEV_BOUND_ONLY: u32 = abi::BPF_F_XDP_DEV_BOUND_ONLY;
 
 /// The `XDP_FLAGS_*_MODE` of the generic hook, or of the driver's.
 pub fn xdp_mode(is_generic: bool) -> u32 {
-    if is_generic { 1 << 1 } else { 1 << 2 }
+    if is_generic { abi::XDP_FLAGS_SKB_MODE } else { abi::XDP_FLAGS_DRV_MODE }
 }
 
 // Each structure spells out its padding, because the kernel insists that unused bytes are zero.
@@ -163,7 +170,7 @@ pub struct InfoQuery {
 /// `attr` must suit `command`, and each address in it must be valid for what the kernel does there.
 pub unsafe fn bpf<T: ?Sized>(command: u32, attr: &mut T) -> io::Result<i32> {
     let size = size_of_val(attr);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for the pointers in `attr`, and the size is that of its type.
     match unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attr).cast::<u8>(), size) } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
@@ -173,7 +180,7 @@ pub unsafe fn bpf<T: ?Sized>(command: u32, attr: &mut T) -> io::Result<i32> {
 /// # Safety
 /// As for [`bpf`], and `command` must return a new descriptor.
 pub unsafe fn bpf_open<T>(command: u32, attr: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for `attr`, and that the command returns a new descriptor.
     unsafe { bpf(command, attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 

@@ -6,13 +6,14 @@
 
 use std::sync::Arc;
 
+use uxdp_maps::MapStore;
 use uxdp_maps::{MapDef, MapKind};
 
 use super::{KernelBtf, KernelMap, KernelProgram};
 use crate::asm::{Assembler, memory};
 use crate::insn::helper::{ADJUST_HEAD, ADJUST_TAIL, CLOCK, LOOKUP, STORE_BYTES, TAIL_CALL};
 use crate::insn::{Alu, Condition, Operand::*};
-use crate::{Action, Flavour, FunctionInfo, LoadError, MAX_LINEAR, MapSpec, Relocated};
+use crate::{Action, AttachType, FunctionInfo, LoadError, MAX_LINEAR, MapSpec, Relocated};
 
 const STATE: usize = 0;
 const FRAMES: usize = 1;
@@ -49,10 +50,10 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    /// Prepares to time programs of this flavour on `frames`, none of which may have fragments.
+    /// Prepares to time programs of this attach type on `frames`, none of which may have fragments.
     pub fn new<'a>(
         frames: impl Iterator<Item = &'a [u8]> + Clone,
-        flavour: Flavour,
+        attach_type: AttachType,
     ) -> Result<Self, LoadError> {
         let (count, longest) =
             frames.clone().fold((0, 64), |(count, longest), frame| (count + 1, frame.len().max(longest)));
@@ -73,7 +74,7 @@ impl Stopwatch {
         let base = Relocated {
             name: "uxdp_driver".into(),
             license: "Dual MIT/GPL".into(),
-            flavour,
+            attach_type,
             maps: specs,
             ..Relocated::default()
         };
@@ -93,7 +94,8 @@ impl Stopwatch {
             self.maps[TARGET].store_fd(&[0; 4], target)?;
             self.maps[STATE].update(&[0; 4], bytemuck::bytes_of(&state), 0)?;
             self.driver.repeat(&[0; 64], &mut Vec::new(), packets)?;
-            self.maps[STATE].lookup(&[0; 4], bytemuck::bytes_of_mut(&mut state), 0).map(|()| state)
+            self.maps[STATE].lookup(&[0; 4], bytemuck::bytes_of_mut(&mut state), 0)?;
+            std::io::Result::Ok(state)
         };
         let failed = LoadError::system("time the program in the kernel");
         let (baseline, state) = (run(&self.empty).map_err(&failed)?, run(target).map_err(&failed)?);

@@ -64,7 +64,7 @@ impl Call<'_> {
             }
             _ => return Ok(Reply::Continue),
         };
-        self.rehearse_batch(&fd, attr)?;
+        self.dry_run_batch(&fd, attr)?;
         if attr.count == 0 {
             return Ok(Reply::Done);
         }
@@ -88,7 +88,7 @@ impl Call<'_> {
     }
 
     /// With a count of zero the kernel makes every check, and does nothing.
-    fn rehearse_batch(&self, fd: &OwnedFd, attr: Batch) -> Result<()> {
+    fn dry_run_batch(&self, fd: &OwnedFd, attr: Batch) -> Result<()> {
         self.require_only::<Batch>()?;
         let mut empty = Batch {
             fd: number(fd),
@@ -123,7 +123,9 @@ impl Call<'_> {
                     value_len,
                 ));
                 for index in 0..whole {
-                    page.keys.chunks(key_len).nth(index + AHEAD).inspect(|key| access.map.prefetch(key));
+                    if let Some(key) = page.keys.chunks(key_len).nth(index + AHEAD) {
+                        access.map.prefetch(key);
+                    }
                     let value = is_update.then(|| &page.values[index * value_len..][..value_len]);
                     change(&page.keys[index * key_len..][..key_len], value)?;
                     done += 1;

@@ -62,7 +62,7 @@ impl Access<'_> {
 impl Call<'_> {
     /// A copy of the call's map descriptor, and what uxdp has of that map.
     pub(super) fn map(&self, number: u32, writes: bool) -> Result<Option<(OwnedFd, Known)>> {
-        // Should it be a program's, with the id of a served map, the rehearsal fails.
+        // Should it be a program's, with the id of a served map, the dry run fails.
         let find = |fd: OwnedFd| {
             let id = kernel::id(&fd).ok()?;
             Some((fd, self.registry().map_for_call(id, writes.then(|| self.caller.thread()))))
@@ -71,7 +71,7 @@ impl Call<'_> {
     }
 
     /// Has the kernel check the descriptor's access, the flags, and whether the map is frozen.
-    fn rehearse_element(&self, fd: &OwnedFd, attr: Element) -> Result<()> {
+    fn dry_run_element(&self, fd: &OwnedFd, attr: Element) -> Result<()> {
         const UNMAPPED: u64 = 1;
         self.require_only::<Element>()?;
         // A deletion wants no value, a map without keys wants no key, and a walk may start without one.
@@ -100,7 +100,7 @@ impl Call<'_> {
             Known::Served(map) => match map.holding {
                 Holding::Slots if is_change && self.is_urgent => return Ok(Reply::Later),
                 Holding::Slots if is_change => {
-                    self.rehearse_element(&fd, attr)?;
+                    self.dry_run_element(&fd, attr)?;
                     let key = self.caller.read(attr.key, map.def().key_size as usize)?;
                     let value =
                         is_update.then(|| self.caller.read(attr.value, map.raw.value_len())).transpose()?;
@@ -119,7 +119,7 @@ impl Call<'_> {
                 }
                 _ => return Ok(Reply::Continue),
             },
-            Known::Origin(Origin::Members(twin)) if is_update => self.add_member(&fd, &twin, attr),
+            Known::Origin(Origin::Members(copy)) if is_update => self.add_member(&fd, &copy, attr),
             Known::Origin(Origin::Template(_)) if is_update && self.is_urgent => return Ok(Reply::Later),
             Known::Origin(Origin::Template(_)) if is_update => {
                 return self.check_inner_maps(&fd, attr.value, 1).map(|()| Reply::Continue);
@@ -130,17 +130,17 @@ impl Call<'_> {
     }
 
     /// Adds a value to a bloom filter on both sides, for it can never be copied from one to the other.
-    fn add_member(&self, fd: &OwnedFd, twin: &Map, attr: Element) -> Result<()> {
-        self.rehearse_element(fd, attr)?;
-        let value = self.caller.read::<u8>(attr.value, twin.value_len())?;
+    fn add_member(&self, fd: &OwnedFd, copy: &Map, attr: Element) -> Result<()> {
+        self.dry_run_element(fd, attr)?;
+        let value = self.caller.read::<u8>(attr.value, copy.value_len())?;
         let mut own = Element { fd: number(fd), key: 0, value: address(&*value), ..attr };
         // SAFETY: the value has the map's size, and there is no key.
         unsafe { sys::bpf(sys::MAP_UPDATE_ELEM, &mut own) }.map_err(errno)?;
-        twin.update(&[], &value, attr.flags)
+        copy.update(&[], &value, attr.flags)
     }
 
     fn own_element(&self, fd: &OwnedFd, map: &Map, attr: Element) -> Result<()> {
-        self.rehearse_element(fd, attr)?;
+        self.dry_run_element(fd, attr)?;
         let (access, caller) = (Access { map, flags: attr.flags }, &self.caller);
         let key = || caller.read(attr.key, access.key_len());
         match self.command() {
@@ -175,7 +175,8 @@ impl Call<'_> {
         // From now on the verifier trusts the kernel's bytes.
         if map.holding == Holding::Own && map.def().flags & flags::RDONLY_PROG != 0 && map.def().key_size > 0
         {
-            let _or_frozen_already = map.write_back();
+            // This fails only if the map is frozen already.
+            _ = map.write_back();
         }
         // SAFETY: the attribute is a descriptor.
         let frozen =

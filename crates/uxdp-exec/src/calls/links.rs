@@ -24,22 +24,22 @@ impl Call<'_> {
             }
             return Ok(Reply::Continue);
         }
-        let site = self.site()?;
-        if let Some(is_generic) = self.instance().options.is_generic {
+        let namespace = self.namespace()?;
+        if let Some(is_generic) = self.instance().shared.options.is_generic {
             attr[3] = flags & !(sys::xdp_mode(true) | sys::xdp_mode(false)) | sys::xdp_mode(is_generic);
         }
         // SAFETY: the attribute holds no address.
         let link =
             self.caller.impersonate(|| unsafe { sys::bpf_open(sys::LINK_CREATE, &mut attr) }.map_err(errno));
         if let (Err(errno), Some(program), Some(false)) =
-            (&link, &program, self.instance().options.is_generic)
+            (&link, &program, self.instance().shared.options.is_generic)
             && *errno != Errno::PERM
         {
-            site.explain_refusal(ifindex, program.as_fd());
+            namespace.explain_refusal(ifindex, program.as_fd());
         }
         let link = link?;
-        site.settle(self.instance());
-        if site.has_failed(ifindex) { Err(Errno::IO) } else { Ok(Reply::Descriptor(link)) }
+        namespace.settle();
+        if namespace.has_failed(ifindex) { Err(Errno::IO) } else { Ok(Reply::Descriptor(link)) }
     }
 
     pub(super) fn update_link(&self) -> Result<Reply> {
@@ -54,7 +54,7 @@ impl Call<'_> {
         let _old = if flags & REPLACE != 0 || old != 0 { self.translate(&mut attr[3])? } else { None };
         // SAFETY: the attribute holds no address.
         self.caller.impersonate(|| unsafe { sys::bpf(sys::LINK_UPDATE, &mut attr) }.map_err(errno))?;
-        self.instance().sites().iter().for_each(|site| site.settle(self.instance()));
+        self.instance().namespaces().iter().for_each(|namespace| namespace.settle());
         Ok(Reply::Done)
     }
 }

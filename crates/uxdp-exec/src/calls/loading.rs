@@ -1,4 +1,4 @@
-//! Loading programs. The kernel verifies each; one for XDP is then compiled, and the caller gets its stand-in.
+//! Loading programs. The kernel verifies each; one for XDP is then compiled, and the caller gets its steering program.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -12,9 +12,9 @@ use super::Call;
 use super::translation::Submission;
 use crate::errno;
 use crate::kernel::{self, Description};
+use crate::namespace::Namespace;
 use crate::registry::{ServedProgram, Use};
 use crate::seccomp::Reply;
-use crate::site::Site;
 
 const PROG_TYPE_EXTENSION: u32 = 28;
 /// Without this flag, a program with a device is for that device's own processor.
@@ -55,7 +55,7 @@ impl Call<'_> {
             );
             return Err(Errno::INVAL);
         }
-        let served = self.serve_program(&attr, &submission, program, real, &statistics, self.site()?);
+        let served = self.serve_program(&attr, &submission, program, real, &statistics, self.namespace()?);
         served.map(Reply::Descriptor).map_err(|why| self.refuse_program(&attr, &why))
     }
 
@@ -97,10 +97,8 @@ impl Call<'_> {
         if attr.target_fd != 0
             && let Some(target) = self.served_program(&self.descriptor(attr.target_fd)?)
         {
-            let why = format!(
-                "program `{name}` cannot extend or trace `{}`, which runs in uxdp",
-                target.compiled.name()
-            );
+            let why =
+                format!("program `{name}` cannot extend or trace `{}`, which runs in uxdp", target.name());
             // libxdp only wants to know, and then attaches one program to an interface.
             return Err(if attr.kind == PROG_TYPE_EXTENSION {
                 self.explain_in_log(attr, &why)
@@ -118,7 +116,7 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Compiles what the kernel has loaded as `real`, and returns its stand-in.
+    /// Compiles what the kernel has loaded as `real`, and returns its steering program.
     fn serve_program(
         &self,
         attr: &ProgLoad,
@@ -126,7 +124,7 @@ impl Call<'_> {
         mut program: Relocated,
         real: OwnedFd,
         statistics: &[u8],
-        site: Arc<Site>,
+        namespace: Arc<Namespace>,
     ) -> std::result::Result<OwnedFd, String> {
         let name = program.name.clone();
         let failed = |why: &dyn std::fmt::Display| format!("program `{name}` cannot run: {why}");
@@ -149,20 +147,20 @@ impl Call<'_> {
         // SAFETY: the kernel has accepted these instructions with these maps, and what was frozen
         // then was read from it afterwards.
         let verified = unsafe { Verified::accepted(program, statistics) };
-        let compiled = uxdp::hosting::compile(verified, maps.iter().map(|map| map.raw.clone()).collect());
-        let compiled = compiled.map_err(|why| failed(&why))?;
+        let executable = compile(verified, maps.iter().map(|map| map.raw.clone()).collect())
+            .map_err(|why| failed(&why))?;
 
         let finish = || {
-            let stand_in = site.switchboard.stand_in(attr)?;
-            submission.map_descriptors().try_for_each(|map| kernel::bind_map(&stand_in, map))?;
-            let program =
-                Arc::new(ServedProgram { id: kernel::id(&stand_in)?, real, real_id, compiled, maps, site });
+            let steering = namespace.dispatch.steering(attr)?;
+            submission.map_descriptors().try_for_each(|map| kernel::bind_map(&steering, map))?;
+            let (id, dispatch) = (kernel::id(&steering)?, namespace.dispatch.clone());
+            let program = Arc::new(ServedProgram { id, real, real_id, executable, maps, dispatch });
             changes.add_program(program.clone());
             self.instance()
-                .sites()
+                .namespaces()
                 .iter()
-                .try_for_each(|site| site.prepare(std::slice::from_ref(&program)))?;
-            std::io::Result::Ok(stand_in)
+                .try_for_each(|namespace| namespace.prepare(std::slice::from_ref(&program)))?;
+            std::io::Result::Ok(steering)
         };
         finish().map_err(|why| failed(&why))
     }
@@ -178,4 +176,20 @@ impl Call<'_> {
         }
         Ok(Reply::Continue)
     }
+}
+
+/// Compiles a program, with one of `maps` for each of its own.
+#[cfg_attr(not(feature = "jit"), allow(unused_variables))]
+fn compile(program: Verified, maps: Vec<uxdp_maps::Map>) -> uxdp_core::Result<Arc<uxdp_vm::Executable>> {
+    // SAFETY: the source is the compiler, with the verified program.
+    #[cfg(feature = "jit")]
+    return unsafe {
+        uxdp_vm::Executable::native(
+            Relocated::clone(&program),
+            maps,
+            Box::new(uxdp_jit::Compiler::new(program)),
+        )
+    };
+    #[cfg(not(feature = "jit"))]
+    Err(uxdp_core::Error::Unsupported("this build has no JIT; enable the `jit` feature".into()))
 }

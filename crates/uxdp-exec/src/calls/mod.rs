@@ -1,8 +1,9 @@
 //! The `bpf(2)` calls of one command and its descendants.
 //!
-//! Each argument is copied once. Wherever it can, the kernel still does the checking: either the
-//! call is made for the caller, with its privileges, or it is rehearsed on the kernel's own map
-//! with a bad pointer, which fails only after every other check has passed.
+//! Each argument is copied once. Wherever it can, the kernel still does the checking. Either the
+//! call is made for the caller, with its privileges, or uxdp does a dry run: it makes the same call
+//! on the kernel's own map with an invalid value pointer. That call fails on the pointer only after
+//! every other check has passed, so it gives the kernel's answer without its side effects.
 
 mod batches;
 mod creation;
@@ -23,13 +24,13 @@ use parking_lot::Mutex;
 use uxdp_core::kernel::sys::{self, *};
 use uxdp_maps::{Errno, Result};
 
+use crate::caller::perf_rings::PerfRings;
 use crate::caller::{Caller, Handles};
 use crate::instance::Instance;
-use crate::journal::Reader;
-use crate::perf_rings::PerfRings;
+use crate::log_buffer::Reader;
+use crate::namespace::Namespace;
 use crate::registry::{Registry, ServedProgram};
 use crate::seccomp::{Listener, Notification, Reply};
-use crate::site::Site;
 use crate::{errno, kernel};
 
 /// The commands that the filter sends here.
@@ -66,7 +67,7 @@ pub struct Session {
     handles: Handles,
     perf_rings: PerfRings,
     /// Where its processes have had programs in hand, and so may attach them.
-    sites: Mutex<Vec<Arc<Site>>>,
+    namespaces: Mutex<Vec<Arc<Namespace>>>,
 }
 
 struct Call<'a> {
@@ -86,7 +87,7 @@ impl Session {
             reader,
             handles: Handles::default(),
             perf_rings: PerfRings::default(),
-            sites: Mutex::default(),
+            namespaces: Mutex::default(),
         }
     }
 
@@ -94,7 +95,7 @@ impl Session {
     pub fn serve(&self) {
         std::thread::scope(|scope| {
             while let Some(notification) = self.listener.next() {
-                self.instance.registry.end_call(notification.thread);
+                self.instance.shared.registry.end_call(notification.thread);
                 let caller = Caller {
                     listener: &self.listener,
                     handles: &self.handles,
@@ -157,7 +158,7 @@ impl<'a> Call<'a> {
             LINK_CREATE => self.create_link(),
             LINK_UPDATE => self.update_link(),
             // The next step may be to attach a program by netlink.
-            OBJ_GET | PROG_GET_FD_BY_ID => self.site().map(|_| Reply::Continue),
+            OBJ_GET | PROG_GET_FD_BY_ID => self.namespace().map(|_| Reply::Continue),
             _ => self.element(),
         }
     }
@@ -171,7 +172,7 @@ impl<'a> Call<'a> {
     }
 
     fn registry(&self) -> &'a Registry {
-        &self.session.instance.registry
+        &self.session.instance.shared.registry
     }
 
     /// The start of the attribute, with zeros for what the caller left out.
@@ -190,8 +191,8 @@ impl<'a> Call<'a> {
     fn require_only<T>(&self) -> Result<()> {
         const NO_COMMAND: u32 = 0x7fff;
         // SAFETY: without a command the kernel only checks the attribute's size.
-        let rehearse = || unsafe { sys::bpf(NO_COMMAND, &mut *self.bytes.clone()) }.map(drop).map_err(errno);
-        if self.is_only::<T>() { Ok(()) } else { rehearse() }
+        let dry_run = || unsafe { sys::bpf(NO_COMMAND, &mut *self.bytes.clone()) }.map(drop).map_err(errno);
+        if self.is_only::<T>() { Ok(()) } else { dry_run() }
     }
 
     /// Writes a result into the caller's attribute.
@@ -225,14 +226,14 @@ impl<'a> Call<'a> {
     }
 
     /// The caller's network namespace, which is watched for as long as the command runs.
-    fn site(&self) -> Result<Arc<Site>> {
-        let site = self.instance().site(self.caller.network()?);
-        let site =
-            site.map_err(|error| self.refuse(format!("cannot serve this network namespace: {error}")))?;
-        let mut sites = self.session.sites.lock();
-        if !sites.iter().any(|known| Arc::ptr_eq(known, &site)) {
-            sites.push(site.clone());
+    fn namespace(&self) -> Result<Arc<Namespace>> {
+        let namespace = self.instance().namespace(self.caller.network()?);
+        let namespace = namespace
+            .map_err(|error| self.refuse(format!("cannot serve this network namespace: {error}")))?;
+        let mut namespaces = self.session.namespaces.lock();
+        if !namespaces.iter().any(|known| Arc::ptr_eq(known, &namespace)) {
+            namespaces.push(namespace.clone());
         }
-        Ok(site)
+        Ok(namespace)
     }
 }

@@ -1,4 +1,4 @@
-//! Questions about programs and maps, answered as if the stand-ins were the programs.
+//! Questions about programs and maps, answered as if the steering programs were the programs.
 
 use std::mem::offset_of;
 
@@ -75,7 +75,7 @@ impl Call<'_> {
         let [mut id, _] = self.attr::<[u32; 2]>();
         self.require_only::<[u32; 2]>()?;
         let [programs, mut maps] = self.registry().private_ids();
-        maps.extend(self.instance().sites().iter().flat_map(|site| site.switchboard.map_ids()));
+        maps.extend(self.instance().namespaces().iter().flat_map(|namespace| namespace.dispatch.map_ids()));
         let (command, private) =
             (self.command(), if self.command() == sys::MAP_GET_NEXT_ID { maps } else { programs });
         self.caller.impersonate(|| {

@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 
 use uxdp_core::kernel::sys::{self, Element, address};
-use uxdp_maps::{Domain, MapKind, Result};
+use uxdp_maps::{Collector, MapKind, Result};
 
 use super::{Call, number};
 use crate::errno;
@@ -66,7 +66,7 @@ impl Call<'_> {
         drop(changes);
         // As in the kernel, no program still has the old inner map when the call returns.
         if kind.holds_maps() {
-            Domain::local().map_err(errno)?.synchronise();
+            Collector::local().map_err(errno)?.synchronise();
         }
         Ok(())
     }

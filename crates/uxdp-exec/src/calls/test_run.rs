@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use uxdp::{Action, BurstBuffer, Tally};
 use uxdp_core::kernel::sys::{self, TestRun, address};
+use uxdp_core::{Action, BurstBuffer, Tally};
 use uxdp_core::{FRAGMENT_SIZE, MAX_FRAGMENTS};
 use uxdp_maps::{Errno, Result};
 
@@ -37,8 +37,8 @@ struct Context {
 impl Call<'_> {
     pub(super) fn test_run(&self) -> Result<Reply> {
         let attr = self.attr::<TestRun>();
-        let stand_in = self.descriptor(attr.fd)?;
-        let Some((program, stand_in)) = self.served_program(&stand_in).zip(stand_in) else {
+        let steering = self.descriptor(attr.fd)?;
+        let Some((program, steering)) = self.served_program(&steering).zip(steering) else {
             return Ok(Reply::Continue);
         };
         self.require_only::<TestRun>()?;
@@ -51,8 +51,8 @@ impl Call<'_> {
             self.caller.read(attr.data_in, attr.size_in as usize)
         };
         let (mut context, input) =
-            (self.rehearse_run(&stand_in, attr, input.as_deref().unwrap_or_default())?, input?);
-        let mut buffer = if program.compiled.takes_fragments() {
+            (self.dry_test_run(&steering, attr, input.as_deref().unwrap_or_default())?, input?);
+        let mut buffer = if program.executable.program().attach_type.fragments {
             BurstBuffer::with_fragments()
         } else {
             BurstBuffer::new()
@@ -99,9 +99,9 @@ impl Call<'_> {
         self.put(size_field, bytes.len() as u32).map(|()| len == bytes.len())
     }
 
-    /// Runs the stand-in once, so that the kernel checks the sizes and the context. Returns that context.
+    /// Runs the steering program once, so that the kernel checks the sizes and the context. Returns that context.
     /// An input that could not be read is empty, and so null.
-    fn rehearse_run(&self, stand_in: &OwnedFd, attr: TestRun, input: &[u8]) -> Result<Context> {
+    fn dry_test_run(&self, steering: &OwnedFd, attr: TestRun, input: &[u8]) -> Result<Context> {
         if (attr.context_in == 0) != (attr.context_size_in == 0)
             || (attr.context_out == 0) != (attr.context_size_out == 0)
         {
@@ -115,7 +115,7 @@ impl Call<'_> {
         let room = bytemuck::bytes_of_mut(&mut context);
         let room = if attr.context_in | attr.context_out == 0 { &mut [] } else { room };
         let mut own = TestRun {
-            fd: number(stand_in),
+            fd: number(steering),
             data_in: address(input),
             data_out: 0,
             size_out: 0,
@@ -138,10 +138,10 @@ impl Call<'_> {
         context: Context,
         runs: u32,
     ) -> Result<u32> {
-        let (cpu, site) = (self.caller.cpu(), self.site()?);
-        let runner = uxdp::hosting::runner(&program.compiled, cpu, site.services.clone());
+        let (cpu, namespace) = (self.caller.cpu(), self.namespace()?);
+        let runner = uxdp_vm::Runner::new(program.executable.clone(), &namespace.services, Some(cpu));
         let mut runner = runner.map_err(|error| self.refuse(error.to_string()))?;
-        runner.set_origin(context.ifindex.max(1), context.queue);
+        (runner.env().ingress_ifindex, runner.env().rx_queue) = (context.ifindex.max(1), context.queue);
         let has_per_cpu_values =
             program.maps.iter().any(|map| map.def().kind.is_per_cpu() || map.def().kind.has_slots());
         let (mut left, mut spent) = (runs, Duration::ZERO);
@@ -151,12 +151,13 @@ impl Call<'_> {
             }
             // This also keeps two test runs off one CPU's values.
             let (counters, total) = &mut *self.instance().own_counters.lock();
-            let counters = counters[cpu as usize].get_or_insert_with(|| self.instance().ledger.lend(cpu));
+            let counters =
+                counters[cpu as usize].get_or_insert_with(|| self.instance().shared.telemetry.lend(cpu));
             let mut turn = || {
                 let began = Instant::now();
                 while left > 0 && began.elapsed() < TURN {
                     let (count, mut tally) = (left.min(RUNS_BETWEEN_CLOCKS), Tally::default());
-                    (0..count).for_each(|_| tally.merge(runner.run_burst(buffer.burst())));
+                    (0..count).for_each(|_| tally.merge(runner.pin().run(buffer.burst())));
                     counters.add_verdicts(tally);
                     counters.add_passed(tally.count(Action::Pass) as u64);
                     counters.add_sent((tally.count(Action::Tx) + tally.count(Action::Redirect)) as u64);
@@ -164,7 +165,7 @@ impl Call<'_> {
                 }
                 began.elapsed()
             };
-            spent += if has_per_cpu_values { site.plane().paused(turn) } else { turn() };
+            spent += if has_per_cpu_values { namespace.paused(turn) } else { turn() };
         }
         Ok((spent.as_nanos() / u128::from(runs)).try_into().unwrap_or(u32::MAX))
     }

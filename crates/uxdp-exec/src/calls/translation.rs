@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use uxdp_core::btf::{Btf, Kind};
 use uxdp_core::insn::{CALL, Insn, LOAD_WIDE, POISON, pseudo};
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
-use uxdp_core::{Flavour, FunctionInfo, Hook, MAX_INSNS, MapSpec, Relocated};
+use uxdp_core::{AttachType, FunctionInfo, Hook, MAX_INSNS, MapSpec, Relocated};
 use uxdp_maps::{Errno, MapDef, MapKind, Result};
 
 use super::{Call, number};
@@ -192,7 +192,7 @@ impl Submission {
         Relocated {
             name: whole_name.unwrap_or_else(|| kernel::name(&self.attr.name)),
             license: CStr::from_bytes_until_nul(&self.license).unwrap_or_default().to_string_lossy().into(),
-            flavour: Flavour { hook, fragments: self.attr.flags & sys::HAS_FRAGS != 0 },
+            attach_type: AttachType { hook, fragments: self.attr.flags & sys::HAS_FRAGS != 0 },
             insns,
             maps: vec![MapSpec::new("", MapDef::new(MapKind::Array, 4, 4, 1)); self.code.maps.len()],
             kfuncs,

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use uxdp_maps::{Errno, MapDef, MapKind, flags};
+use uxdp_maps::{Errno, MapDef, MapKind, MapStore, flags};
 
 use super::sharing::KernelUsers;
 use super::{Changes, Origin, ServedProgram, Use};
@@ -88,7 +88,7 @@ impl Adoption<'_> {
         registry.wait_for_calls(id, Use::Write);
         let origin = tables.origins.get(&id);
         let template = self.template(&description, origin)?;
-        let filled = if let Some(Origin::Members(twin)) = origin { Some(twin.clone()) } else { None };
+        let filled = if let Some(Origin::Members(copy)) = origin { Some(copy.clone()) } else { None };
         let failed = |error| format!("map `{name}` cannot be taken over: {error}");
         let map = Arc::new(
             ServedMap::adopt(description, template, filled, registry.services.clone()).map_err(failed)?,
@@ -98,8 +98,10 @@ impl Adoption<'_> {
 
         if map.holding == Holding::Slots {
             let mut keys = Vec::new();
-            let listed =
-                map.description.open().and_then(|theirs| theirs.for_each(|key, _| keys.push(key.to_vec())));
+            let listed = map
+                .description
+                .open()
+                .and_then(|theirs| Ok(theirs.entries(&mut |key, _| keys.push(key.to_vec()))?));
             let mirrored =
                 listed.map_err(failed).and_then(|()| keys.iter().try_for_each(|key| self.mirror(&map, key)));
             mirrored.inspect_err(|_| _ = registry.tables.write().maps.remove(&id))?;
@@ -110,9 +112,11 @@ impl Adoption<'_> {
     fn mirror(&self, map: &ServedMap, key: &[u8]) -> Result<(), String> {
         let (raw, mut value) = (&map.raw, vec![0; map.raw.value_len()]);
         let failed = |error: &dyn std::fmt::Display| format!("{map} cannot be mirrored: {error}");
-        match map.description.open().and_then(|theirs| theirs.lookup(key, &mut value, 0)) {
+        match map.description.open().and_then(|theirs| Ok(theirs.lookup(key, &mut value, 0)?)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                map.slots.lock().remove(key).inspect(|_| _ = raw.delete(key));
+                if map.slots.lock().remove(key).is_some() {
+                    _ = raw.delete(key);
+                }
                 return Ok(());
             }
             other => other.map_err(|error| failed(&error))?,
@@ -126,13 +130,12 @@ impl Adoption<'_> {
             raw.set_inner(key, &inner.insert(self.adopt(Description::of(word(0))?)?).raw, flags::ANY)
         } else if map.def().kind == MapKind::ProgArray {
             let program = self.changes.program_for(map, word(0))?;
-            let (address, target) =
-                uxdp::hosting::callee(&program.compiled).map_err(|error| failed(&error))?;
+            let (address, target) = program.executable.callee().map_err(|error| failed(&error))?;
             // SAFETY: it is a compiled program's entry, and the kernel has found it fit for this array's callers.
             unsafe { raw.set_slot(key, &value, address, target, flags::ANY) }
         } else {
             let program = (word(1) != 0).then(|| self.changes.program_for(map, word(1))).transpose()?;
-            let program = program.map(|program| (program.id, uxdp::hosting::destination(&program.compiled)));
+            let program = program.map(|program| (program.id, program.executable.clone() as _));
             raw.set_destination(key, &value, program, flags::ANY)
         };
         stored.map_err(|error| failed(&error))?;

@@ -12,28 +12,33 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use uxdp::Program;
 use uxdp_core::kernel::sys;
-use uxdp_maps::{Domain, Map, MapDef, MapKind};
-use uxdp_vm::Services;
+use uxdp_maps::{Collector, Map, MapDef, MapKind};
+use uxdp_vm::{Executable, Services};
 
+use crate::dispatch::DispatchTable;
 use crate::kernel;
 use crate::maps::{Holding, ServedMap};
-use crate::site::Site;
 
 /// How long a call that was left to the kernel may keep a map from being taken over.
-const CALL_PATIENCE: Duration = Duration::from_millis(250);
+const CALL_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct ServedProgram {
-    /// The stand-in's, which is the only one that control planes see.
+    /// The steering program's, which is the only one that control planes see.
     pub id: u32,
     /// What the kernel verified. It never runs, but answers questions about itself.
     pub real: OwnedFd,
     pub real_id: u32,
-    pub compiled: Program,
+    pub executable: Arc<Executable>,
     pub maps: Vec<Arc<ServedMap>>,
-    /// Where it was loaded.
-    pub site: Arc<Site>,
+    /// That of the network namespace in which it was loaded, which is served for as long as this lives.
+    pub dispatch: Arc<DispatchTable>,
+}
+
+impl ServedProgram {
+    pub fn name(&self) -> &str {
+        &self.executable.program().name
+    }
 }
 
 /// What must be known from a map's making, because the kernel will not tell it later.
@@ -41,7 +46,7 @@ pub struct ServedProgram {
 pub enum Origin {
     /// The shape of its inner maps.
     Template(MapDef),
-    /// A bloom filter's twin, which gets every value too.
+    /// uxdp's copy of a bloom filter, which gets every value too.
     Members(Map),
 }
 
@@ -60,8 +65,8 @@ pub struct Registry {
     tables: RwLock<Tables>,
     /// Each thread's last call that was left to the kernel.
     passed: Mutex<HashMap<u32, PassedCall>>,
-    /// Held by whoever adds or removes anything. It has the dead programs that timers may still call.
-    changes: Mutex<Vec<Program>>,
+    /// Held by whoever adds or removes anything.
+    changes: Mutex<()>,
     /// The timers of all maps.
     pub services: Arc<Services>,
 }
@@ -69,7 +74,7 @@ pub struct Registry {
 /// The sole right to change a registry.
 pub struct Changes<'a> {
     registry: &'a Registry,
-    retired: MutexGuard<'a, Vec<Program>>,
+    _alone: MutexGuard<'a, ()>,
 }
 
 /// What a call that is left to the kernel does with a map.
@@ -89,7 +94,7 @@ pub enum Known {
 
 impl Registry {
     pub fn changes(&self) -> Changes<'_> {
-        Changes { registry: self, retired: self.changes.lock() }
+        Changes { registry: self, _alone: self.changes.lock() }
     }
 
     pub fn program(&self, id: u32) -> Option<Arc<ServedProgram>> {
@@ -125,7 +130,9 @@ impl Registry {
         if let Some(map) = tables.maps.get(&id) {
             return Known::Served(map.clone());
         }
-        writer.inspect(|thread| self.note_call(*thread, vec![id], Use::Write));
+        if let Some(thread) = writer {
+            self.note_call(thread, vec![id], Use::Write);
+        }
         tables.origins.get(&id).cloned().map_or(Known::Nothing, Known::Origin)
     }
 
@@ -145,7 +152,7 @@ impl Registry {
             call.starts_with("running") || call.starts_with(&format!("{} ", libc::SYS_bpf))
         };
         let is_open = |(thread, (maps, own, began)): (&u32, &(Vec<u32>, Use, Instant))| {
-            *own == how && maps.contains(&map) && began.elapsed() < CALL_PATIENCE && may_be_inside(thread)
+            *own == how && maps.contains(&map) && began.elapsed() < CALL_TIMEOUT && may_be_inside(thread)
         };
         while self.passed.lock().iter().any(is_open) {
             std::thread::sleep(Duration::from_millis(1));
@@ -163,8 +170,8 @@ impl Registry {
 
     /// Forgets what the kernel has freed, unless a change is under way. Tells if a program was among it.
     pub fn collect(&self, thoroughly: bool) -> bool {
-        let retired = if thoroughly { Some(self.changes.lock()) } else { self.changes.try_lock() };
-        retired.is_some_and(|retired| Changes { registry: self, retired }.collect(thoroughly))
+        let alone = if thoroughly { Some(self.changes.lock()) } else { self.changes.try_lock() };
+        alone.is_some_and(|_alone| Changes { registry: self, _alone }.collect(thoroughly))
     }
 }
 
@@ -184,9 +191,6 @@ impl Changes<'_> {
         dead.retain(|program| !kernel::exists(sys::PROG_GET_NEXT_ID, program.id));
         for program in &dead {
             registry.tables.write().programs.remove(&program.id);
-            if program.compiled.helpers().contains(&"bpf_timer_set_callback") {
-                self.retired.push(program.compiled.clone());
-            }
         }
         let has_lost_programs = !std::mem::take(&mut dead).is_empty();
 
@@ -206,15 +210,10 @@ impl Changes<'_> {
         }
         let origins: Vec<_> = registry.tables.read().origins.keys().copied().collect();
         origins.into_iter().filter(is_freed).for_each(|id| _ = registry.tables.write().origins.remove(&id));
-        registry.passed.lock().retain(|_, (.., began)| began.elapsed() < CALL_PATIENCE);
+        registry.passed.lock().retain(|_, (.., began)| began.elapsed() < CALL_TIMEOUT);
 
-        if let Ok(domain) = Domain::local() {
-            if !self.retired.is_empty()
-                && registry.maps().iter().all(|map| map.def().timer_offset == MapDef::ABSENT)
-            {
-                domain.defer_drop(std::mem::take(&mut *self.retired));
-            }
-            domain.collect();
+        if let Ok(collector) = Collector::local() {
+            collector.collect();
         }
         has_lost_programs
     }

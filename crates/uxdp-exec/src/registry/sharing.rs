@@ -8,7 +8,7 @@ use uxdp_maps::MapKind;
 
 use super::Changes;
 use crate::maps::{Holding, ServedMap};
-use crate::{kernel, switchboard};
+use crate::{dispatch, kernel};
 
 /// These maps, and all that they hold.
 fn with_inner_maps(maps: &[u32]) -> impl Iterator<Item = u32> {
@@ -41,8 +41,8 @@ impl Changes<'_> {
         for (name, maps) in
             kernel::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
         {
-            // A stand-in uses none of the maps that are bound to it.
-            if !maps.iter().take(2).any(|id| kernel::map_name(*id) == switchboard::SOCKETS) {
+            // A steering program uses none of the maps that are bound to it.
+            if !maps.iter().take(2).any(|id| kernel::map_name(*id) == dispatch::SOCKETS) {
                 users.extend(with_inner_maps(&maps).map(|map| (map, name.clone())));
             }
         }

@@ -7,6 +7,7 @@ mod ring;
 mod socket;
 
 use uxdp_core::kernel::{KernelMap, KernelProgram};
+use uxdp_maps::MapStore;
 
 use crate::kernel::{Interface, Netlink, Route, Takeover};
 use crate::{Device, Needs, OnExit, Policy, Port, PortError, PortList, Steer, XdpMode, ZeroCopy};

@@ -9,7 +9,7 @@ use super::proxied::Proxied;
 use super::queue::Queue;
 use super::socket::{Mode, Socket};
 use crate::kernel::{Buffers, Member, Route, Takeover, has_multi_buffer};
-use crate::{Needs, Polling, PortError, PortList, ZeroCopy};
+use crate::{Needs, Polling, Port, PortError, PortList, ZeroCopy};
 
 /// The most descriptors of a frame that the kernel sends in copy mode.
 const COPY_MODE_PARTS: usize = 17;
@@ -39,6 +39,8 @@ fn explain(member: &Member, errno: Errno) -> String {
 struct Opener<'a> {
     takeover: &'a Takeover,
     needs: Needs,
+    /// How many receive queues have a transmit queue of their own.
+    paired_queues: u32,
     /// Why some sockets are in copy mode.
     copies_because: Option<String>,
 }
@@ -73,7 +75,19 @@ impl Opener<'_> {
                 _ => PortError::system(action, errno),
             }
         };
-        if self.copies_because.is_none() {
+        // virtio adds queues for a program and removes them with it. It then keeps a zero-copy socket's
+        // buffers after they are freed, which crashes the kernel at the next attach.
+        let is_temporary = queue >= self.paired_queues;
+        if is_temporary && is_forced {
+            let why = format!(
+                "its queue {queue} has no transmit queue of its own; use all queues with `ethtool -L {interface} combined N`"
+            );
+            return Err(PortError::because(format!("get zero-copy on {interface}"), why));
+        } else if is_temporary && self.copies_because.is_none() {
+            log::warn!(
+                "{interface}: queue {queue} uses copy mode, because it has no transmit queue of its own"
+            );
+        } else if self.copies_because.is_none() {
             // A driver that has only single buffers must refuse jumbo frames, and not lose them.
             match socket.bind(
                 interface.index,
@@ -101,23 +115,42 @@ impl Opener<'_> {
     }
 
     fn sockets(&mut self, member: &Member) -> Result<Vec<Socket>, PortError> {
-        let (queues, buffers) = match self.takeover.proxy {
-            Some(_) => (1, Buffers::SENDER),
-            None => {
-                let queues = member.interface.queues.receive;
-                (queues, member.driver.buffers(queues, self.copies_because.is_none()))
-            }
-        };
-        let open = |queue| {
-            let mut socket = self.new_socket(member, buffers, queues)?;
-            self.bind(member, &mut socket, queue)?;
-            if self.needs.polling == Polling::Busy && self.takeover.proxy.is_none() {
-                socket.prefer_busy_polling();
-            }
-            Ok(socket)
-        };
-        (0..queues).map(open).collect()
+        let count = if self.takeover.proxy.is_some() { 1 } else { member.interface.queues.receive };
+        (0..count).map(|queue| self.socket(member, queue, count)).collect()
     }
+
+    /// A socket that is bound to one of a member's `queues`.
+    fn socket(&mut self, member: &Member, queue: u32, queues: u32) -> Result<Socket, PortError> {
+        let buffers = match self.takeover.proxy {
+            Some(_) => Buffers::SENDER,
+            None => member.driver.buffers(queues, self.copies_because.is_none()),
+        };
+        let mut socket = self.new_socket(member, buffers, queues)?;
+        self.bind(member, &mut socket, queue)?;
+        if self.needs.polling == Polling::Busy && self.takeover.proxy.is_none() {
+            socket.prefer_busy_polling();
+        }
+        Ok(socket)
+    }
+}
+
+/// Opens the queues that a member has gained. The frames of one that cannot be opened stay dropped and counted.
+pub fn open_new_queues(takeover: &Arc<Takeover>, member: usize, needs: Needs) -> PortList {
+    let Some((now, new)) = takeover.take_new_queues(member) else { return PortList::new() };
+    let senders = now.usable_transmit_queues().unwrap_or(0);
+    let open = |queue| {
+        let mut opener =
+            Opener { takeover, needs, paired_queues: senders, copies_because: without_zero_copy(takeover)? };
+        let socket = opener.socket(&takeover.members[member], queue, new.end)?;
+        takeover.connect(member, queue, &socket)?;
+        let mut port = Queue::new(takeover.clone(), member, queue, socket, needs);
+        port.can_send = queue < senders;
+        Ok::<Box<dyn Port>, PortError>(Box::new(port))
+    };
+    let warn = |error: &_| log::warn!("{error}; its frames are dropped until uxdp is restarted");
+    let ports = new.clone().flat_map(|queue| open(queue).inspect_err(warn)).collect();
+    log::info!("{now} now has {} queues", new.end);
+    ports
 }
 
 /// Why zero-copy is not even tried.
@@ -157,7 +190,12 @@ fn log_mode(takeover: &Takeover, queues: usize, copies_because: Option<String>) 
 pub fn open(takeover: Takeover, needs: Needs) -> Result<(PortList, Route), PortError> {
     let (mut sockets, mut copies_because) = (Vec::new(), None);
     for member in &takeover.members {
-        let mut opener = Opener { takeover: &takeover, needs, copies_because: without_zero_copy(&takeover)? };
+        let mut opener = Opener {
+            takeover: &takeover,
+            needs,
+            paired_queues: member.interface.queues.transmit,
+            copies_because: without_zero_copy(&takeover)?,
+        };
         sockets.push(opener.sockets(member)?);
         copies_because = copies_because.or(opener.copies_because);
     }
@@ -171,7 +209,7 @@ pub fn open(takeover: Takeover, needs: Needs) -> Result<(PortList, Route), PortE
             copies.collect::<Result<Vec<_>, _>>().map_err(failed)?,
         ));
         for (queue, socket) in (0..).zip(sockets) {
-            let queue = Queue::new(takeover.clone(), member, queue, socket, needs.fragments);
+            let queue = Queue::new(takeover.clone(), member, queue, socket, needs);
             ports.push(match takeover.proxy {
                 Some(_) => Box::new(Proxied::new(takeover.clone(), queue).map_err(failed)?),
                 None => Box::new(queue),

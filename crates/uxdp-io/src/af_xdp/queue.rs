@@ -12,11 +12,12 @@ use uxdp_core::{
     Action, BURST, Burst, Fragment, Fragments, Frame, MAX_FRAGMENTS, MAX_LINEAR, MIN_FRAME, Packet, Tally,
 };
 
+use super::open::open_new_queues;
 use super::socket::Socket;
 use crate::kernel::{CHUNK, Member, SocketLosses, Takeover, finish_checksums};
 use crate::link::fits;
 use crate::vlan::{Tags, keep_tag, restore_tag};
-use crate::{Counters, DropReason, Port, PortError, Wiring};
+use crate::{Counters, DropReason, Needs, Port, PortError, Wiring};
 
 /// How long the last frames may take to leave.
 const FINISH_TIMEOUT: Duration = Duration::from_millis(250);
@@ -33,6 +34,9 @@ pub struct Queue {
     /// The place of its interface among the takeover's.
     member: usize,
     queue: u32,
+    /// False if the interface has no transmit queue of this number.
+    pub can_send: bool,
+    needs: Needs,
     frames: Box<[Frame; BURST]>,
     /// A list for each frame, if the program takes fragments and the link has any.
     fragments: Vec<Fragments>,
@@ -55,10 +59,12 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(takeover: Arc<Takeover>, member: usize, queue: u32, socket: Socket, fragments: bool) -> Self {
+    pub fn new(takeover: Arc<Takeover>, member: usize, queue: u32, socket: Socket, needs: Needs) -> Self {
         let (first, end) = (socket.buffers.receive, socket.buffers.receive + socket.buffers.send);
-        let lists = if fragments && socket.mode.parts > 1 { BURST } else { 0 };
+        let lists = if needs.fragments && socket.mode.parts > 1 { BURST } else { 0 };
         Self {
+            can_send: queue < takeover.members[member].interface.queues.transmit,
+            needs,
             takeover,
             socket,
             member,
@@ -325,7 +331,12 @@ impl Port for Queue {
     }
 
     fn wiring(&self) -> Option<Wiring> {
-        Some(self.takeover.wiring(self.member, self.queue < self.member().interface.queues.transmit))
+        let (takeover, member, needs) = (Arc::downgrade(&self.takeover), self.member, self.needs);
+        let open = move || {
+            takeover.upgrade().map_or_else(Vec::new, |takeover| open_new_queues(&takeover, member, needs))
+        };
+        let open_new_queues = (self.queue == 0).then(|| Arc::new(open) as _);
+        Some(Wiring { can_send: self.can_send, open_new_queues, ..self.takeover.wiring(self.member) })
     }
 
     fn finish(&mut self, counters: &Counters) {

@@ -354,8 +354,9 @@ impl Port for Queue {
     }
 
     fn wiring(&self) -> Option<Wiring> {
-        let own = || Wiring { link: self.link.clone(), bond: None, can_send: true, keeps_tags: false };
-        Some(self.takeover().map_or_else(own, |takeover| takeover.wiring(0, true)))
+        let wiring =
+            self.takeover().map_or_else(|| Wiring::new(self.link.clone()), |takeover| takeover.wiring(0));
+        Some(Wiring { lends_mbufs: true, ..wiring })
     }
 
     fn finish(&mut self, counters: &Counters) {
@@ -385,10 +386,6 @@ impl Port for Queue {
             takeover.release();
         }
         self.device().ring_size.into()
-    }
-
-    fn lends_mbufs(&self) -> bool {
-        true
     }
 
     unsafe fn adopt(&mut self, packet: &mut Packet<'_>, counters: &Counters) {

@@ -28,8 +28,8 @@ pub struct Subject {
     pub proxy: Option<u32>,
     /// Whether the ports are AF_XDP sockets, which serve the queues and the MTU that they found.
     pub has_sockets: bool,
-    /// Whether the ports cannot tell that a frame found no carrier, so that none may be sent without one.
-    pub needs_carrier: bool,
+    /// DPDK's ports cannot tell that a frame found no carrier, and cannot take on new queues.
+    pub is_dpdk: bool,
 }
 
 /// What was last seen.
@@ -82,6 +82,11 @@ impl Monitor {
         Ok(())
     }
 
+    /// A member as it was last seen.
+    pub fn member(&self, member: usize) -> Interface {
+        uxdp_maps::lock(&self.known).members[member].clone()
+    }
+
     /// Reads everything again. Losses are noted on the members' links.
     pub fn refresh(&self) {
         let (subject, known) =
@@ -124,10 +129,10 @@ impl Monitor {
     fn update_link(&self, link: &Link, last: &Interface, now: &Interface) {
         // A veth's other end drops what is over its own MTU. A NIC sends whatever fits its buffers.
         let largest = self.netlink.peer(now).map_or(u32::MAX, |peer| peer.mtu + FRAMING);
-        let can_send = if self.subject.needs_carrier { now.has_carrier() } else { now.is_up() };
+        let can_send = if self.subject.is_dpdk { now.has_carrier() } else { now.is_up() };
         let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
-        if self.subject.needs_carrier && could_send && !can_send {
+        if self.subject.is_dpdk && could_send && !can_send {
             // The ports have counted as sent what the kernel dropped before they knew.
             std::thread::sleep(LAST_BURST);
             let dropped = self.netlink.interface(now.index).map_or(now.tx_dropped, |later| later.tx_dropped);
@@ -145,6 +150,7 @@ impl Monitor {
     fn warn_of_growth(&self, first: &Interface, last: &Interface, now: &Interface) {
         let [served, queues] = [first, now].map(|interface| interface.queues.receive);
         if self.subject.has_sockets
+            && self.subject.is_dpdk
             && self.subject.steering.is_some()
             && queues > last.queues.receive.max(served)
         {

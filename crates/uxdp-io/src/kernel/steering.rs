@@ -13,7 +13,7 @@ use uxdp_core::insn::helper::{ADJUST_HEAD, GET_BUFF_LEN, REDIRECT, REDIRECT_MAP}
 use uxdp_core::insn::{Alu, Atomic};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Action, MapSpec, Relocated};
-use uxdp_maps::{MapDef, MapKind};
+use uxdp_maps::{MapDef, MapKind, MapStore};
 
 use super::PROXY_FRAME;
 use super::select::select;
@@ -162,7 +162,7 @@ impl Steering {
                 kfuncs: device.iter().map(|_| TAG_KFUNC.into()).collect(),
                 ..Relocated::default()
             };
-            program.flavour.fragments = fragments;
+            program.attach_type.fragments = fragments;
             KernelProgram::load_for(device, &program, &maps, None)
         };
         // Programs take fragments since Linux 5.18.
@@ -176,7 +176,7 @@ impl Steering {
 
     /// From now on no frame gets past the program.
     pub fn close(&self) -> io::Result<()> {
-        self.maps[IS_OPEN].update(&[0; 4], &0u32.to_ne_bytes(), 0)
+        Ok(self.maps[IS_OPEN].update(&[0; 4], &0u32.to_ne_bytes(), 0)?)
     }
 
     /// Leaves new frames to the kernel. `queues` has each member's number of sockets.
@@ -184,12 +184,13 @@ impl Steering {
         self.maps[IS_OPEN].update(&[0; 4], &1u32.to_ne_bytes(), 0)?;
         let mut slots =
             (0..).zip(queues).flat_map(|(member, count)| (member * MAX_QUEUES..).take(count as usize));
-        slots.try_for_each(|slot: u32| self.maps[SOCKETS].delete(&slot.to_ne_bytes()))
+        Ok(slots.try_for_each(|slot: u32| self.maps[SOCKETS].delete(&slot.to_ne_bytes()))?)
     }
 
     /// How many frames it has dropped for each of [`LOSSES`].
     pub fn lost(&self) -> io::Result<[u64; LOSSES.len()]> {
         let mut counts = [0; LOSSES.len()];
-        self.maps[LOST].lookup(&[0; 4], bytemuck::cast_slice_mut(&mut counts), 0).map(|()| counts)
+        self.maps[LOST].lookup(&[0; 4], bytemuck::cast_slice_mut(&mut counts), 0)?;
+        Ok(counts)
     }
 }

@@ -4,7 +4,7 @@
 //! only then are the queues read and the ports opened.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use uxdp_core::Packet;
@@ -39,6 +39,8 @@ pub struct Member {
     pub driver: Driver,
     pub link: Arc<Link>,
     pub tags: Tags,
+    /// How many receive queues it has had at most.
+    known_queues: AtomicU32,
     host: Host,
     _unstripped: Option<Unstripped>,
 }
@@ -286,6 +288,7 @@ impl Takeover {
                 matches!(tags, Tags::Unstripped { .. }).then(|| Unstripped::new(&interface, &nic.driver));
             let (driver, link) = (nic.driver.clone(), Arc::default());
             self.members.push(Member {
+                known_queues: interface.queues.receive.into(),
                 interface,
                 driver,
                 link,
@@ -377,7 +380,7 @@ impl Takeover {
                 .find(|(proxy, _)| proxy.reader == Reader::Descriptor)
                 .map(|(proxy, _)| proxy.tap.interface.index),
             has_sockets: self.proxy.is_none(),
-            needs_carrier: is_dpdk,
+            is_dpdk,
         })?;
         self.monitor.get_or_init(|| monitor);
         let start = || {
@@ -404,14 +407,26 @@ impl Takeover {
         start().map_err(|error| self.unattached(error))
     }
 
-    pub fn wiring(&self, member: usize, can_send: bool) -> Wiring {
+    pub fn wiring(&self, member: usize) -> Wiring {
         let Member { link, tags, .. } = &self.members[member];
-        Wiring {
-            link: link.clone(),
-            bond: self.bond.clone(),
-            can_send,
-            keeps_tags: self.keeps_tags && *tags != Tags::Absent,
-        }
+        let keeps_tags = self.keeps_tags && *tags != Tags::Absent;
+        Wiring { bond: self.bond.clone(), keeps_tags, ..Wiring::new(link.clone()) }
+    }
+
+    /// A member as it is now, and the queues that it has gained since the last call, if this process steers them.
+    pub fn take_new_queues(&self, member: usize) -> Option<(Interface, std::ops::Range<u32>)> {
+        self.steering.as_ref().filter(|_| self.proxy.is_none() && !self.is_released.load(Relaxed))?;
+        let now = self.monitor.get()?.member(member);
+        let count = now.queues.receive.min(MAX_QUEUES);
+        let known = self.members[member].known_queues.fetch_max(count, Relaxed);
+        (known < count).then_some((now, known..count))
+    }
+
+    /// Has the frames of a new queue go to a socket.
+    pub fn connect(&self, member: usize, queue: u32, socket: impl AsFd) -> Result<(), PortError> {
+        let connected =
+            self.steering.as_ref().map_or(Ok(()), |steering| steering.connect(member, queue, socket));
+        connected.map_err(|error| self.unattached(error))
     }
 
     /// Gives the host a frame that came in through a member, and counts it.
@@ -454,7 +469,7 @@ impl Takeover {
         if self.stays_closed() || self.is_released.swap(true, Relaxed) {
             return;
         }
-        let queues = self.members.iter().map(|member| member.interface.queues.receive);
+        let queues = self.members.iter().map(|member| member.known_queues.load(Relaxed));
         if let Some(Err(error)) = self.steering.as_ref().map(|steering| steering.open(queues)) {
             log::warn!("{}: the kernel gets its traffic only when uxdp ends: {error}", self.interface);
         }

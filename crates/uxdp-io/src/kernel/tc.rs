@@ -10,7 +10,7 @@ use uxdp_core::insn::Condition::{Equal, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::insn::helper::{CHECK_MTU, REDIRECT, SKB_VLAN_PUSH};
 use uxdp_core::kernel::{KernelMap, KernelProgram, sys};
-use uxdp_core::{Flavour, Hook, Relocated};
+use uxdp_core::{AttachType, Hook, Relocated};
 
 use super::{LICENSE, Netlink, load_error, network_order};
 use crate::OnExit;
@@ -48,9 +48,9 @@ fn filter_header(index: u32, direction: Direction) -> Tcmsg {
 }
 
 fn load(code: Assembler) -> io::Result<KernelProgram> {
-    let flavour = Flavour { hook: Hook::Classifier, fragments: false };
+    let attach_type = AttachType { hook: Hook::Classifier, fragments: false };
     let (name, license) = ("uxdp_relay".into(), LICENSE.into());
-    let program = Relocated { name, license, insns: code.finish(), flavour, ..Relocated::default() };
+    let program = Relocated { name, license, insns: code.finish(), attach_type, ..Relocated::default() };
     KernelProgram::load(&program, &[] as &[KernelMap], None).map_err(load_error)
 }
 

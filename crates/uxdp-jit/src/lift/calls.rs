@@ -56,7 +56,9 @@ impl<'c> Lifter<'_, 'c> {
             } else {
                 self.shared.aliases.maps()
             };
-            result(call).as_instruction().inspect(|call| ir.annotate(*call, "tbaa", touched));
+            if let Some(call) = result(call).as_instruction() {
+                ir.annotate(call, "tbaa", touched);
+            }
         }
         copies.into_iter().for_each(|(original, copy, len)| self.copy_words(original, copy, len));
         result(call)

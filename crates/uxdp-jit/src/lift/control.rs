@@ -7,9 +7,9 @@ use uxdp_core::Action;
 use uxdp_core::insn::{Condition, Op};
 use uxdp_maps::Errno;
 use uxdp_maps::layout::{DATA, SLOT_SIZE, SLOT_TARGET};
+use uxdp_vm::edges::Edge;
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::{Element, symbol};
-use uxdp_vm::trail::Turn;
 use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
 use super::Lifter;
@@ -88,7 +88,8 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     fn finish(&self, value: Int<'c>) {
-        self.scouting.map_or_else(|| self.ir.ret(Some(value)), |scouting| self.ir.jump(scouting.end));
+        self.bucket_pass
+            .map_or_else(|| self.ir.ret(Some(value)), |bucket_pass| self.ir.jump(bucket_pass.end));
     }
 
     /// A 128-bit result has its high half in r2, which a function of its own leaves in the environment.
@@ -191,7 +192,7 @@ impl<'c> Lifter<'_, 'c> {
         let failed = self.ir.block("");
         self.leave(self.call_slot(state.reg(2), array, index, failed).into());
         self.ir.enter(failed);
-        self.count_fixed_turn(here.pc, Turn::No);
+        self.count_fixed_turn(here.pc, Edge::No);
         self.go(here.at(here.pc + 1));
     }
 
@@ -204,8 +205,8 @@ impl<'c> Lifter<'_, 'c> {
         failed: Block<'c>,
     ) -> Int<'c> {
         let (ir, aliases, index) = (self.ir, &self.shared.aliases, self.ir.low_half(index));
-        let (entries, array) = match self.site(known, array) {
-            Some(site) => (self.max_entries(&site), site.base),
+        let (entries, array) = match self.known_map(known, array) {
+            Some(map) => (self.max_entries(&map), map.base),
             None => (self.header_entries(ir.ptr(array)), ir.ptr(array)),
         };
         let calls = ir.field(self.env, offset_of!(Env, tail_calls));
@@ -222,7 +223,7 @@ impl<'c> Lifter<'_, 'c> {
         );
         ir.leave_if(ir.is_null(target), failed, Odds::Unknown);
         ir.store(calls, ir.add(made, 1), aliases.env());
-        self.call_address(self.stand_in(target), &[self.frame.into(), self.env.into()])
+        self.call_address(self.variant(target), &[self.frame.into(), self.env.into()])
     }
 
     /// `bpf_loop` and `bpf_for_each_map_elem`, as a native loop around the callback.

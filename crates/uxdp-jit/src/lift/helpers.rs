@@ -10,15 +10,15 @@ use uxdp_vm::helpers::Helper;
 use uxdp_vm::{Env, MAX_LOOPS, RANDOM_STEP, RANDOM_XOR};
 
 use super::Lifter;
-use crate::Level;
 use crate::analysis::State;
 use crate::ir::{Built, Int, Load, Odds, Ptr, Value, result};
+use uxdp_vm::Optimisation;
 
 impl<'c> Lifter<'_, 'c> {
     pub(super) fn helper(&self, state: &State, helper: Helper) -> Value<'c> {
         let inlined = self
-            .scouting
-            .and_then(|_| self.scout_helper(state, helper))
+            .bucket_pass
+            .and_then(|_| self.prefetch_helper(state, helper))
             .or_else(|| self.inline(state, helper));
         inlined.unwrap_or_else(|| self.call_out(state, helper).into())
     }
@@ -27,7 +27,7 @@ impl<'c> Lifter<'_, 'c> {
         let (ir, args) = (self.ir, self.args(state));
         let first = || self.pointer(state.reg(1), args[0]);
         let number = match helper {
-            _ if self.shared.level < Level::Helpers => return None,
+            _ if self.shared.level < Optimisation::Helpers => return None,
             Helper::MapLookup => return self.lookup(state).map(Into::into),
             Helper::IterNext => return Some(self.iter_next(first()).into()),
             Helper::Cpu => self.setting(offset_of!(Env, cpu)),

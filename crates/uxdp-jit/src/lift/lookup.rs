@@ -10,15 +10,15 @@ use uxdp_vm::Env;
 use uxdp_vm::helpers::Helper;
 
 use super::Lifter;
-use crate::Level;
 use crate::analysis::{Abstract, Maps, State};
 use crate::ir::{Int, Load, Odds, Ptr, Value};
+use uxdp_vm::Optimisation;
 
 /// The longest prefix that fits an integer of LLVM's and is walked inline.
 const MAX_TRIE_KEY: u32 = 4 + 16;
 
 /// The map of one call.
-pub struct Site<'c> {
+pub struct KnownMap<'c> {
     pub base: Ptr<'c>,
     pub def: MapDef,
     pub layout: Layout,
@@ -40,20 +40,20 @@ pub fn common_shape(maps: Maps, program: &Relocated) -> Option<MapDef> {
     (first.key_size <= longest_key).then_some(first)
 }
 
-/// A number of the site's layout: a constant, or a load from the header.
+/// A number of the map's layout: a constant, or a load from the header.
 macro_rules! geometry {
-    ($lifter:expr, $site:expr, $field:ident) => {
+    ($lifter:expr, $map:expr, $field:ident) => {
         $lifter.geometry(
-            $site,
-            $site.layout.$field.into(),
+            $map,
+            $map.layout.$field.into(),
             std::mem::offset_of!(uxdp_maps::layout::Header, layout.$field),
-            size_of_val(&$site.layout.$field),
+            size_of_val(&$map.layout.$field),
         )
     };
 }
 pub(super) use geometry;
 
-impl<'c> Site<'c> {
+impl<'c> KnownMap<'c> {
     /// Any map that is shaped like `def`.
     pub fn like(def: MapDef, base: Ptr<'c>) -> Self {
         Self { base, def, layout: Layout::of(&def), index: None }
@@ -61,11 +61,11 @@ impl<'c> Site<'c> {
 }
 
 impl<'c> Lifter<'_, 'c> {
-    pub(super) fn site(&self, known: Abstract, value: Value<'c>) -> Option<Site<'c>> {
+    pub(super) fn known_map(&self, known: Abstract, value: Value<'c>) -> Option<KnownMap<'c>> {
         let (def, index) = (common_shape(known.maps, self.program())?, known.maps.only_named());
-        Some(Site {
+        Some(KnownMap {
             index,
-            ..Site::like(def, index.map_or_else(|| self.ir.ptr(value), |index| self.shared.map(index)))
+            ..KnownMap::like(def, index.map_or_else(|| self.ir.ptr(value), |index| self.shared.map(index)))
         })
     }
 
@@ -81,17 +81,16 @@ impl<'c> Lifter<'_, 'c> {
         )
     }
 
-    pub(super) fn geometry(&self, site: &Site<'c>, named: u64, offset: usize, bytes: usize) -> Int<'c> {
-        if site.index.is_some() { self.ir.word(named) } else { self.header(site.base, offset, bytes) }
+    pub(super) fn geometry(&self, map: &KnownMap<'c>, named: u64, offset: usize, bytes: usize) -> Int<'c> {
+        if map.index.is_some() { self.ir.word(named) } else { self.header(map.base, offset, bytes) }
     }
 
     pub(super) fn header_entries(&self, map: Ptr<'c>) -> Int<'c> {
         self.header(map, offset_of!(Header, def.max_entries), 4)
     }
 
-    pub(super) fn max_entries(&self, site: &Site<'c>) -> Int<'c> {
-        site.index
-            .map_or_else(|| self.header_entries(site.base), |_| self.ir.word(site.def.max_entries.into()))
+    pub(super) fn max_entries(&self, map: &KnownMap<'c>) -> Int<'c> {
+        map.index.map_or_else(|| self.header_entries(map.base), |_| self.ir.word(map.def.max_entries.into()))
     }
 
     /// `len` bytes of the key in r2, from `offset` on, as one little-endian integer.
@@ -110,12 +109,13 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     pub(super) fn lookup(&self, state: &State) -> Option<Ptr<'c>> {
-        let site =
-            self.site(state.reg(1), self.reg(state, 1)).filter(|_| self.shared.level >= Level::Maps)?;
-        Some(match site.def.kind.storage() {
-            Storage::Array => self.array_lookup(&site, self.array_index(state)),
-            Storage::Table => self.table_lookup(&site, state),
-            _ => self.trie_lookup(&site, state),
+        let map = self
+            .known_map(state.reg(1), self.reg(state, 1))
+            .filter(|_| self.shared.level >= Optimisation::Maps)?;
+        Some(match map.def.kind.storage() {
+            Storage::Array => self.array_lookup(&map, self.array_index(state)),
+            Storage::Table => self.table_lookup(&map, state),
+            _ => self.trie_lookup(&map, state),
         })
     }
 
@@ -125,40 +125,40 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.ptr(self.call_out(state, Helper::MapLookup))
     }
 
-    /// This CPU's value of element `index`, in a map that has planes.
-    pub(super) fn plane_offset(&self, site: &Site<'c>, index: Int<'c>) -> Int<'c> {
+    /// This CPU's value of element `index`, in a map that has areas.
+    pub(super) fn cpu_value_offset(&self, map: &KnownMap<'c>, index: Int<'c>) -> Int<'c> {
         let ir = self.ir;
-        let planes = if site.def.kind.storage() == Storage::Array {
+        let cpu_areas = if map.def.kind.storage() == Storage::Array {
             ir.word(DATA)
         } else {
-            geometry!(self, site, planes)
+            geometry!(self, map, cpu_areas)
         };
-        let cpu = if site.def.kind.is_per_cpu() { self.setting(offset_of!(Env, cpu)) } else { ir.word(0) };
+        let cpu = if map.def.kind.is_per_cpu() { self.setting(offset_of!(Env, cpu)) } else { ir.word(0) };
         ir.add(
-            ir.add(planes, ir.mul(cpu, geometry!(self, site, plane_size))),
-            ir.mul(index, site.layout.plane_stride),
+            ir.add(cpu_areas, ir.mul(cpu, geometry!(self, map, cpu_area_size))),
+            ir.mul(index, map.layout.cpu_value_stride),
         )
     }
 
-    pub(super) fn array_lookup(&self, site: &Site<'c>, index: Int<'c>) -> Ptr<'c> {
+    pub(super) fn array_lookup(&self, map: &KnownMap<'c>, index: Int<'c>) -> Ptr<'c> {
         let ir = self.ir;
         ir.ptr(ir.merge(|merge| {
-            merge.give_if(ir.compare(index, UGE, self.max_entries(site)), ir.null(), Odds::Rare);
-            match site.index.filter(|map| self.program().maps[*map].frozen) {
+            merge.give_if(ir.compare(index, UGE, self.max_entries(map)), ir.null(), Odds::Rare);
+            match map.index.filter(|map| self.program().maps[*map].frozen) {
                 Some(map) => self.shared.first_value(map),
-                None => self.through_slot(site, ir.inside(site.base, self.plane_offset(site, index))),
+                None => self.through_slot(map, ir.inside(map.base, self.cpu_value_offset(map, index))),
             }
         }))
     }
 
     /// What a program gets for a stored value: the value, a slot's inner map, or null for an empty slot.
-    pub(super) fn through_slot(&self, site: &Site<'c>, value: Ptr<'c>) -> Ptr<'c> {
+    pub(super) fn through_slot(&self, map: &KnownMap<'c>, value: Ptr<'c>) -> Ptr<'c> {
         let ir = self.ir;
-        if !site.def.kind.has_slots() {
+        if !map.def.kind.has_slots() {
             return value;
         }
         let target = ir.load_ptr(ir.inside(value, SLOT_TARGET), self.racy(), self.shared.aliases.index());
-        if site.def.kind.holds_maps() {
+        if map.def.kind.holds_maps() {
             return target;
         }
         ir.ptr(ir.merge(|merge| {

@@ -52,7 +52,7 @@ impl<'c> Lifter<'_, 'c> {
 
     /// How to load from memory that other workers and the control plane write.
     pub(super) fn racy(&self) -> Load {
-        if self.scouting.is_some() { Load::Hint } else { Load::Shared }
+        if self.bucket_pass.is_some() { Load::Hint } else { Load::Shared }
     }
 
     pub(super) fn load_mode(&self, pointer: Abstract) -> Load {
@@ -139,9 +139,9 @@ impl<'c> Lifter<'_, 'c> {
         })
     }
 
-    /// Whether to write through `pointer`. A scout keeps only what goes to its own stack.
+    /// Whether to write through `pointer`. A bucket prefetch keeps only what goes to its own stack.
     pub(super) fn may_write(&self, pointer: Abstract) -> bool {
-        if self.scouting.is_none() || pointer.pointees() == Kinds::STACK {
+        if self.bucket_pass.is_none() || pointer.pointees() == Kinds::STACK {
             return true;
         }
         if !pointer.pointees().is_within(Kinds::PACKET.with(Kinds::VALUE)) {
@@ -157,7 +157,10 @@ impl<'c> Lifter<'_, 'c> {
                 ir.fence();
             }
             let value = if to.bytes == 8 { value } else { ir.resize(ir.int(value), 8 * to.bytes).into() };
-            ir.store(address, value, tag).set_volatile(release).built();
+            // The kernel's JIT keeps a program's stores in order, and readers of its maps rely on that.
+            ir.store(address, value, tag)
+                .set_volatile(release || self.load_mode(known) == Load::Shared)
+                .built();
         }
     }
 
@@ -165,7 +168,11 @@ impl<'c> Lifter<'_, 'c> {
         let (ir, (known, address, tag), bits) = (self.ir, self.locate(state, at), 8 * at.bytes);
         let [operand, expected] = [src, 0].map(|reg| ir.resize(ir.int(self.reg(state, reg)), bits));
         let ordering = if fetch { AtomicOrdering::SequentiallyConsistent } else { AtomicOrdering::Monotonic };
-        let modify = |op| ir.builder.build_atomicrmw(op, address, operand, ordering).built();
+        let modify = |op| {
+            let old = ir.builder.build_atomicrmw(op, address, operand, ordering).built();
+            old.as_instruction().expect("an atomic operation is an instruction").set_volatile(true).built();
+            old
+        };
         let old = match op {
             _ if !self.may_write(known) => ir.load(bits, address, Load::Hint, tag),
             Atomic::Add => modify(AtomicRMWBinOp::Add),

@@ -10,8 +10,8 @@ mod helpers;
 mod lookup;
 mod memory;
 mod packet;
+pub mod prefetch;
 mod probes;
-pub mod scout;
 mod source;
 mod table;
 mod trie;
@@ -19,22 +19,24 @@ mod trie;
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 
+use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::{BasicValue, FunctionValue};
 use uxdp_core::insn::{FRAME_POINTER, Op, Operand, Reg};
 use uxdp_core::{Relocated, Verified};
 use uxdp_vm::clock::LoopBudget;
+use uxdp_vm::edges::Edge;
 use uxdp_vm::helpers::{Arg, Helper};
 use uxdp_vm::native::symbol;
-use uxdp_vm::trail::Turn;
 
+use crate::CompileError;
 use crate::alias::Aliases;
 use crate::analysis::{Code, Graph, Point, State};
 use crate::debug::{Debug, Place, Scope};
-use crate::ir::{Block, Ir, Load, Ptr, Value};
-use crate::{CompileError, Level};
+use crate::ir::{Block, Int, Ir, Load, Ptr, Value};
+use prefetch::BucketPass;
 pub use probes::Probes;
-use scout::Scouting;
+use uxdp_vm::{Env, Optimisation};
 
 /// What all the functions of a module share.
 pub struct Shared<'a, 'c> {
@@ -44,14 +46,19 @@ pub struct Shared<'a, 'c> {
     pub debug: Debug<'a, 'c>,
     /// If the code is instrumented.
     pub probes: Option<&'a Probes>,
-    level: Level,
+    pub level: Optimisation,
     stack_size: u64,
     /// The subprograms that are called, not expanded.
     called: RefCell<BTreeSet<usize>>,
 }
 
 impl<'a, 'c> Shared<'a, 'c> {
-    pub fn new(ir: &'a Ir<'c>, program: &'a Verified, level: Level, probes: Option<&'a Probes>) -> Self {
+    pub fn new(
+        ir: &'a Ir<'c>,
+        program: &'a Verified,
+        level: Optimisation,
+        probes: Option<&'a Probes>,
+    ) -> Self {
         Self {
             ir,
             aliases: Aliases::new(ir),
@@ -133,7 +140,7 @@ pub struct Lifter<'a, 'c> {
     graph: &'a Graph,
     frame: Ptr<'c>,
     env: Ptr<'c>,
-    scouting: Option<&'a Scouting<'c>>,
+    bucket_pass: Option<&'a BucketPass<'c>>,
     locals: Vec<Locals<'c>>,
     /// Each activation's.
     scopes: Vec<Scope<'c>>,
@@ -155,7 +162,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
         scope: Scope<'c>,
         frame: Ptr<'c>,
         env: Ptr<'c>,
-        scouting: Option<&'a Scouting<'c>>,
+        bucket_pass: Option<&'a BucketPass<'c>>,
     ) -> Self {
         let ir = shared.ir;
         let locals = graph.activations.iter().map(|_| Locals {
@@ -177,7 +184,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
             graph,
             frame,
             env,
-            scouting,
+            bucket_pass,
             locals: locals.collect(),
             scopes,
             blocks,
@@ -204,7 +211,9 @@ impl<'a, 'c> Lifter<'a, 'c> {
                 }
             });
             outcome?;
-            end.inspect(|_| self.attribute(here, &state));
+            if end.is_some() {
+                self.attribute(here, &state);
+            }
             self.end_block(here, &state, end);
         }
         Ok(())
@@ -233,8 +242,9 @@ impl<'a, 'c> Lifter<'a, 'c> {
 
     /// The block for `point`, which will be lifted if it is new.
     fn block(&mut self, point: Point) -> Block<'c> {
-        if let Some(scouting) = self.scouting.filter(|scouting| !scouting.leads_to_target(point)) {
-            return scouting.end;
+        if let Some(bucket_pass) = self.bucket_pass.filter(|bucket_pass| !bucket_pass.leads_to_target(point))
+        {
+            return bucket_pass.end;
         }
         *self.blocks.entry(point).or_insert_with(|| {
             self.pending.push(point);
@@ -256,7 +266,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
         ir.zero(locals.stack, self.shared.stack_size);
         ir.zero(locals.loop_budget, size_of::<LoopBudget>() as u64);
         ir.store(locals.loop_budget, ir.word(LoopBudget::NEW.steps), None);
-        self.count_fixed_turn(entry.pc, Turn::Entered);
+        self.count_fixed_turn(entry.pc, Edge::Entered);
         ir.jump(self.block(entry));
     }
 
@@ -269,7 +279,9 @@ impl<'a, 'c> Lifter<'a, 'c> {
     /// Hands the registers on to the next block.
     fn flush(&mut self) {
         for (reg, value) in std::mem::take(&mut self.written).into_iter().enumerate() {
-            value.inspect(|value| self.save(self.activation, reg, *value));
+            if let Some(value) = value {
+                self.save(self.activation, reg, value);
+            }
         }
     }
 
@@ -335,4 +347,16 @@ impl<'a, 'c> Lifter<'a, 'c> {
         }
         Ok(())
     }
+}
+
+/// Starts a function that takes frames, their number and the environment.
+pub fn over_frames<'c>(
+    shared: &Shared<'_, 'c>,
+    function: FunctionValue<'c>,
+) -> (Ptr<'c>, Int<'c>, Ptr<'c>, Scope<'c>) {
+    let (ir, scope) = (shared.ir, shared.debug.begin(function, &function.get_name().to_string_lossy()));
+    ir.attribute(function, AttributeLoc::Param(2), "dereferenceable", size_of::<Env>() as u64);
+    ir.attribute(function, AttributeLoc::Param(2), "align", 8);
+    let params = ir.define(function, Linkage::External);
+    (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]), scope)
 }

@@ -24,7 +24,7 @@ const MAX_INLINE_CHECKSUM: i64 = 128;
 
 impl<'c> Lifter<'_, 'c> {
     pub(super) fn packet_helper(&self, state: &State, helper: Helper) -> Option<Int<'c>> {
-        let (ir, linear) = (self.ir, !self.program().flavour.fragments);
+        let (ir, linear) = (self.ir, !self.program().attach_type.fragments);
         let by = || ir.sign_extend(ir.int(self.reg(state, 2)), 32, 64);
         match helper {
             Helper::AdjustHead => Some(self.adjust_head(by())),
@@ -85,7 +85,7 @@ impl<'c> Lifter<'_, 'c> {
                 let (old, len) = (self.frame_pointer(META), self.distance(META, DATA));
                 self.set_in_frame(DATA, ir.offset(self.frame_pointer(DATA), by));
                 self.set_meta(ir.offset(old, by));
-                if self.scouting.is_none() {
+                if self.bucket_pass.is_none() {
                     ir.when(ir.compare(len, NE, 0), Odds::Rare, || {
                         self.move_in_packet(ir.offset(old, by), old, len)
                     });
@@ -127,7 +127,7 @@ impl<'c> Lifter<'_, 'c> {
             self.distance(END, CEILING),
             || {
                 let end = self.frame_pointer(END);
-                if self.scouting.is_none() {
+                if self.bucket_pass.is_none() {
                     ir.when(ir.compare(by, SGT, 0), Odds::Unknown, || ir.zero(end, by));
                 }
                 self.set_in_frame(END, ir.offset(end, by));
@@ -218,11 +218,11 @@ impl<'c> Lifter<'_, 'c> {
     fn redirect_map(&self, state: &State) -> Option<Int<'c>> {
         let (ir, args) = (self.ir, self.args(state));
         let fallback = state.reg(3).constant().filter(|flags| (0..4).contains(flags))?;
-        let site = self.site(state.reg(1), args[0]).filter(|site| {
-            site.def.kind.holds_destinations() && site.def.kind != uxdp_maps::MapKind::DevMapHash
+        let map = self.known_map(state.reg(1), args[0]).filter(|map| {
+            map.def.kind.holds_destinations() && map.def.kind != uxdp_maps::MapKind::DevMapHash
         })?;
-        let missing = ir.is_null(self.array_lookup(&site, ir.low_half(args[1])));
-        self.set_redirect(ir.select(missing, ir.word(0), ir.int(site.base)), ir.int(args[1]));
+        let missing = ir.is_null(self.array_lookup(&map, ir.low_half(args[1])));
+        self.set_redirect(ir.select(missing, ir.word(0), ir.int(map.base)), ir.int(args[1]));
         Some(ir.select(missing, ir.word(fallback as u64), Action::Redirect as u64))
     }
 }

@@ -1,4 +1,4 @@
-//! The probes of instrumented code, which count in the runner's [`Trail`].
+//! The probes of instrumented code, which count in the runner's [`EdgeProfile`].
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -6,8 +6,8 @@ use std::mem::offset_of;
 
 use inkwell::IntPredicate::NE;
 use uxdp_vm::Env;
+use uxdp_vm::edges::{Edge, EdgeProfile, Probe};
 use uxdp_vm::native::symbol;
-use uxdp_vm::trail::{Probe, Trail, Turn};
 
 use super::Lifter;
 use crate::analysis::{Maps, State};
@@ -21,28 +21,28 @@ pub struct Probes {
 }
 
 impl<'c> Lifter<'_, 'c> {
-    /// Counts a turn at `pc`, whose number is that of a [`Turn`]. It has no branch of its own.
+    /// Counts a turn at `pc`, whose number is that of a [`Edge`]. It has no branch of its own.
     pub(super) fn count_turn(&self, pc: usize, turn: Int<'c>) {
         let (ir, aliases, Some(probes)) = (self.ir, &self.shared.aliases, self.shared.probes) else { return };
-        let trail = ir.load_ptr(ir.field(self.env, offset_of!(Env, trail)), Load::Private, aliases.env());
-        let [own, counts] = [aliases.trail("own"), aliases.trail("counts")];
-        let number = ir.add(ir.resize(turn, 64), (probes.first + Turn::ALL.len() * pc) as u64);
-        let first = ir.load_ptr(ir.field(trail, offset_of!(Trail, probes)), Load::Private, own);
+        let profile = ir.load_ptr(ir.field(self.env, offset_of!(Env, edges)), Load::Private, aliases.env());
+        let [own, counts] = [aliases.profile("own"), aliases.profile("counts")];
+        let number = ir.add(ir.resize(turn, 64), (probes.first + Edge::ALL.len() * pc) as u64);
+        let first = ir.load_ptr(ir.field(profile, offset_of!(EdgeProfile, probes)), Load::Private, own);
         let probe = ir.inside(first, ir.mul(number, size_of::<Probe>() as u64));
         let [count, last] =
             [offset_of!(Probe, count), offset_of!(Probe, packet)].map(|field| ir.field(probe, field));
         ir.store(count, ir.add(ir.load(64, count, Load::Private, counts), 1), counts);
 
-        let packet = ir.load(64, ir.field(trail, offset_of!(Trail, packet)), Load::Private, own);
+        let packet = ir.load(64, ir.field(profile, offset_of!(EdgeProfile, packet)), Load::Private, own);
         let is_new = ir.compare(ir.load(64, last, Load::Private, counts), NE, packet);
         ir.store(last, packet, counts);
-        let cursor = ir.field(trail, offset_of!(Trail, next));
+        let cursor = ir.field(profile, offset_of!(EdgeProfile, next));
         let next = ir.load_ptr(cursor, Load::Private, own);
         ir.store(next, ir.resize(number, 32), counts);
         ir.store(cursor, ir.offset(next, ir.mul(ir.resize(is_new, 64), size_of::<u32>() as u64)), own);
     }
 
-    pub(super) fn count_fixed_turn(&self, pc: usize, turn: Turn) {
+    pub(super) fn count_fixed_turn(&self, pc: usize, turn: Edge) {
         self.count_turn(pc, self.ir.word(turn as u64));
     }
 
@@ -56,9 +56,9 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     /// What a tail call goes to, if its slot holds `target`.
-    pub(super) fn stand_in(&self, target: Ptr<'c>) -> Ptr<'c> {
+    pub(super) fn variant(&self, target: Ptr<'c>) -> Ptr<'c> {
         let call =
-            |_| self.ir.ptr(result(self.ir.call(symbol::STAND_IN, 64, &[self.env.into(), target.into()])));
+            |_| self.ir.ptr(result(self.ir.call(symbol::VARIANT, 64, &[self.env.into(), target.into()])));
         self.shared.probes.map_or(target, call)
     }
 }

@@ -189,11 +189,11 @@ impl<'c> Lifter<'_, 'c> {
                     ir.load_as(own.value_type(id), address(from), self.load_mode(known), self.tag(known))
                 }
             },
-            Step::Store { to, value, is_volatile } => {
+            Step::Store { to, value } => {
                 let (known, is_whole) = (own.known(*to), own.function.bits(*value) == 64);
                 let value = if is_whole { self.value(own, *value) } else { number(value).into() };
                 let is_shared = known.pointees().has(Kinds::VALUE.with(Kinds::MEMORY));
-                ir.store(address(to), value, self.tag(known)).set_volatile(*is_volatile && is_shared).built();
+                ir.store(address(to), value, self.tag(known)).set_volatile(is_shared).built();
                 value
             }
             // The verifier keeps a packet's pointers from wrapping, and loops over it need that known.

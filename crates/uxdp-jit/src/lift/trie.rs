@@ -5,7 +5,7 @@ use inkwell::IntPredicate::*;
 use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, CELL_TAIL, ENTRY_KEY, NODE_BITS, NODE_CELLS};
 
 use super::Lifter;
-use super::lookup::{Site, geometry};
+use super::lookup::{KnownMap, geometry};
 use crate::analysis::State;
 use crate::ir::{Int, Load, Odds, Ptr};
 
@@ -16,35 +16,34 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.intrinsic("bswap", &[self.ir.resize(bytes, bits)])
     }
 
-    pub(super) fn trie_address(&self, site: &Site<'c>, state: &State) -> Int<'c> {
-        self.left_aligned(self.key_bytes(state, 4, site.def.key_size - 4))
+    pub(super) fn trie_address(&self, map: &KnownMap<'c>, state: &State) -> Int<'c> {
+        self.left_aligned(self.key_bytes(state, 4, map.def.key_size - 4))
     }
 
-    pub(super) fn root_cell(&self, site: &Site<'c>, address: Int<'c>) -> Ptr<'c> {
+    pub(super) fn root_cell(&self, map: &KnownMap<'c>, address: Int<'c>) -> Ptr<'c> {
         let ir = self.ir;
         let first_word = ir.resize(ir.shr(address, u64::from(address.get_type().get_bit_width() - 32)), 64);
-        let position = ir.shr(first_word, ir.sub(ir.word(32), geometry!(self, site, root_bits)));
-        ir.inside(site.base, ir.add(geometry!(self, site, root), ir.mul(position, 4)))
+        let position = ir.shr(first_word, ir.sub(ir.word(32), geometry!(self, map, root_bits)));
+        ir.inside(map.base, ir.add(geometry!(self, map, root), ir.mul(position, 4)))
     }
 
-    pub(super) fn node_offset(&self, site: &Site<'c>, cell: Int<'c>) -> Int<'c> {
+    pub(super) fn node_offset(&self, map: &KnownMap<'c>, cell: Int<'c>) -> Int<'c> {
         let index = self.ir.resize(self.ir.and(cell, u64::from(CELL_INDEX)), 64);
-        self.ir.add(geometry!(self, site, nodes), self.ir.mul(index, 4 * NODE_CELLS as u64))
+        self.ir.add(geometry!(self, map, nodes), self.ir.mul(index, 4 * NODE_CELLS as u64))
     }
 
-    pub(super) fn trie_lookup(&self, site: &Site<'c>, state: &State) -> Ptr<'c> {
+    pub(super) fn trie_lookup(&self, map: &KnownMap<'c>, state: &State) -> Ptr<'c> {
         let (ir, tag) = (self.ir, self.shared.aliases.index());
-        let (wanted_len, address) = (self.key_bytes(state, 0, 4), self.trie_address(site, state));
-        let (width, max_len) = (address.get_type().get_bit_width(), 8 * (site.def.key_size - 4));
+        let (wanted_len, address) = (self.key_bytes(state, 0, 4), self.trie_address(map, state));
+        let (width, max_len) = (address.get_type().get_bit_width(), 8 * (map.def.key_size - 4));
         let read = |bits, at| ir.load(bits, at, self.racy(), tag);
         let (cell, rest) = (ir.variable(ir.int_type(32)), ir.variable(address.get_type()));
         let current = || ir.load(32, cell, Load::Private, None);
-        let entry =
-            || ir.inside(site.base, self.entry_offset(site, ir.and(current(), u64::from(CELL_INDEX))));
+        let entry = || ir.inside(map.base, self.entry_offset(map, ir.and(current(), u64::from(CELL_INDEX))));
         let is = |kind: u32| ir.compare(ir.and(current(), u64::from(kind)), NE, 0);
 
-        ir.store(cell, read(32, self.root_cell(site, address)), None);
-        ir.store(rest, ir.shl(address, ir.resize(geometry!(self, site, root_bits), width)), None);
+        ir.store(cell, read(32, self.root_cell(map, address)), None);
+        ir.store(rest, ir.shl(address, ir.resize(geometry!(self, map, root_bits), width)), None);
         // One test for the usual case, in which the root has the answer.
         ir.when(is(CELL_NODE | CELL_TAIL), Odds::Unknown, || {
             let (walk, walked) = (ir.block("walk"), ir.block("walked"));
@@ -55,10 +54,7 @@ impl<'c> Lifter<'_, 'c> {
             let position = ir.resize(ir.shr(bits, u64::from(width - NODE_BITS)), 64);
             ir.store(
                 cell,
-                read(
-                    32,
-                    ir.inside(site.base, ir.add(self.node_offset(site, current()), ir.mul(position, 4))),
-                ),
+                read(32, ir.inside(map.base, ir.add(self.node_offset(map, current()), ir.mul(position, 4)))),
                 None,
             );
             ir.store(rest, ir.shl(bits, u64::from(NODE_BITS)), None);
@@ -71,7 +67,7 @@ impl<'c> Lifter<'_, 'c> {
                 let covers = ir.compare(shared, UGE, read(32, ir.inside(entry(), ENTRY_KEY)));
                 ir.store(
                     cell,
-                    ir.select(covers, current(), read(32, ir.inside(entry(), site.layout.fallback))),
+                    ir.select(covers, current(), read(32, ir.inside(entry(), map.layout.fallback))),
                     None,
                 );
             });
@@ -90,7 +86,7 @@ impl<'c> Lifter<'_, 'c> {
                     Odds::Rare,
                 );
             });
-            merge.give(ir.inside(entry(), site.layout.value));
+            merge.give(ir.inside(entry(), map.layout.value));
             ir.enter(slow);
             self.slow_lookup(state)
         }))

@@ -106,7 +106,7 @@ impl<'m> Reader<'_, 'm> {
 
     fn store_word(&mut self, base: Operand, offset: u64, value: Operand) {
         let to = self.offset(base, number(64, offset), false);
-        self.add(0, Step::Store { to, value, is_volatile: false });
+        self.add(0, Step::Store { to, value });
     }
 
     fn compare_memory(&mut self, node: Node<'m>, bits: u32) -> Read<Operand> {

@@ -40,7 +40,7 @@ unsafe fn text(get: impl FnOnce(*mut usize) -> *const std::ffi::c_char) -> Strin
     if len == 0 {
         String::new()
     } else {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller got the pointer and the length from LLVM, which still owns the text.
         String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(start.cast(), len) }).into()
     }
 }
@@ -180,10 +180,6 @@ impl<'m> Node<'m> {
 
     pub fn atomic_op(self) -> Option<inkwell::AtomicRMWBinOp> {
         self.only(LLVMOpcode::LLVMAtomicRMW).map(|atomic| unsafe { LLVMGetAtomicRMWBinOp(atomic) }.into())
-    }
-
-    pub fn is_volatile_store(self) -> bool {
-        self.only(LLVMOpcode::LLVMStore).is_some_and(|store| unsafe { LLVMGetVolatile(store) } != 0)
     }
 
     pub fn is_in_bounds(self) -> bool {

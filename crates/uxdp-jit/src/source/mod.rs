@@ -59,7 +59,6 @@ pub(crate) enum Step {
     Store {
         to: Operand,
         value: Operand,
-        is_volatile: bool,
     },
     Offset {
         base: Operand,

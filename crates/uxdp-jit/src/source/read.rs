@@ -258,7 +258,7 @@ impl<'m> Reader<'_, 'm> {
             },
             LLVMStore => {
                 let [value, to] = self.operands(node)?;
-                self.add(0, Step::Store { to, value, is_volatile: node.is_volatile_store() })
+                self.add(0, Step::Store { to, value })
             }
             LLVMGetElementPtr => bits.and_then(|_| self.address(node))?,
             LLVMICmp => {

@@ -24,7 +24,7 @@ pub(super) fn processor(module: &Module<'_>) -> [String; 2] {
 
 /// The BPF object that bitcode compiles to. The error is the reason, for people.
 pub fn regenerate(bitcode: &[u8]) -> Result<Vec<u8>, String> {
-    crate::isolated(|| {
+    crate::isolation::isolated(|| {
         let context = Context::create();
         let module = llvm::parse(bitcode, &context)?;
         module

@@ -2,9 +2,6 @@
 
 mod alu;
 mod calls;
-mod sandbox;
-
-pub(crate) use sandbox::Sandbox;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,6 +14,7 @@ use uxdp_maps::Map;
 use crate::Env;
 use crate::clock::LoopBudget;
 use crate::helpers::{self, Helper};
+use crate::runtime::sandbox::Sandbox;
 
 /// The most instructions for one packet. A helper also pays one for each 8 bytes that it is given.
 pub const INSTRUCTION_BUDGET: u64 = 100_000_000;
@@ -82,10 +80,10 @@ impl Interpreter {
     /// Runs the program on one frame.
     ///
     /// # Safety
-    /// The frame must be valid, and the call must be inside a [`uxdp_maps::Reader`]'s burst.
+    /// The frame must be valid, and the call must be made under an epoch [`Guard`](uxdp_maps::Guard).
     pub unsafe fn run(self: &Arc<Self>, frame: *mut Frame, env: &mut Env) -> Result<u32, Box<Fault>> {
         env.tail_calls = 0;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches that the frame's pointers describe its buffer.
         let sandbox = unsafe { Sandbox::new(frame) };
         let mut machine = Machine { sandbox, env, budget: self.budget, visited: Vec::new() };
         machine.function(self, 0, [frame as u64, 0, 0, 0, 0], 0).map(|code| code as u32)

@@ -80,7 +80,8 @@ impl Routes {
         if let Some(NextHop { interface, stale: Some(neighbour), .. }) = hop
             && self.probed.insert((interface, neighbour))
         {
-            let _or_used_as_it_is = self.report_use(interface, neighbour);
+            // If the kernel cannot be told, the neighbour is used as it is.
+            _ = self.report_use(interface, neighbour);
         }
         self.last_hop.insert(([source, destination], hop)).1
     }

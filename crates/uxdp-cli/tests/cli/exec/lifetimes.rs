@@ -47,13 +47,14 @@ fn replacements_and_killed_control_planes_lose_no_frame() {
     let mut rounds = 0;
     while rounds < scaled(10, 300) || seen != [true; 2] {
         let mut command = machine.command("exec -- sh busy");
-        let mut plane = Running::spawn(std::os::unix::process::CommandExt::process_group(&mut command, 0));
+        let mut dataplane =
+            Running::spawn(std::os::unix::process::CommandExt::process_group(&mut command, 0));
         for _ in 0..rng.usize(..2000) {
             let [program, stored] = stamp(&machine);
             assert_eq!(stored, 9);
             (seen[usize::from(program) - 1], sent) = (true, sent + 1);
         }
-        rustix::process::kill_process_group(Pid::from_child(plane.child()), Signal::KILL).unwrap();
+        rustix::process::kill_process_group(Pid::from_child(dataplane.child()), Signal::KILL).unwrap();
         rounds += 1;
         assert!(rounds < 1000, "the program was never replaced");
     }
@@ -99,10 +100,10 @@ fn a_link_ends_with_its_process_and_a_crash_opens_or_closes() {
     needs_root!();
     let machine = Machine::with(&["macswap"]);
     build_skeleton(&machine);
-    let mut plane = ControlPlane(Running::spawn(&mut machine.command("exec -- ./skeleton near 1")));
-    plane.until("ready");
+    let mut dataplane = ControlPlane(Running::spawn(&mut machine.command("exec -- ./skeleton near 1")));
+    dataplane.until("ready");
     assert!(machine.has_program());
-    plane.0.signal(Signal::KILL);
+    dataplane.0.signal(Signal::KILL);
     eventually(|| !machine.has_program() && !machine.has_instance());
 
     machine.shell("ip address add 192.0.2.1/24 dev near");

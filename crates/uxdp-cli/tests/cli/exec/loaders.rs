@@ -43,15 +43,15 @@ fn compare(machine: &Machine, command: &str, modes: &[&str]) {
     let mut expected = FRAMES.map(|(tag, size)| format!("event {tag} {size}")).to_vec();
     expected.push("seen 50, blocked 2, bytes 1784".into());
     for mode in [""].iter().chain(modes) {
-        let mut plane = ControlPlane::start(machine, &format!("{mode} {command} near {}", FRAMES.len()));
-        plane.until("ready");
+        let mut dataplane = ControlPlane::start(machine, &format!("{mode} {command} near {}", FRAMES.len()));
+        dataplane.until("ready");
         FRAMES.iter().for_each(|(tag, size)| machine.wire.send(&tagged(*tag, *size)));
-        assert_eq!(plane.until("seen"), expected, "{mode}");
+        assert_eq!(dataplane.until("seen"), expected, "{mode}");
         if !mode.is_empty() {
             machine.expect("drop", 2);
             machine.expect("pass", 3);
         }
-        let outcome = plane.0.finish();
+        let outcome = dataplane.0.finish();
         assert_eq!((outcome.status, outcome.stderr.as_str()), (0, ""), "{mode}");
         assert!(!machine.has_program(), "the link ends with its descriptor");
         eventually(|| !machine.has_instance());

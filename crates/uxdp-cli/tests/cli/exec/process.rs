@@ -23,12 +23,12 @@ fn status_streams_and_signals_pass_through() {
     assert_eq!(machine.command("exec sh dies").status().unwrap().signal(), Some(Signal::USR1.as_raw()));
     machine
         .write("traps", "trap 'echo hup' HUP; trap 'exit 3' TERM; echo ready; while :; do sleep 0.01; done");
-    let mut plane = ControlPlane(Running::spawn(&mut machine.command("exec sh traps")));
-    plane.until("ready");
-    plane.0.signal(Signal::HUP);
-    plane.until("hup");
-    plane.0.signal(Signal::TERM);
-    assert_eq!(plane.0.finish().status, 3);
+    let mut dataplane = ControlPlane(Running::spawn(&mut machine.command("exec sh traps")));
+    dataplane.until("ready");
+    dataplane.0.signal(Signal::HUP);
+    dataplane.until("hup");
+    dataplane.0.signal(Signal::TERM);
+    assert_eq!(dataplane.0.finish().status, 3);
 
     let on_terminal = format!(
         "script -qec \"{} exec -- sh -c 'test -t 0 && echo terminal > /dev/tty'\" /dev/null",

@@ -108,3 +108,16 @@ fn bpftool_loads_attaches_edits_and_runs() {
             .contains("; int firewall(struct xdp_md *ctx)")
     );
 }
+
+#[test]
+fn an_instance_of_exec_serves_metrics() {
+    needs_root!();
+    let machine = Machine::with(&["macswap"]);
+    machine.shell("ip link set lo up; uxdp exec --metrics 127.0.0.1:9464 -- ip link set dev near xdp obj macswap.o sec xdp");
+    machine.wire.send(&super::tagged(1, 64));
+    machine.expect("tx", 1);
+    let text =
+        machine.shell("curl --silent --fail --noproxy '*' --max-time 20 http://127.0.0.1:9464/metrics");
+    assert!(text.contains(r#"action="tx"} 1"#) && text.contains(r#"uxdp_info{program="macswap""#), "{text}");
+    machine.try_shell("uxdp exec --metrics 127.0.0.1:9465 -- true").fails(1, "--metrics");
+}

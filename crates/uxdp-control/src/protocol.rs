@@ -1,0 +1,98 @@
+//! What clients ask, and where they find the instances: each has a socket in its user's private folder.
+
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
+use uxdp_dataplane::capture::Wanted;
+
+use crate::state::MapCommand;
+
+/// What a command line says about an object, besides which one it is.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub program: Option<String>,
+    pub globals: Vec<(String, String)>,
+    pub max_entries: Vec<(String, u32)>,
+    pub reset: Vec<String>,
+    /// Whether to use the checked engine, if that was said.
+    pub checked: Option<bool>,
+    /// Whether to compile from IR, and if so whether nothing else will do.
+    pub insists_on_ir: Option<bool>,
+    /// Whether the file may be a compiled one.
+    pub trust: bool,
+}
+
+/// What a client asks.
+#[derive(Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Request {
+    Status,
+    Stop,
+    /// Comes with the object, then each state.
+    Replace {
+        path: String,
+        settings: Settings,
+        whole_log: bool,
+    },
+    /// Asks for the object's file, if the instance has one. The client counts as a writer from then on.
+    Object,
+    /// Asks for the descriptors of a map of that object.
+    Share {
+        map: String,
+    },
+    /// Comes with the state, for a load.
+    Map(MapCommand),
+    Events {
+        map: String,
+        type_name: Option<String>,
+    },
+    /// A pcapng file follows the answer.
+    Dump(Wanted),
+    /// Asks for the first image of native code after a serial number. Its object file comes with it.
+    Image {
+        after: u64,
+    },
+    /// The first answer says that the count has begun. The counts follow once the client stops writing.
+    Paths,
+    /// Asks an instance that serves control planes to stay, with the options of `uxdp exec`.
+    Join(serde_json::Value),
+    /// Comes with a command's seccomp listener. Lines of log follow, until the client hangs up.
+    Supervise,
+}
+
+/// Names another folder for the sockets.
+pub const FOLDER_VARIABLE: &str = "UXDP_RUNTIME_DIR";
+
+/// The folder of this user's sockets, which nobody else but root can enter.
+pub(crate) fn folder() -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let path = match std::env::var_os(FOLDER_VARIABLE) {
+        Some(path) => PathBuf::from(path),
+        None if user == 0 => "/run/uxdp".into(),
+        None => format!("/tmp/uxdp-{user}").into(),
+    };
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    let metadata = path.symlink_metadata()?;
+    if metadata.uid() != user || metadata.mode() & 0o077 != 0 {
+        return Err(io::Error::other(format!("{} is not private to this user", path.display())));
+    }
+    Ok(path)
+}
+
+/// Connects without waiting, for a stopped process's backlog may be full.
+pub(crate) fn dial(path: &Path) -> io::Result<UnixStream> {
+    let socket = rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).map(|()| stream)
+}

@@ -1,0 +1,187 @@
+//! The state of running workers. As JSON it is what `docs/commands.md` describes, so each field is a released key.
+
+#![allow(missing_docs)]
+
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use uxdp_core::Action;
+use uxdp_dataplane::Telemetry;
+use uxdp_io::{Activity, DropReason, Histogram, Stats};
+
+/// The quantiles of burst times that are reported.
+pub const QUANTILES: [f64; 4] = [0.5, 0.99, 0.999, 1.0];
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Status {
+    /// The name and the process are added for a client of the instance's socket.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub workers: Vec<WorkerStatus>,
+    pub program: String,
+    pub maps: Vec<MapStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ports: Option<String>,
+    /// The rest is only for `uxdp exec`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_runs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub programs: Option<Vec<ProgramStatus>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interfaces: Option<Vec<InterfaceStatus>>,
+}
+
+/// What all workers, or one, have done. Names are text, because the instance may be of a later release.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub packets: u64,
+    pub sent: u64,
+    pub passed: u64,
+    pub copies: u64,
+    pub from_host: u64,
+    pub delivered: u64,
+    pub from_application: u64,
+    pub seconds: f64,
+    pub actions: IndexMap<String, u64>,
+    /// Only the reasons that have occurred.
+    pub drops: IndexMap<String, u64>,
+    /// Seconds, by activity.
+    pub time: IndexMap<String, f64>,
+    pub jitter: Jitter,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub cpu: u32,
+}
+
+/// The times of bursts.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Jitter {
+    pub bursts: u64,
+    pub p50_ns: Option<u64>,
+    pub p99_ns: Option<u64>,
+    pub p999_ns: Option<u64>,
+    pub max_ns: Option<u64>,
+    /// Each bucket's limit in nanoseconds, and its count.
+    pub histogram: Vec<(u64, u64)>,
+    /// Their sum, where it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct MapStatus {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub key_size: u32,
+    pub value_size: u32,
+    pub max_entries: u32,
+    pub entries: Option<u32>,
+    pub memory: u64,
+    pub lost: Option<u64>,
+    /// The kernel's id, under `uxdp exec`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<u32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ProgramStatus {
+    pub id: u32,
+    pub name: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct InterfaceStatus {
+    pub name: String,
+    pub program: String,
+    /// Why it is not served.
+    pub error: Option<String>,
+}
+
+impl Status {
+    /// The counts of workers that have run for `elapsed`, and nothing else yet.
+    pub fn new(telemetry: &Telemetry, elapsed: Duration) -> Self {
+        let worker = |(cpu, stats)| WorkerStatus { counts: Counts::from(&stats), cpu };
+        let workers = telemetry.stats_by_cpu(elapsed).into_iter().map(worker).collect();
+        Self { counts: Counts::from(&telemetry.stats(elapsed)), workers, ..Self::default() }
+    }
+}
+
+impl Counts {
+    pub fn time(&self, activity: Activity) -> f64 {
+        self.time.get(activity.name()).copied().unwrap_or(0.0)
+    }
+}
+
+impl From<&Stats> for Counts {
+    fn from(stats: &Stats) -> Self {
+        let drops = DropReason::ALL.iter().map(|reason| (reason.name().into(), stats.drops(*reason)));
+        Self {
+            packets: stats.packets,
+            sent: stats.sent,
+            passed: stats.passed,
+            copies: stats.copies,
+            from_host: stats.from_host,
+            delivered: stats.delivered,
+            from_application: stats.from_application,
+            seconds: stats.elapsed.as_secs_f64(),
+            actions: Action::ALL.iter().map(|action| (action.name().into(), stats.count(*action))).collect(),
+            drops: drops.filter(|(_, count)| *count > 0).collect(),
+            time: Activity::ALL
+                .iter()
+                .map(|each| (each.name().into(), stats.time(*each).as_secs_f64()))
+                .collect(),
+            jitter: Jitter { seconds: Some(stats.bursts().1.as_secs_f64()), ..stats.bursts().0.into() },
+        }
+    }
+}
+
+impl Jitter {
+    pub fn times(&self) -> Histogram {
+        self.histogram.iter().copied().collect()
+    }
+}
+
+impl From<&Histogram> for Jitter {
+    fn from(times: &Histogram) -> Self {
+        let [p50_ns, p99_ns, p999_ns, max_ns] = QUANTILES.map(|share| times.quantile(share));
+        Self {
+            bursts: times.count(),
+            p50_ns,
+            p99_ns,
+            p999_ns,
+            max_ns,
+            histogram: times.buckets().collect(),
+            seconds: None,
+        }
+    }
+}
+
+impl MapStatus {
+    pub fn new(name: &str, map: &uxdp_maps::Map) -> Self {
+        let uxdp_maps::MapDef { kind, key_size, value_size, max_entries, .. } = *map.def();
+        let (name, kind, lost) = (name.into(), kind.name().into(), map.raw().ring().map(|ring| ring.lost()));
+        Self {
+            name,
+            kind,
+            key_size,
+            value_size,
+            max_entries,
+            entries: map.count(),
+            memory: map.resident(),
+            lost,
+            id: None,
+        }
+    }
+}

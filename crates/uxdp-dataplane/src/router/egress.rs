@@ -1,0 +1,193 @@
+//! The last step of a redirect: from an interface's index to one of its ports, on this worker or another.
+
+use std::sync::Arc;
+
+use uxdp_core::{BURST, Packet, PortError};
+use uxdp_io::{DropReason, Link, vlan};
+use uxdp_maps::Target;
+
+use super::{Fate, Router, Routing};
+use crate::ring::Command;
+use crate::topology::{Ingress, Topology};
+
+#[derive(Clone, Copy)]
+enum Via {
+    /// One of this worker's ports.
+    Port(usize),
+    Worker(usize),
+}
+
+/// How a worker reaches an interface.
+pub struct Egress {
+    ifindex: u32,
+    via: Via,
+    link: Option<Arc<Link>>,
+}
+
+impl Egress {
+    /// One for each interface. Workers without a port of their own there are spread over those that have one.
+    pub fn all(topology: &Topology, worker: usize) -> Vec<Self> {
+        let mut senders: Vec<_> = topology.senders().collect();
+        senders.sort_by_key(|(worker, port, _)| (port.ifindex, *worker));
+        let egresses = senders.chunk_by(|one, next| one.1.ifindex == next.1.ifindex).map(|ports| {
+            let (other, Ingress { ifindex, .. }, info) = ports[worker % ports.len()];
+            let sends_there = |port: Ingress| port.ifindex == ifindex && port.can_send;
+            let own = topology.ports_of(worker).position(|port| port.ingress().is_some_and(sends_there));
+            let link = info.wiring.as_ref().map(|wiring| wiring.link.clone());
+            Self { ifindex, via: own.map_or(Via::Worker(other), Via::Port), link }
+        });
+        egresses.collect()
+    }
+}
+
+impl Router {
+    fn egress(&mut self, ifindex: u32) -> Option<&Egress> {
+        let found = self.egresses.binary_search_by_key(&ifindex, |egress| egress.ifindex);
+        if found.is_err() && !std::mem::replace(&mut self.has_warned, true) {
+            log::warn!(
+                "frames are redirected to interface {ifindex}, which uxdp has not taken; they count as `no_target`"
+            );
+        }
+        found.ok().map(|place| &self.egresses[place])
+    }
+
+    fn via(&mut self, ifindex: u32) -> Option<Via> {
+        self.egress(ifindex).map(|egress| egress.via)
+    }
+
+    /// The interface that a frame for `ifindex` leaves through, which for a bond is one of its slaves.
+    fn choose_slave(&mut self, ifindex: u32, packet: &Packet<'_>) -> Option<u32> {
+        let bond = self.bonds.iter_mut().find(|bond| bond.index == ifindex);
+        bond.map_or(Some(ifindex), |bond| bond.slave_for(packet.data()))
+    }
+
+    /// Copies a frame into the batch for a worker, which has this command, interface and program.
+    pub(super) fn post(
+        &mut self,
+        worker: usize,
+        (command, ifindex, program): (Command, u32, Option<&Target>),
+        packet: &Packet<'_>,
+    ) {
+        if self.outgoing[worker].as_ref().is_some_and(|batch| !batch.takes(command, ifindex, program)) {
+            self.dispatch(worker);
+        }
+        let new = || self.peers[worker].ring.new_batch(command, ifindex, program);
+        self.outgoing[worker].get_or_insert_with(new).push(packet, self.tag);
+    }
+
+    fn dispatch(&mut self, worker: usize) {
+        let Some(batch) = self.outgoing[worker].take() else { return };
+        let frames = batch.len() as u64;
+        if !self.pool.post(&self.peers[worker], batch) {
+            self.own.counters.add_drops(DropReason::QueueFull, frames);
+        }
+    }
+}
+
+impl Routing<'_, '_> {
+    /// Sends the batches to their workers, and has the ports transmit what they were given.
+    pub fn flush(self) -> Result<(), PortError> {
+        let router = self.router;
+        router.tag = vlan::NONE;
+        (0..router.outgoing.len()).for_each(|worker| router.dispatch(worker));
+        for (index, touched) in router.touched.iter_mut().enumerate().filter(|(_, touched)| **touched) {
+            *touched = false;
+            self.ports.get(index).map_or(Ok(()), |port| port.flush(&router.own.counters))?;
+        }
+        Ok(())
+    }
+
+    /// How many frames an interface takes now.
+    pub fn room(&mut self, ifindex: u32) -> usize {
+        let is_bond = self.router.bonds.iter().any(|bond| bond.index == ifindex);
+        let Some(Via::Port(index)) = (if is_bond { None } else { self.router.via(ifindex) }) else {
+            return usize::MAX;
+        };
+        self.ports.get(index).map_or(usize::MAX, |port| {
+            if port.room() < BURST {
+                // An error comes again at the next flush.
+                _ = port.flush(&self.router.own.counters);
+            }
+            port.room()
+        })
+    }
+
+    /// Puts the stripped tag into the frame in hand, and tells if the frame can go on.
+    pub(super) fn put_tag_back(&self, packet: &mut Packet<'_>) -> bool {
+        let fits = self.router.tag == vlan::NONE || vlan::insert_tag(packet, self.router.tag).is_ok();
+        if !fits {
+            self.router.lose(DropReason::TxNoBuffer);
+        }
+        fits
+    }
+
+    /// Carries out `XDP_TX` for a port that may not send the frame itself.
+    pub(super) fn send_back(&mut self, ingress: Ingress, packet: &mut Packet<'_>) -> Fate {
+        match self.router.choose_slave(ingress.attached, packet) {
+            None => self.router.lose(DropReason::TxFailed),
+            Some(ifindex) if ifindex == ingress.ifindex => self.transmit(ifindex, packet, true),
+            // In the kernel, another slave is reached by a redirect.
+            Some(ifindex) => self.send(ifindex, packet, true),
+        }
+    }
+
+    /// Redirects a frame to an interface. `is_last_use` says that nothing else needs the frame, so its own buffer may go.
+    pub(super) fn send(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Fate {
+        let Some(ifindex) = self.router.choose_slave(ifindex, packet) else {
+            return self.router.lose(DropReason::TxFailed);
+        };
+        let link = self.router.egress(ifindex).and_then(|egress| egress.link.as_ref());
+        match link.map(|link| link.admits_redirect(packet.size())) {
+            Some(Err(reason)) => self.router.lose(reason),
+            _ => self.transmit(ifindex, packet, is_last_use),
+        }
+    }
+
+    /// Hands a frame to a port of an interface, whatever its MTU.
+    pub(super) fn transmit(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Fate {
+        if !self.put_tag_back(packet) {
+            return Fate::Release;
+        }
+        let fate = self.hand_over(ifindex, packet, self.ingress.filter(|_| is_last_use));
+        if !is_last_use && self.router.tag != vlan::NONE {
+            vlan::remove_tag(packet);
+        }
+        fate
+    }
+
+    /// `owner` is the port whose buffer may be used for this, if any.
+    fn hand_over(&mut self, ifindex: u32, packet: &mut Packet<'_>, owner: Option<Ingress>) -> Fate {
+        if owner.is_some_and(|owner| owner.ifindex == ifindex && owner.can_send) {
+            return Fate::Transmit;
+        }
+        let router = &mut *self.router;
+        match router.via(ifindex) {
+            None => return router.lose(DropReason::NoTarget),
+            Some(Via::Worker(worker)) => router.post(worker, (Command::Send, ifindex, None), packet),
+            Some(Via::Port(index)) => {
+                router.touched[index] = true;
+                match self.ports.get(index) {
+                    // SAFETY: only uxdp's own ports have a wiring to say that they lend mbufs, and the
+                    // packet goes straight back to its port.
+                    Some(port) if owner.is_some_and(|owner| owner.lends_mbufs) => unsafe {
+                        port.adopt(packet, &router.own.counters)
+                    },
+                    Some(port) => port.send(packet, &router.own.counters),
+                    // That port has lent the burst, and gets the copy afterwards.
+                    None => router.post(router.own.index, (Command::Send, ifindex, None), packet),
+                }
+            }
+        }
+        Fate::Release
+    }
+
+    pub(super) fn pass(&mut self, ifindex: u32, packet: &Packet<'_>) {
+        match self.router.via(ifindex) {
+            Some(Via::Port(index)) if let Some(port) = self.ports.get(index) => {
+                port.pass(packet, &self.router.own.counters)
+            }
+            Some(Via::Worker(worker)) => self.router.post(worker, (Command::Pass, ifindex, None), packet),
+            _ => _ = self.router.lose(DropReason::NoHost),
+        }
+    }
+}

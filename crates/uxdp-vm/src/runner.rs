@@ -1,0 +1,110 @@
+//! Runs a program on one thread.
+
+use std::sync::Arc;
+
+use uxdp_core::{Burst, Error, Result, Tally};
+use uxdp_maps::{Collector, Guard, Participant, lock};
+
+use crate::executable::Autotuner;
+use crate::{Env, Executable, Fault, Services};
+
+/// An executable, with the state that one thread needs to run it.
+pub struct Runner {
+    state: State,
+    participant: Participant,
+}
+
+struct State {
+    executable: Arc<Executable>,
+    env: Box<Env>,
+    autotuner: Autotuner,
+    fault: Option<Box<Fault>>,
+}
+
+/// A runner inside a burst. Nothing that its programs find in a map is freed while this exists.
+pub struct PinnedRunner<'a> {
+    state: &'a mut State,
+    _guard: Guard<'a>,
+}
+
+impl Runner {
+    /// A runner that counts as `cpu`, or else as the lowest CPU that the fewest runners of `services` have.
+    pub fn new(executable: Arc<Executable>, services: &Arc<Services>, cpu: Option<u32>) -> Result<Self> {
+        let (failed, mut taken) = (Error::system("make a runner"), lock(&services.runner_cpus));
+        let least_used = || {
+            (0..uxdp_maps::possible_cpus()).min_by_key(|cpu| taken.iter().filter(|own| *own == cpu).count())
+        };
+        let env =
+            Box::new(Env::new(cpu.or_else(least_used).unwrap_or(0), services.clone()).map_err(&failed)?);
+        let participant = Collector::local().and_then(Collector::register).map_err(&failed)?;
+        taken.push(env.cpu);
+        Ok(Self {
+            state: State { executable, env, autotuner: Autotuner::default(), fault: None },
+            participant,
+        })
+    }
+
+    /// The CPU that its programs see.
+    pub fn cpu(&self) -> u32 {
+        self.state.env.cpu
+    }
+
+    /// What its programs see besides their frames and maps.
+    #[inline]
+    pub fn env(&mut self) -> &mut Env {
+        &mut self.state.env
+    }
+
+    /// Begins a burst. Keep the result briefly, because it holds back the reuse of removed map entries.
+    #[inline]
+    pub fn pin(&mut self) -> PinnedRunner<'_> {
+        PinnedRunner { _guard: self.participant.pin(), state: &mut self.state }
+    }
+
+    /// Fires the timers that are due, for a runner that has no packets to run.
+    pub fn run_timers(&mut self) {
+        if self.state.env.services.has_timers() {
+            self.pin().state.env.run_timers();
+        }
+    }
+
+    /// The first fault of the checked engine since this was last called.
+    pub fn take_fault(&mut self) -> Option<Fault> {
+        self.state.fault.take().map(|fault| *fault)
+    }
+}
+
+impl PinnedRunner<'_> {
+    /// See [`Runner::env`].
+    #[inline]
+    pub fn env(&mut self) -> &mut Env {
+        &mut self.state.env
+    }
+
+    /// Fires the timers that are due, and then sets each frame's verdict.
+    #[inline]
+    pub fn run(&mut self, burst: &mut Burst) -> Tally {
+        let State { executable, env, autotuner, fault } = &mut *self.state;
+        if env.services.has_timers() {
+            env.run_timers();
+        }
+        // SAFETY: `self` holds the guard.
+        env.marking_stack(|env| unsafe { executable.run(burst, env, Some(autotuner), fault) })
+    }
+
+    /// Runs the program of a `DEVMAP` or `CPUMAP` entry.
+    pub fn run_other(&mut self, executable: &Executable, burst: &mut Burst) -> Tally {
+        let State { env, fault, .. } = &mut *self.state;
+        // SAFETY: `self` holds the guard.
+        env.marking_stack(|env| unsafe { executable.run(burst, env, None, fault) })
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        let mut taken = lock(&self.state.env.services.runner_cpus);
+        if let Some(place) = taken.iter().position(|cpu| *cpu == self.cpu()) {
+            taken.swap_remove(place);
+        }
+    }
+}

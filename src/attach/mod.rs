@@ -1,0 +1,167 @@
+//! From a program and its devices to running workers.
+
+mod instance;
+mod workers;
+
+pub use workers::Workers;
+
+use std::sync::Arc;
+
+use uxdp_dataplane::{Config, DataPlane, Handler, Pipeline, Scope, cpus};
+use uxdp_maps::MapKind;
+
+use crate::{Burst, Device, Error, Needs, Polling, Program, Result, Socket, WorkerHandle};
+
+/// Makes a worker's handler.
+type Factory = Box<dyn FnMut(WorkerHandle) -> Handler>;
+
+/// A program and its devices, before the workers start.
+#[must_use = "nothing runs until `start` is called"]
+pub struct Attachment {
+    program: Program,
+    devices: Vec<Box<dyn Device>>,
+    cpus: Vec<u32>,
+    polling: Polling,
+    applications: Vec<(String, Factory)>,
+}
+
+impl Program {
+    /// Prepares to run on a device, in workers of its own.
+    pub fn attach(&self, device: impl Device + 'static) -> Attachment {
+        let (cpus, polling, applications) = Default::default();
+        Attachment { program: self.clone(), devices: vec![Box::new(device)], cpus, polling, applications }
+    }
+
+    /// What workers need to run it, with these `XSKMAP`s for the application.
+    fn pipeline(&self, socket_maps: &[String]) -> Result<Pipeline> {
+        let mut pipeline = Pipeline::from(self);
+        for name in socket_maps {
+            let map = self.loaded.map(name)?;
+            if map.kind() != MapKind::XskMap {
+                return Err(Error::invalid(format!(
+                    "map `{name}` is of type {}, but an application needs an XSKMAP",
+                    map.kind()
+                )));
+            } else if pipeline.socket_maps.iter().any(|(known, _)| known == name) {
+                return Err(Error::invalid(format!("map `{name}` is given two handlers")));
+            }
+            pipeline.socket_maps.push((name.clone(), map.raw));
+        }
+        Ok(pipeline)
+    }
+}
+
+impl Attachment {
+    /// Adds another device. Programs can redirect frames between all of them.
+    pub fn and(mut self, device: impl Device + 'static) -> Self {
+        self.devices.push(Box::new(device));
+        self
+    }
+
+    /// Runs one worker on each of these CPUs. The default is a worker for each queue of an
+    /// interface, as far as the process has CPUs, and otherwise one.
+    pub fn cpus(self, cpus: impl IntoIterator<Item = u32>) -> Self {
+        Self { cpus: cpus.into_iter().collect(), ..self }
+    }
+
+    /// Says how the workers wait for frames.
+    pub fn polling(self, polling: Polling) -> Self {
+        Self { polling, ..self }
+    }
+
+    /// Gives the application the packets that the program redirects to this `XSKMAP`, at whatever key.
+    ///
+    /// `new_handler` is called once for each worker. The handler is lent that worker's packets, a
+    /// burst at a time, where the port received them. Each is dropped afterwards, unless the handler
+    /// [sets another action](crate::Packet::set_action) or [forwards](crate::Packet::forward) it.
+    /// New frames go through the [`WorkerHandle`].
+    ///
+    /// ```
+    /// use uxdp::{Action, Burst, Engine, Frames, Object, Replay};
+    /// # let (bytes, mut frames) = (uxdp_testkit::clang::example("gateway"), Frames::new());
+    /// # frames.push(&uxdp_testkit::packets::ipv4([1; 4], [2; 4], 17, &[0, 9, 1, 187, 0, 8, 0, 0])).unwrap();
+    ///
+    /// let program = Object::from_bytes(&bytes)?.set_engine(Engine::Checked).load()?.program("gateway")?;
+    /// let workers = program
+    ///     .attach(Replay::new(frames, 3))
+    ///     .on_xsk("xsks", |_worker| {
+    ///         |burst: &mut Burst| burst.packets().for_each(|mut packet| packet.set_action(Action::Tx))
+    ///     })
+    ///     .start()?;
+    /// let stats = workers.join()?;
+    /// assert_eq!((stats.delivered, stats.sent), (3, 3));
+    /// # Ok::<(), uxdp::Error>(())
+    /// ```
+    #[doc(alias = "BPF_MAP_TYPE_XSKMAP")]
+    pub fn on_xsk<H>(mut self, map: &str, mut new_handler: impl FnMut(WorkerHandle) -> H + 'static) -> Self
+    where
+        H: FnMut(&mut Burst) + Send + 'static,
+    {
+        self.applications.push((map.into(), Box::new(move |worker| Box::new(new_handler(worker)))));
+        self
+    }
+
+    fn checked_cpus(&self) -> Result<Vec<u32>> {
+        if self.cpus.is_empty() {
+            let queues = self.devices.iter().map(|device| device.queues()).max().unwrap_or(1);
+            let nodes: Vec<_> = self.devices.iter().flat_map(|device| device.numa_nodes()).collect();
+            return Ok(cpus::choose(queues, &nodes));
+        }
+        cpus::check(&self.cpus)?;
+        Ok(self.cpus.clone())
+    }
+
+    /// Opens the devices, shares all their ports out among the workers, and starts those.
+    pub fn start(mut self) -> Result<Workers> {
+        let (maps, mut factories): (_, Vec<_>) = std::mem::take(&mut self.applications).into_iter().unzip();
+        let mut workers = self.open(maps)?;
+        workers
+            .dataplane()
+            .start(|worker| factories.iter_mut().map(|new_handler| new_handler(worker.clone())).collect())?;
+        workers.start_housekeeping().map(|()| workers)
+    }
+
+    /// Like [`Self::start`], but the workers have no threads. Each is a [`Socket`] for a thread of
+    /// yours, and gives it the packets that the program redirects to this `XSKMAP`.
+    ///
+    /// Keep the [`Workers`], since dropping them stops the sockets. They end only in their own calls, so
+    /// their thread must not [`join`](Workers::join) the workers first.
+    pub fn start_sockets(self, map: &str) -> Result<(Workers, Vec<Socket>)> {
+        if !self.applications.is_empty() {
+            return Err(Error::invalid(
+                "sockets take the place of handlers; leave out `on_xsk`, or use `start`",
+            ));
+        }
+        let mut workers = self.open(vec![map.into()])?;
+        let sockets = workers.dataplane().sockets()?;
+        workers.start_housekeeping().map(|()| (workers, sockets))
+    }
+
+    fn open(self, socket_maps: Vec<String>) -> Result<Workers> {
+        let (cpus, mut pipeline) = (self.checked_cpus()?, self.program.pipeline(&socket_maps)?);
+        let program = self.program.executable.program();
+        let needs = Needs::new(cpus.len(), program.attach_type.fragments, self.polling, program.may_pass());
+        let ports = self.program.loaded.0.backend.open(&mut pipeline, self.devices, needs)?;
+        let description = format!("{} port{}", ports.len(), if ports.len() == 1 { "" } else { "s" });
+        // Only the first workers get handlers or sockets.
+        let may_grow = self.cpus.is_empty()
+            && socket_maps.is_empty()
+            && ports.iter().any(|port| port.wiring().is_some());
+        let dataplane = DataPlane::new(
+            Config { cpus, may_grow, polling: self.polling, ..Config::default() },
+            Scope::All,
+            pipeline,
+        )?;
+        dataplane.add_ports(ports)?;
+        Ok(Workers::new(Arc::new(dataplane), self.program, socket_maps, description))
+    }
+}
+
+impl std::fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Attachment")
+            .field("program", &self.program)
+            .field("cpus", &self.cpus)
+            .finish_non_exhaustive()
+    }
+}

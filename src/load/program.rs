@@ -1,0 +1,162 @@
+//! From a program's name to an executable.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use uxdp_core::Relocated;
+use uxdp_dataplane::{Pipeline, cpus};
+use uxdp_maps::lock;
+use uxdp_vm::{CodeSource, Executable, Form};
+
+use crate::{CompiledFrom, Emit, Engine, Error, Loaded, Object, Result, Runner};
+
+/// A program that is ready to run. It clones cheaply; each thread takes a [`Runner`] from it.
+#[derive(Clone)]
+pub struct Program {
+    pub(crate) loaded: Loaded,
+    pub(crate) executable: Arc<Executable>,
+}
+
+impl Program {
+    /// The name of its function.
+    pub fn name(&self) -> &str {
+        &self.executable.program().name
+    }
+
+    /// The loaded object that it is of.
+    pub fn loaded(&self) -> &Loaded {
+        &self.loaded
+    }
+
+    /// Whether it takes multi-buffer frames, being in an `xdp.frags` section.
+    pub fn takes_fragments(&self) -> bool {
+        self.executable.program().attach_type.fragments
+    }
+
+    /// The number of BPF instructions, with those of its subprograms.
+    pub fn instructions(&self) -> usize {
+        self.executable.program().insns.len()
+    }
+
+    /// The size of its native code in bytes, if it has any.
+    pub fn code_size(&self) -> Option<usize> {
+        self.executable.code().map(|code| code.range().len())
+    }
+
+    /// Where its native code came from, if it has any.
+    pub fn compiled_from(&self) -> Option<CompiledFrom> {
+        self.executable.source().ok().map(CodeSource::origin)
+    }
+
+    /// The names of the helpers and kfuncs that it calls, sorted.
+    pub fn helpers(&self) -> Vec<&'static str> {
+        uxdp_vm::helpers::used(self.executable.program())
+            .flatten()
+            .map(|helper| helper.name())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
+    }
+
+    /// The names of the maps that it uses.
+    pub fn maps(&self) -> impl Iterator<Item = &str> {
+        self.executable.program().maps.iter().map(|spec| spec.name.as_str())
+    }
+
+    /// Compiles it again, to text.
+    pub fn emit(&self, what: Emit) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.executable.source()?.make(Form::Text(what), None)?).into_owned())
+    }
+
+    /// A runner for the calling thread. If the thread is pinned to a CPU, the runner counts as
+    /// that one. Otherwise it takes the lowest that the fewest of this object's runners have.
+    pub fn runner(&self) -> Result<Runner> {
+        let allowed = cpus::allowed();
+        self.own_runner(if let [only] = allowed[..] { Some(only) } else { None })
+    }
+
+    /// A runner that counts as `cpu`, for `bpf_get_smp_processor_id` and per-CPU maps.
+    pub fn runner_on(&self, cpu: u32) -> Result<Runner> {
+        self.own_runner(Some(cpu))
+    }
+
+    fn own_runner(&self, cpu: Option<u32>) -> Result<Runner> {
+        self.loaded.0.backend.require_userspace("have a runner")?;
+        Runner::new(self.clone(), cpu)
+    }
+}
+
+impl std::fmt::Debug for Program {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Program").field(&self.name()).finish()
+    }
+}
+
+#[doc(hidden)]
+impl From<&Program> for Pipeline {
+    fn from(program: &Program) -> Self {
+        let mut pipeline = Self::new(program.executable.clone(), program.loaded.0.services.clone());
+        pipeline.owner = Some(program.loaded.0.clone());
+        pipeline
+    }
+}
+
+impl Loaded {
+    /// The XDP program with this function name.
+    pub fn program(&self, name: &str) -> Result<Program> {
+        let mut programs = lock(&self.0.programs);
+        if !programs.contains_key(name) {
+            programs.insert(name.into(), self.prepare(name)?);
+        }
+        Ok(Program { loaded: self.clone(), executable: programs[name].clone() })
+    }
+
+    fn prepare(&self, name: &str) -> Result<Arc<Executable>> {
+        let object = &self.0.object;
+        let stored = object.stored.as_ref().and_then(|file| file.program(object, name));
+        let program = stored.map(Ok).or_else(|| object.file.relocate(name));
+        let mut program =
+            program.ok_or_else(|| Error::not_found("XDP program", name, object.programs()))??;
+        if HashSet::<_>::from_iter(self.specs().iter().map(|spec| &spec.name)).len() != self.specs().len() {
+            return Err(Error::Damaged("not a valid BPF object: two of its maps have one name".into()));
+        }
+        let maps = program.maps.iter().map(|spec| self.map(&spec.name)).collect::<Result<Vec<_>>>()?;
+        maps.iter().try_for_each(|map| map.check_caller(&program))?;
+        let maps: Vec<_> = maps.into_iter().map(|map| map.raw).collect();
+        if let Some(controls) = object.controls {
+            controls.adjust_program(&mut program);
+        }
+        if let Some(executable) = self.0.backend.load(&program, &maps)? {
+            return Ok(executable);
+        }
+        uxdp_vm::helpers::check_support(&program)?;
+        let executable = if object.engine == Engine::Checked {
+            Executable::checked(program, maps)
+        } else {
+            let source = code_source(object, &program)?;
+            // SAFETY: the source is the compiler with the verified program, or a file that the user has vouched for.
+            unsafe { Executable::native(program, maps, source) }
+        }?;
+        self.0
+            .services
+            .prepare(executable.program())
+            .map_err(Error::system("read this namespace's routes"))?;
+        Ok(executable)
+    }
+}
+
+/// The code in the object's compiled file, if that still fits. Otherwise the compiler, once the kernel has verified the program.
+fn code_source(object: &Object, program: &Relocated) -> Result<Box<dyn CodeSource>> {
+    if let Some(stored) =
+        object.stored.as_ref().map(|file| file.code_for(object, program)).transpose()?.flatten()
+    {
+        return Ok(Box::new(stored));
+    }
+    #[cfg(feature = "jit")]
+    return Ok(Box::new(super::from_ir::compiler(object, uxdp_core::kernel::verify(program.clone())?)?));
+    #[cfg(not(feature = "jit"))]
+    Err(Error::Unsupported(
+        "this build has no JIT; enable the `jit` feature, run a compiled file, or use the checked engine"
+            .into(),
+    ))
+}

@@ -1,0 +1,74 @@
+//! The one place where running in the kernel differs from running in uxdp.
+
+use std::sync::Arc;
+
+use uxdp_core::kernel::KernelEvents;
+use uxdp_core::{MapSpec, Relocated};
+use uxdp_dataplane::Pipeline;
+use uxdp_io::PortList;
+use uxdp_maps::{Map, MapStore};
+use uxdp_vm::Executable;
+
+use crate::{Device, Error, Needs, Result};
+
+/// What is stored in a slot besides its number.
+#[derive(Clone, Copy)]
+pub(crate) enum Referent<'a> {
+    Map(&'a Map),
+    Program(&'a str),
+}
+
+/// Where a loaded object's programs run, and its maps' contents are. Every map has a [`Map`] in this
+/// process, by which it is known here. The defaults are for uxdp's own engines.
+pub(crate) trait Backend: Send + Sync {
+    /// Is told of each new map.
+    fn add_map(&self, _spec: &MapSpec, _map: &Map) -> Result<()> {
+        Ok(())
+    }
+
+    /// A map's contents.
+    fn store(&self, map: &Map) -> Arc<dyn MapStore> {
+        Arc::new(map.clone())
+    }
+
+    /// Is told before a slot is filled.
+    fn fill_slot(
+        &self,
+        _map: &Map,
+        _key: &[u8],
+        _number: Option<u32>,
+        _: Option<Referent<'_>>,
+    ) -> uxdp_maps::Result<()> {
+        Ok(())
+    }
+
+    /// The buffers, by CPU, that have a map's events in place of the map itself.
+    fn event_buffers(&self, _map: &Map) -> Result<Vec<(u32, KernelEvents)>> {
+        Ok(Vec::new())
+    }
+
+    /// Loads a program, unless uxdp is to run it.
+    fn load(&self, _program: &Relocated, _maps: &[Map]) -> Result<Option<Arc<Executable>>> {
+        Ok(None)
+    }
+
+    /// Opens devices for a pipeline, which it may change.
+    fn open(&self, _: &mut Pipeline, devices: Vec<Box<dyn Device>>, needs: Needs) -> Result<PortList> {
+        let ports = devices.into_iter().map(|device| device.open(needs));
+        Ok(ports.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+
+    fn is_userspace(&self) -> bool {
+        true
+    }
+
+    /// Refuses what only programs and maps in uxdp can do. `what` follows "cannot".
+    fn require_userspace(&self, what: &str) -> Result<()> {
+        let why = || format!("a program that stays in the kernel cannot {what}; use another engine");
+        if self.is_userspace() { Ok(()) } else { Err(Error::Unsupported(why())) }
+    }
+}
+
+pub(super) struct Userspace;
+
+impl Backend for Userspace {}
