@@ -69,6 +69,13 @@ impl Runner {
     }
 }
 
+impl Drop for Runner {
+    /// Frees the inner maps and programs whose removal was waiting for this runner's last burst.
+    fn drop(&mut self) {
+        uxdp_maps::Collector::local().iter().for_each(|collector| collector.collect());
+    }
+}
+
 impl std::fmt::Debug for Runner {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Runner").field("program", &self.program.name()).field("cpu", &self.cpu()).finish()

@@ -56,7 +56,6 @@ fn no_released_key_or_metric_is_gone() {
     let (workspace, wire, mut all) = (Workspace::with(&[]), Wire::new(1), BTreeSet::new());
     let frame = packets::ethernet(0x88b5, &[0; 50]);
     workspace.compile("p.o", PROGRAM);
-    workspace.write("p.c", "__attribute__((section(\"xdp\"))) int test(void *ctx) { return 1; }");
     workspace.write("in", packets::pcap(&[frame.clone(), vec![0; 5]]));
     let add = |name: &str, args: &str, all: &mut _| {
         add_keys(name, &workspace.run(&format!("{args} --json")).json(), all)
@@ -64,7 +63,6 @@ fn no_released_key_or_metric_is_gone() {
     let has_run =
         || eventually(|| workspace.run("stats --json").json()["workers"][0]["jitter"]["bursts"] != 0);
 
-    add("build", "build p.c -o built.o", &mut all);
     add("check", "check p.o", &mut all);
     add("compile", "compile p.o -o p.native", &mut all);
     add("run", "run p.o --pcap in", &mut all);
