@@ -8,7 +8,7 @@ use uxdp_control::state::Catalogue;
 use uxdp_control::{Conversation, Instance, Listener, MapStatus, Message, Request, Settings, Status};
 use uxdp_core::Plain;
 use uxdp_dataplane::{DataPlane, Telemetry};
-use uxdp_maps::{Collector, lock};
+use uxdp_maps::{Collector, layout, lock};
 use uxdp_vm::Executable;
 
 use super::workers::Running;
@@ -99,7 +99,7 @@ impl ObjectInstance {
                     Err(Error::Rejected(why)) if whole_log => client.refuse(format!("{:#}\n{why}", Plain(why.log()))),
                     Err(error) => client.refuse(error),
                 },
-                Request::Object if present.0.backend.is_userspace() && client.can_share_maps() => {
+                Request::Object if present.0.backend.is_userspace() && client.can_share_maps() && parts == [layout::VERSION.to_le_bytes()] => {
                     client.reply(serde_json::json!({}), &shared.insert(present).0.object.bytes)
                 }
                 Request::Share { map } if let Some(loaded) = &shared => match loaded.map(&map) {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use uxdp_core::kernel::Stopwatch;
+use uxdp_core::kernel::{KernelEvents, Stopwatch};
+use uxdp_maps::MapKind;
 
 use super::bench::Side;
 use super::reference::KernelReference;
@@ -33,6 +34,11 @@ impl Comparison<'_> {
 impl Timer {
     /// Nanoseconds a packet on each CPU, over at least `packets`, in the kernel or in uxdp.
     pub fn time(&mut self, in_kernel: bool, packets: u64) -> Result<f64> {
+        // A full ring buffer would refuse records, which is quicker than taking them.
+        for ring in self.reference.maps.iter().filter(|pair| pair.own.kind() == MapKind::RingBuf) {
+            KernelEvents::open(&ring.kernel, 0).map_err(Error::system("read the kernel's events"))?.drain();
+            while ring.own.raw.next_record().is_some() {}
+        }
         let (program, frames, count) = (&*self.reference.program, &self.frames, self.lanes.len());
         let passes = packets.div_ceil(frames.len() as u64);
         let run = |(cpu, stopwatch, side): &mut (u32, Stopwatch, Side)| {

@@ -46,6 +46,9 @@ fn attempt(object: &Object, plain: &Compiler) -> Result<Compiler, String> {
     if let Some(controls) = object.controls {
         controls.adjust_program(&mut rebuilt);
     }
+    if program.poisoned.keys().all(|pc| *pc < rebuilt.insns.len()) {
+        program.poisoned.iter().for_each(|(pc, what)| rebuilt.poison(*pc, what.clone()));
+    }
     if !is_same(&rebuilt.unbound(), program) {
         return Err(differs.into());
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use uxdp_core::Relocated;
+use uxdp_core::{LoadError, Relocated, kernel};
 use uxdp_dataplane::{Pipeline, cpus};
 use uxdp_maps::lock;
 use uxdp_vm::{CodeSource, Executable, Form};
@@ -114,6 +114,7 @@ impl Loaded {
     fn prepare(&self, name: &str) -> Result<Arc<Executable>> {
         let object = &self.0.object;
         let stored = object.stored.as_ref().and_then(|file| file.program(object, name));
+        let is_stored = stored.is_some();
         let program = stored.map(Ok).or_else(|| object.file.relocate(name));
         let mut program =
             program.ok_or_else(|| Error::not_found("XDP program", name, object.programs()))??;
@@ -129,11 +130,21 @@ impl Loaded {
         if let Some(executable) = self.0.backend.load(&program, &maps)? {
             return Ok(executable);
         }
-        uxdp_vm::helpers::check_support(&program)?;
+        if !is_stored {
+            program = uxdp_vm::helpers::without_refused(program, |program| {
+                match kernel::verify(program.clone()) {
+                    // The interpreter takes programs that the verifier does not, so a rejection says nothing of them.
+                    Err(LoadError::Rejected(_)) if object.engine == Engine::Checked => {
+                        Err(LoadError::Privileges)
+                    }
+                    outcome => outcome.map(drop),
+                }
+            })?;
+        }
         let executable = if object.engine == Engine::Checked {
             Executable::checked(program, maps)
         } else {
-            let source = code_source(object, &program)?;
+            let source = code_source(object, &program, &maps)?;
             // SAFETY: the source is the compiler with the verified program, or a file that the user has vouched for.
             unsafe { Executable::native(program, maps, source) }
         }?;
@@ -146,14 +157,15 @@ impl Loaded {
 }
 
 /// The code in the object's compiled file, if that still fits. Otherwise the compiler, once the kernel has verified the program.
-fn code_source(object: &Object, program: &Relocated) -> Result<Box<dyn CodeSource>> {
+fn code_source(object: &Object, program: &Relocated, maps: &[uxdp_maps::Map]) -> Result<Box<dyn CodeSource>> {
     if let Some(stored) =
         object.stored.as_ref().map(|file| file.code_for(object, program)).transpose()?.flatten()
     {
+        stored.prepare(maps)?;
         return Ok(Box::new(stored));
     }
     #[cfg(feature = "jit")]
-    return Ok(Box::new(super::from_ir::compiler(object, uxdp_core::kernel::verify(program.clone())?)?));
+    return Ok(Box::new(super::from_ir::compiler(object, kernel::verify(program.clone())?)?));
     #[cfg(not(feature = "jit"))]
     Err(Error::Unsupported(
         "this build has no JIT; enable the `jit` feature, run a compiled file, or use the checked engine"

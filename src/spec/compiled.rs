@@ -1,13 +1,13 @@
 //! Compiled files: native code, with the object that it came from. `docs/compiling.md` has the format.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 use uxdp_core::{MapSpec, Plain, Relocated};
-use uxdp_maps::{MapDef, MapKind};
+use uxdp_maps::{Map, MapDef, MapKind};
 
 use uxdp_vm::{CodeSource, Executable, Form, Probed, arch};
 
@@ -17,7 +17,7 @@ const MAGIC: [u8; 8] = *b"uxdp-aot";
 const VERSION: u32 = 1;
 /// The magic, the version, and the checksum of all that follows.
 const HEADER: usize = 16;
-/// What the code assumes of the uxdp that runs it.
+/// What new code assumes of the uxdp that runs it. Older code assumes less.
 const ASSUMED: [u32; 2] = [uxdp_maps::layout::VERSION, uxdp_vm::native::INTERFACE_VERSION];
 
 /// A part's place in the file's list of them.
@@ -53,6 +53,8 @@ struct ProgramRecord {
     license: String,
     maps: Vec<String>,
     kfuncs: Vec<String>,
+    #[serde(default)]
+    poisoned: BTreeMap<usize, String>,
     instructions: Part,
     functions: Part,
     lines: Part,
@@ -65,6 +67,15 @@ pub(crate) struct StoredCode {
     burst: Arc<[u8]>,
     /// Empty if the object has no program array.
     callee: Arc<[u8]>,
+    layout_version: u32,
+}
+
+impl StoredCode {
+    /// Makes the maps fit for this code. In layout 1 a trie had only its widest root.
+    pub fn prepare(&self, maps: &[Map]) -> Result<()> {
+        let widened = maps.iter().filter(|_| self.layout_version == 1).try_for_each(Map::keep_widest_roots);
+        widened.map_err(Error::system("prepare a trie for the compiled file"))
+    }
 }
 
 impl CodeSource for StoredCode {
@@ -90,12 +101,12 @@ impl CodeSource for StoredCode {
 /// The programs of a compiled file, each with its maps as they were compiled in.
 pub(crate) struct Stored {
     programs: Vec<(Relocated, StoredCode)>,
-    is_current: bool,
+    is_known: bool,
 }
 
 impl std::fmt::Debug for Stored {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stored").field("is_current", &self.is_current).finish_non_exhaustive()
+        f.debug_struct("Stored").field("is_known", &self.is_known).finish_non_exhaustive()
     }
 }
 
@@ -124,7 +135,7 @@ impl Stored {
         let Some((stored, code)) = self.find(&program.name) else { return Ok(None) };
         let changed = stored.maps.iter().zip(&program.maps).find(|(old, new)| shapes(old) != shapes(new));
         let why = match changed {
-            _ if !self.is_current => "the file is from a uxdp with other layouts".into(),
+            _ if !self.is_known => "the file is from a newer uxdp".into(),
             Some((spec, _)) if spec.frozen => format!("a constant in `{}` was changed", Plain(&spec.name)),
             Some((spec, _)) => format!("the capacity of `{}` was changed", Plain(&spec.name)),
             None => {
@@ -200,14 +211,20 @@ impl Manifest {
                 name: record.name,
                 license: record.license,
                 kfuncs: record.kfuncs,
+                poisoned: record.poisoned,
             };
             Some((
                 program,
-                StoredCode { burst: part(record.burst)?.into(), callee: part(record.callee)?.into() },
+                StoredCode {
+                    burst: part(record.burst)?.into(),
+                    callee: part(record.callee)?.into(),
+                    layout_version: self.layout_version,
+                },
             ))
         };
         let programs = self.programs.into_iter().map(program).collect::<Option<_>>()?;
-        Some(Stored { programs, is_current: [self.layout_version, self.interface_version] == ASSUMED })
+        let mut versions = [self.layout_version, self.interface_version].into_iter().zip(ASSUMED);
+        Some(Stored { programs, is_known: versions.all(|(stored, own)| (1..=own).contains(&stored)) })
     }
 }
 
@@ -230,6 +247,7 @@ impl Object {
                 license: source.license.clone(),
                 maps: source.maps.iter().map(|spec| spec.name.clone()).collect(),
                 kfuncs: source.kfuncs.clone(),
+                poisoned: source.poisoned.clone(),
                 instructions: add(bytemuck::cast_slice(&source.insns)),
                 functions: add(bytemuck::cast_slice(&source.functions)),
                 lines: add(bytemuck::cast_slice(&source.lines)),
@@ -258,7 +276,7 @@ impl Object {
     }
 
     /// Opens the bytes that [`Self::compile`] made. Loading the result needs neither LLVM nor the
-    /// kernel, unless a constant or a capacity is changed, or the file is of an older uxdp.
+    /// kernel, unless a constant or a capacity is changed, or the file is of a newer uxdp.
     ///
     /// # Safety
     /// The file has native code, which runs unverified. Its checksum finds damage, not forgery, so

@@ -66,7 +66,7 @@ impl UdpSocket {
             Ok(Self {
                 socket,
                 address,
-                routes: routes.another(),
+                routes: routes.another()?,
                 fallback,
                 calls: 0,
                 outgoing: BurstBuffer::new(),

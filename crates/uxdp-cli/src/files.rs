@@ -9,9 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use uxdp_control::state::StateFile;
 
 /// The largest state file.
 const MAX_STATE: u64 = 4 << 30;
+/// A smaller one is simply read.
+const SMALL_STATE: u64 = 8 << 20;
 
 pub fn is_stream(path: &Path) -> bool {
     path == Path::new("-")
@@ -48,13 +51,15 @@ pub fn open(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<u64>)> {
     Ok((Box::new(file), size))
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    let (reader, size) = open(path)?;
-    let mut bytes = Vec::with_capacity(size.filter(|size| *size <= MAX_STATE).unwrap_or(0) as usize);
+pub fn read(path: &Path) -> Result<StateFile> {
+    let ((reader, size), mut bytes) = (open(path)?, Vec::new());
+    if size.is_some_and(|size| (SMALL_STATE..=MAX_STATE).contains(&size)) {
+        return Ok(StateFile::map(&File::open(path)?)?);
+    }
     if size > Some(MAX_STATE) || reader.take(MAX_STATE + 1).read_to_end(&mut bytes)? as u64 > MAX_STATE {
         bail!("it is larger than 4 GiB; split it, and give --maps for each part");
     }
-    Ok(bytes)
+    Ok(StateFile::Read(bytes))
 }
 
 pub fn create(path: &Path) -> Result<Box<dyn Write + Send>> {

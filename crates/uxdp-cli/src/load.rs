@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use uxdp::{Loaded, Object};
 use uxdp_control::Settings;
+use uxdp_control::state::StateFile;
 
 use crate::args::{Engine, Origin, Source};
 
-pub struct State(Vec<(PathBuf, Vec<u8>)>);
+pub struct State(Vec<(PathBuf, StateFile)>);
 
 impl State {
     pub fn files(&self) -> impl Iterator<Item = &[u8]> {
@@ -16,7 +17,7 @@ impl State {
     }
 
     pub fn apply(&self, loaded: &Loaded) -> uxdp::Result<()> {
-        self.0.iter().try_for_each(|(path, json)| match loaded.load_state(json) {
+        self.0.iter().try_for_each(|(path, json)| match json.stream(|json| loaded.load_state(json)) {
             Err(uxdp::Error::Invalid(why) | uxdp::Error::NotFound(why)) => {
                 Err(uxdp::Error::Invalid(format!("{}: {why}", path.display())))
             }

@@ -49,7 +49,7 @@ pub fn run(command: &MapCommand) -> Result<ExitCode> {
     let entry = |args: &Words| {
         args.split().unwrap_or_else(|| wrong_usage("name a map and a key, as in `blocked key 192.0.2.7`"))
     };
-    let mut state = Vec::new();
+    let mut state = uxdp_control::state::StateFile::Read(Vec::new());
     let (target, request) = match command {
         MapCommand::List(target) => return list(target),
         MapCommand::Events(args) => return events(args),
@@ -79,7 +79,8 @@ pub fn run(command: &MapCommand) -> Result<ExitCode> {
         !matches!(request, Request::Dump { .. } | Request::Lookup { .. }),
         Harmless(BufWriter::new(io::stdout().lock())),
     );
-    target.connect()?.run(request, &state, &mut out)?;
+    let client = target.connect()?;
+    state.stream(|state| client.run(request, state, &mut out))?;
     if is_silent && target.json {
         writeln!(out, "{{}}")?;
     }

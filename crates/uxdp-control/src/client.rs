@@ -15,6 +15,7 @@ use uxdp_core::kernel::Peer;
 use uxdp_core::{Error, MapSpec, ObjectFile, Plain, Result, name_list};
 use uxdp_dataplane::PathCounts;
 use uxdp_dataplane::capture::Wanted;
+use uxdp_maps::{CreateError, layout};
 use uxdp_vm::Image;
 
 use crate::protocol::{dial, folder};
@@ -240,9 +241,9 @@ impl Client {
             .map_err(Error::system("write the output"))
     }
 
-    /// The maps that a command needs, unless one of them has slots or they are no object's.
+    /// The maps that a command needs, unless one of them has slots, or they are no object's or have another layout.
     fn share(&self, command: &MapCommand, state: &[u8]) -> Result<Option<SharedMaps>> {
-        let bytes = self.ask(&Request::Object, &[], TIMEOUT)?.parts.concat();
+        let bytes = self.ask(&Request::Object, &[&layout::VERSION.to_le_bytes()], TIMEOUT)?.parts.concat();
         if bytes.is_empty() {
             return Ok(None);
         }
@@ -255,8 +256,8 @@ impl Client {
             let answer = match is_needed(spec)
                 .then(|| self.ask(&Request::Share { map: spec.name.clone() }, &[], TIMEOUT))
             {
-                None => return Ok(Err("it was not asked for".to_owned())),
-                Some(Err(Error::Invalid(why))) => return Ok(Err(why)),
+                None => return Ok(Some(Err("it was not asked for".to_owned()))),
+                Some(Err(Error::Invalid(why))) => return Ok(Some(Err(why))),
                 Some(answer) => answer?,
             };
             let [map, collector] = answer
@@ -264,12 +265,15 @@ impl Client {
                 .try_into()
                 .map_err(|_| Error::invalid("this process is out of descriptors"))?;
             // SAFETY: the memory is that of a uxdp of this same user.
-            let map = unsafe { uxdp_maps::Map::open(map, collector) };
-            let map = map.map_err(|why| Error::invalid(format!("map `{}`: {why}", spec.name)))?;
-            Ok(Ok(TypedMap::new(spec.clone(), file.btf.clone(), Arc::new(map))))
+            match unsafe { uxdp_maps::Map::open(map, collector) } {
+                Ok(map) => Ok(Some(Ok(TypedMap::new(spec.clone(), file.btf.clone(), Arc::new(map))))),
+                // An instance of an earlier release shares its maps without asking for their layout.
+                Err(CreateError::Version(_)) => Ok(None),
+                Err(why) => Err(Error::invalid(format!("map `{}`: {why}", spec.name))),
+            }
         };
-        let maps = file.maps.iter().map(open).collect::<Result<_>>()?;
-        Ok(Some(SharedMaps { file, maps }))
+        let maps = file.maps.iter().map(open).collect::<Result<Option<_>>>()?;
+        Ok(maps.map(|maps| SharedMaps { file, maps }))
     }
 }
 

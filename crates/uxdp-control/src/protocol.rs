@@ -39,7 +39,8 @@ pub enum Request {
         settings: Settings,
         whole_log: bool,
     },
-    /// Asks for the object's file, if the instance has one. The client counts as a writer from then on.
+    /// Asks for the object's file, if the instance has one and its maps have the layout whose version comes
+    /// with the request. Without one it is version 1. The client counts as a writer from then on.
     Object,
     /// Asks for the descriptors of a map of that object.
     Share {

@@ -1,12 +1,14 @@
 //! A program after relocation: all that the verifier and the compiler need, and no ELF.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use uxdp_maps::MapDef;
 
+use crate::LoadError;
 use crate::btf::{Btf, FunctionInfo, LineInfo, TypeId};
-use crate::insn::{Insn, Op, STACK_SIZE, decode};
+use crate::insn::{CALL, Insn, LOAD_WIDE, Op, POISON, STACK_SIZE, decode};
 
 /// The most instructions in a program, as in the kernel.
 pub const MAX_INSNS: usize = 1_000_000;
@@ -133,6 +135,8 @@ pub struct Relocated {
     pub btf: Option<Arc<Btf>>,
     pub functions: Vec<FunctionInfo>,
     pub lines: Vec<LineInfo>,
+    /// What the instructions at these positions needed, before [`Self::poison`] replaced them.
+    pub poisoned: BTreeMap<usize, String>,
 }
 
 impl Relocated {
@@ -145,6 +149,19 @@ impl Relocated {
     pub fn replace_call(&mut self, pc: usize, result: i32) {
         const MOVE_CONSTANT: u8 = 0xb7;
         self.insns[pc] = Insn::new(MOVE_CONSTANT, 0, 0, 0, result);
+    }
+
+    /// Replaces an instruction that needs `what`, which uxdp cannot give, with a call of a helper that does not
+    /// exist. The verifier then accepts the program only if it never gets there.
+    pub fn poison(&mut self, pc: usize, what: String) {
+        let slots = if self.insns[pc].code == LOAD_WIDE { 2 } else { 1 };
+        self.insns.iter_mut().skip(pc).take(slots).for_each(|insn| *insn = Insn::new(CALL, 0, 0, 0, POISON));
+        self.poisoned.insert(pc, what);
+    }
+
+    /// The error for a program that needs `what`.
+    pub fn unsupported(&self, what: impl Into<String>) -> LoadError {
+        LoadError::Unsupported { program: self.name.clone(), what: what.into() }
     }
 
     /// The program as it runs on a device that has no receive metadata. The kernel takes calls

@@ -366,8 +366,7 @@ impl Namespace {
 fn watch(events: &Notifications, namespace: &Weak<Namespace>) {
     let mut read_all = Instant::now();
     loop {
-        let mut has_changed = read_all.elapsed() > TIMEOUT;
-        events.wait(|_, _| has_changed = true);
+        let has_changed = events.wait() || read_all.elapsed() > TIMEOUT;
         let Some(namespace) = namespace.upgrade() else { return };
         namespace.attachments.lock().reconcile(has_changed);
         if has_changed {

@@ -34,7 +34,10 @@ pub fn build(shared: Shared<'_, '_>, form: Form, source: Option<&Source>) -> Res
     if !is_callee {
         ir.attribute(function, AttributeLoc::Function, "alwaysinline", 0);
         burst(&shared, ir.declare(symbol::BURST, ir.signature(Some(word), [pointer, word, pointer])));
-        if shared.level >= Optimisation::LookAhead {
+        if shared.level >= Optimisation::LookAhead
+            && shared.code.inlines_lookups
+            && shared.code.regions(0).is_empty()
+        {
             prefetch::build(&shared, &graph)?;
         }
     }

@@ -311,6 +311,25 @@ impl<'c> Ir<'c> {
         }
     }
 
+    /// A new block, which `build` fills and ends. The builder then returns to where it was.
+    pub fn aside(&self, build: impl FnOnce()) -> Block<'c> {
+        let (here, block) = (self.current_block(), self.block(""));
+        self.enter(block);
+        build();
+        self.enter(here);
+        block
+    }
+
+    pub fn switch(&self, value: Int<'c>, cases: &[(u64, Block<'c>)], otherwise: Block<'c>) {
+        let cases: Vec<_> =
+            cases.iter().map(|(case, block)| (case.typed(value.get_type()), *block)).collect();
+        self.builder.build_switch(value, otherwise, &cases).built();
+    }
+
+    pub fn unreachable(&self) {
+        self.builder.build_unreachable().built();
+    }
+
     pub fn jump(&self, to: Block<'c>) {
         self.builder.build_unconditional_branch(to).built();
     }

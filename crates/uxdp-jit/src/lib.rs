@@ -25,6 +25,9 @@ pub use source::{Source, regenerate};
 use uxdp_core::{Error, Plain, Result, Verified};
 use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Probed};
 
+/// LLVM recurses along chains of dependent instructions, so it gets a thread of its own with this much stack.
+const STACK_SIZE: usize = 256 << 20;
+
 /// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
 #[derive(Clone)]
 pub struct Compiler {
@@ -49,17 +52,28 @@ impl Compiler {
         Self { program, level: Optimisation::default(), cpu: None, source: None }
     }
 
-    fn build(&self, form: Form, cpu: Option<&str>, probes: Option<&lift::Probes>) -> Result<Vec<u8>> {
+    /// Runs `lift` on a new module, and compiles that.
+    fn build<T: Send>(
+        &self,
+        form: Form,
+        cpu: Option<&str>,
+        lift: impl FnOnce(&ir::Ir<'_>) -> Result<T, CompileError> + Send,
+    ) -> Result<(Vec<u8>, T)> {
         let build = || {
             let _no_fork = isolation::use_llvm();
             let (machine, context) = (backend::target_machine(cpu)?, Context::create());
             let ir = ir::Ir::new(&context, &machine);
-            let source = self.source.as_deref().filter(|_| probes.is_none());
-            let level = if probes.is_some() { Optimisation::Maps } else { self.level };
-            exports::build(lift::Shared::new(&ir, &self.program, level, probes), form, source)?;
-            backend::emit(&ir, &machine, form)
+            let lifted = lift(&ir)?;
+            Ok((backend::emit(&ir, &machine, form)?, lifted))
         };
-        build().map_err(|error: CompileError| {
+        let thread = std::thread::Builder::new().name("uxdp-compile".into()).stack_size(STACK_SIZE);
+        let outcome =
+            std::thread::scope(|scope| match thread.spawn_scoped(scope, build).map(|thread| thread.join()) {
+                Ok(Ok(outcome)) => outcome,
+                Ok(Err(_)) => Err(CompileError("the compiler failed, which is a bug of uxdp's".into())),
+                Err(error) => Err(CompileError(format!("no thread could be started: {error}"))),
+            });
+        outcome.map_err(|error| {
             Error::Unsupported(format!("cannot compile program `{}`: {error}", Plain(&self.program.name)))
         })
     }
@@ -71,13 +85,27 @@ impl CodeSource for Compiler {
     }
 
     fn make(&self, form: Form, cpu: Option<&str>) -> Result<Vec<u8>> {
-        self.build(form, cpu.or(self.cpu.as_deref()), None)
+        let lift = |ir: &ir::Ir<'_>| {
+            exports::build(
+                lift::Shared::new(ir, &self.program, self.level, None),
+                form,
+                self.source.as_deref(),
+            )
+        };
+        Ok(self.build(form, cpu.or(self.cpu.as_deref()), lift)?.0)
     }
 
     fn instrument(&self, form: Form, first_probe: usize) -> Result<Probed> {
-        let probes = lift::Probes { first: first_probe, lookups: Default::default() };
-        let object = self.build(form, None, Some(&probes))?;
-        let lookups = probes.lookups.take().into_iter().map(|(pc, maps)| (pc, maps.names(&self.program)));
+        let (object, lookups) = self.build(form, None, |ir| {
+            let probes = lift::Probes { first: first_probe, lookups: Default::default() };
+            exports::build(
+                lift::Shared::new(ir, &self.program, Optimisation::Maps, Some(&probes)),
+                form,
+                None,
+            )?;
+            Ok(probes.lookups.take())
+        })?;
+        let lookups = lookups.into_iter().map(|(pc, maps)| (pc, maps.names(&self.program)));
         Ok(Probed { object, lookups: lookups.collect() })
     }
 }

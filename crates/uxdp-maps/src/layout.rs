@@ -2,14 +2,19 @@
 //!
 //! A map is one block: a [`Header`] page, then the parts that [`Layout`] locates by offset.
 
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use crate::{MapDef, MapKind, Storage, flags, hash::Seeds, pool::PoolState, possible_cpus};
+use crate::pool::{FreeList, PoolState};
+use crate::{MapDef, MapKind, Storage, flags, hash::Seeds, possible_cpus};
 
 /// The first bytes of every map.
 pub const MAGIC: [u8; 8] = *b"uxdp-map";
 /// The version of everything in this module. It changes whenever a byte changes its meaning.
-pub const VERSION: u32 = 1;
+///
+/// All that a lookup reads lies where it did in version 1, but for a trie's root. So code that was compiled
+/// for version 1 runs on a map that [keeps its widest root](crate::Map::keep_widest_roots).
+pub const VERSION: u32 = 2;
 /// Where an array's values, a table's buckets or a ring's bytes start.
 pub const DATA: u64 = 4096;
 
@@ -19,6 +24,13 @@ pub const LANES: usize = 7;
 pub const ENTRY_KEY: u64 = size_of::<EntryMeta>() as u64;
 /// [`EntryMeta::used`] after a lookup.
 pub const REFERENCED: u8 = 0xff;
+
+/// The values of [`EntryMeta::standing`]. Only an LRU protects entries.
+pub(crate) const FREE: u8 = 0;
+pub(crate) const ON_PROBATION: u8 = 1;
+pub(crate) const PROTECTED: u8 = 2;
+/// How many [`CpuState`]s an LRU has. Further CPUs share them.
+pub(crate) const CPU_STATES: u32 = 64;
 
 /// The stored size of a slot: up to 8 bytes that a program may read, then [`SLOT_TARGET`].
 pub const SLOT_SIZE: u64 = 16;
@@ -35,6 +47,11 @@ pub const CELL_INDEX: u32 = CELL_TAIL - 1;
 pub const NODE_BITS: u32 = 4;
 /// Cells in a node: one cache line.
 pub const NODE_CELLS: usize = 1 << NODE_BITS;
+
+/// The key bits that a trie's root can decide, each with the number of prefixes up to which it is wide enough.
+pub(crate) const ROOTS: [(u32, u32); 3] = [(8, 16), (16, 65_536), (24, u32::MAX)];
+/// Where [`Header::root`] has the root's offset. Below that is the number of key bits that it decides.
+pub const ROOT_SHIFT: u32 = 8;
 
 /// The bytes that a perf event array buffers for its reader.
 pub const PERF_RING_SIZE: u64 = 4 << 20;
@@ -58,7 +75,8 @@ pub struct EntryMeta {
     pub(crate) link: AtomicU32,
     /// Changes on reuse, for readers whom no epoch protects.
     pub(crate) version: AtomicU16,
-    pub(crate) live: AtomicU8,
+    /// [`FREE`], [`ON_PROBATION`] or [`PROTECTED`].
+    pub(crate) standing: AtomicU8,
     /// [`REFERENCED`], or the tick at which an LRU entry was last known to be used.
     pub used: AtomicU8,
 }
@@ -83,13 +101,13 @@ pub struct Layout {
     pub cpu_area_size: u64,
     /// Bytes from one value in an area to the next.
     pub cpu_value_stride: u64,
-    /// Where a trie's root cells start.
+    /// Where the cells of a trie's widest root start.
     pub root: u64,
     /// Where a trie's nodes start.
     pub nodes: u64,
     /// Where an entry of a trie has the cell that applies when its own prefix does not match.
     pub fallback: u64,
-    /// Key bits that a trie's root decides.
+    /// Key bits that a trie's widest root decides.
     pub root_bits: u32,
     /// Per-CPU areas: the number of possible CPUs, or one.
     pub cpus: u32,
@@ -133,20 +151,21 @@ pub struct Header {
     pub(crate) checksum: u32,
     /// The greatest [`Fill`] that a table has reached.
     pub fill: AtomicU32,
+    /// How many partitions a table has.
+    pub(crate) partitions: AtomicU32,
+    /// The root that a trie uses now. See [`ROOT_SHIFT`].
+    pub root: AtomicU64,
     pub(crate) state: State,
 }
 
 /// What writers change, kept off the cache lines that every lookup reads.
 #[repr(C, align(128))]
 pub(crate) struct State {
-    pub entries: PoolState,
-    pub count: AtomicU32,
-    pub clock_hand: AtomicU32,
-    pub insertions: AtomicU32,
+    _unused_since_version_1: [AtomicU32; 13],
     pub frozen: AtomicU32,
     pub lock: AtomicU32,
     pub consumers: AtomicU32,
-    pub nodes: PoolState,
+    _also_unused: [AtomicU64; 5],
     pub produced: AtomicU64,
     pub lost: AtomicU64,
     /// One bit for each prefix length that a trie has ever held.
@@ -158,13 +177,62 @@ pub(crate) struct State {
     pub remote_writes: AtomicU32,
     /// Zero unless the map is pinned. See `pinned.rs`.
     pub seal: AtomicU64,
+    // What follows the seal is rebuilt from the buckets whenever a pinned map is opened.
+    pub nodes: PoolState,
+    pub partition: PartitionState,
+}
+
+/// The books of a range of a table's entries.
+#[repr(C, align(64))]
+pub(crate) struct PartitionState {
+    pub pool: PoolState,
+    /// The live entries, those on their way in, and the places in the CPUs' caches.
+    pub places_taken: AtomicU32,
+    pub clock: Clock,
+}
+
+/// What an LRU's evictions change, once for each batch.
+#[repr(C, align(64))]
+pub(crate) struct Clock {
+    pub hand: AtomicU32,
+    pub insertions: AtomicU32,
+    pub protected: AtomicU32,
+}
+
+/// What an LRU keeps for one CPU.
+#[repr(C, align(128))]
+pub(crate) struct CpuState {
+    /// Used only with `BPF_F_NO_COMMON_LRU`.
+    pub partition: PartitionState,
+    /// The entries that this CPU has evicted.
+    pub freed: FreeList,
+    /// How many keys it may insert before it must evict again.
+    pub places: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Header>() as u64 <= DATA);
+// Stored code has the first offset inlined, and a pinned file of any version has its seal at the second.
+const _: () = assert!(offset_of!(Header, fill) == 256 && offset_of!(Header, state.seal) == 1048);
 
 impl Layout {
     /// The geometry of a valid definition.
     pub fn of(def: &MapDef) -> Self {
+        let mut layout = Self::of_version_1(def);
+        if def.kind.is_lru() {
+            layout.add(u64::from(CPU_STATES) * size_of::<CpuState>() as u64);
+        } else if def.kind.storage() == Storage::Trie {
+            // Each narrower root needs two more levels of nodes, for as many prefixes as it serves.
+            let widest = layout.root_bits;
+            let narrower = ROOTS.into_iter().filter(|(bits, _)| *bits < widest);
+            let more: u32 = narrower.clone().map(|(_, prefixes)| 2 * (prefixes + 1)).sum();
+            layout.add_nodes(u64::from(layout.node_capacity + more + 2 * layout.node_reserve(def)));
+            narrower.rev().for_each(|(bits, _)| _ = layout.add(4 << bits));
+        }
+        layout
+    }
+
+    /// Version 2 has more nodes, and adds its other parts at the end.
+    pub(crate) fn of_version_1(def: &MapDef) -> Self {
         let cpus = if def.kind.is_per_cpu() { possible_cpus() } else { 1 };
         let mut layout = Self { cpus, size: DATA, ..Self::default() };
         let entries = u64::from(def.max_entries);
@@ -240,11 +308,43 @@ impl Layout {
         });
         self.root = self.add(4 << self.root_bits);
         let levels = u64::from((key_bits - self.root_bits) / NODE_BITS);
-        self.node_capacity = (levels * (u64::from(def.max_entries) + 256) + 1).min(1 << 28) as u32;
-        self.nodes = self.add(u64::from(self.node_capacity) * 4 * NODE_CELLS as u64);
+        self.nodes = self.size;
+        self.add_nodes(levels * (u64::from(def.max_entries) + 256) + 1);
+    }
+
+    fn add_nodes(&mut self, count: u64) {
+        (self.size, self.node_capacity) = (self.nodes, count.min(1 << 28) as u32);
+        self.add(u64::from(self.node_capacity) * 4 * NODE_CELLS as u64);
         self.node_links = self.add(u64::from(self.node_capacity) * 4);
     }
+
+    /// The nodes that a trie keeps for when a stalled reader holds up the reuse of all others.
+    pub(crate) fn node_reserve(&self, def: &MapDef) -> u32 {
+        (((def.key_size - 4) * 8 - 8) / NODE_BITS * 256).min(8192)
+    }
+
+    /// Where an LRU's [`CpuState`]s start.
+    #[inline]
+    pub(crate) fn cpu_states(&self) -> u64 {
+        self.size - u64::from(CPU_STATES) * size_of::<CpuState>() as u64
+    }
+
+    /// Whether a trie is so small that it never changes its root.
+    pub fn has_one_root(&self) -> bool {
+        self.root_bits == ROOTS[0].0
+    }
+
+    /// Where the cells of the trie's root of this width start.
+    pub(crate) fn root_of(&self, bits: u32) -> u64 {
+        match bits {
+            _ if bits == self.root_bits => self.root,
+            8 => self.size - DATA,
+            _ => self.size - DATA - (4 << bits),
+        }
+    }
 }
+
+const _: () = assert!((CPU_STATES as usize * size_of::<CpuState>()).is_multiple_of(DATA as usize));
 
 pub(crate) fn bloom_hashes(def: &MapDef) -> u32 {
     if def.extra == 0 { 5 } else { def.extra }

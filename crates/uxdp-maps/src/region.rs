@@ -57,6 +57,7 @@ impl Region {
         Ok(self)
     }
 
+    #[inline]
     pub fn base(&self) -> NonNull<u8> {
         NonNull::new(self.reservation.as_mut_ptr().wrapping_add(self.start)).expect("a mapping is never null")
     }

@@ -16,6 +16,6 @@ mod runtime;
 pub use checked::{Fault, INSTRUCTION_BUDGET, Interpreter};
 pub use code::{Code, Image, Line, Listing, image_after, on_new_image};
 pub use executable::{CodeSource, CompiledFrom, Emit, Executable, Form, Optimisation, Probed};
-pub use network::{NextHop, Routes};
+pub use network::{NextHop, RouteCache, Routes};
 pub use runner::{PinnedRunner, Runner};
 pub use runtime::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services, edges, helpers};

@@ -11,17 +11,19 @@ use uxdp_maps::{Map, RawMap};
 use crate::clock::{Clock, LoopBudget};
 pub use crate::code::symbol;
 use crate::helpers::Helper;
-use crate::{Code, Env, edges};
+use crate::{Code, Env, RouteCache, edges};
 
 /// The version of all that compiled code assumes besides the maps' layouts: these symbols, the
-/// helpers' arguments, and the fields of what it is passed. Stored code of another version is not run.
-pub const INTERFACE_VERSION: u32 = 1;
+/// helpers' arguments, and the fields of what it is passed. Each version so far has only added to
+/// the one before, so stored code of any of them runs.
+pub const INTERFACE_VERSION: u32 = 2;
 
 // A change that fails one of these needs a new version.
 const _: () =
     assert!(size_of::<Frame>() == 88 && offset_of!(Frame, code) == 56 && offset_of!(Frame, redirect) == 72);
 const _: () =
     assert!(offset_of!(Env, high_half) == 32 && offset_of!(Env, clocks) == 48 && size_of::<Clock>() == 64);
+const _: () = assert!(offset_of!(Env, jiffies) == 240 && offset_of!(Env, routes) + RouteCache::TRIES == 256);
 const _: () =
     assert!(size_of::<PrefetchState>() == 24 && size_of::<Element>() == 32 && size_of::<LoopBudget>() == 16);
 

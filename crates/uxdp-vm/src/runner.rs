@@ -5,6 +5,7 @@ use std::sync::Arc;
 use uxdp_core::{Burst, Error, Result, Tally};
 use uxdp_maps::{Collector, Guard, Participant, lock};
 
+use crate::clock::now;
 use crate::executable::Autotuner;
 use crate::{Env, Executable, Fault, Services};
 
@@ -24,7 +25,7 @@ struct State {
 /// A runner inside a burst. Nothing that its programs find in a map is freed while this exists.
 pub struct PinnedRunner<'a> {
     state: &'a mut State,
-    _guard: Guard<'a>,
+    guard: Guard<'a>,
 }
 
 impl Runner {
@@ -58,14 +59,13 @@ impl Runner {
     /// Begins a burst. Keep the result briefly, because it holds back the reuse of removed map entries.
     #[inline]
     pub fn pin(&mut self) -> PinnedRunner<'_> {
-        PinnedRunner { _guard: self.participant.pin(), state: &mut self.state }
+        PinnedRunner { guard: self.participant.pin(), state: &mut self.state }
     }
 
     /// Fires the timers that are due, for a runner that has no packets to run.
     pub fn run_timers(&mut self) {
-        if self.state.env.services.has_timers() {
-            self.pin().state.env.run_timers();
-        }
+        let time = now(libc::CLOCK_MONOTONIC);
+        while self.state.env.run_timers(&self.participant.pin(), time) {}
     }
 
     /// The first fault of the checked engine since this was last called.
@@ -81,13 +81,19 @@ impl PinnedRunner<'_> {
         &mut self.state.env
     }
 
-    /// Fires the timers that are due, and then sets each frame's verdict.
+    /// Fires the timers that are due, or as many as take half a millisecond.
+    #[inline]
+    pub fn run_timers(&mut self) {
+        if self.state.env.has_due_timers() {
+            self.state.env.run_timers(&self.guard, now(libc::CLOCK_MONOTONIC));
+        }
+    }
+
+    /// Fires timers, and then sets each frame's verdict.
     #[inline]
     pub fn run(&mut self, burst: &mut Burst) -> Tally {
+        self.run_timers();
         let State { executable, env, autotuner, fault } = &mut *self.state;
-        if env.services.has_timers() {
-            env.run_timers();
-        }
         // SAFETY: `self` holds the guard.
         env.marking_stack(|env| unsafe { executable.run(burst, env, Some(autotuner), fault) })
     }

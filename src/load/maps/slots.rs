@@ -215,6 +215,14 @@ impl Map {
             )),
             other => other,
         })?;
+        // An array of tc programs, say, is no business of the XDP programs.
+        let is_of_other_kind = |name: &String| self.loaded.0.object.skipped().any(|(other, _)| other == name);
+        let is_unused = || {
+            self.loaded.executables().iter().all(|own| own.maps().iter().all(|map| map.id() != self.raw.id()))
+        };
+        if self.spec().slots.iter().any(|(_, name)| is_of_other_kind(name)) && is_unused() {
+            return Ok(());
+        }
         for (index, name) in
             self.spec().slots.iter().filter(|(index, _)| self.raw.target(&index.to_ne_bytes()).is_none())
         {

@@ -1,6 +1,7 @@
 //! `uxdp bench --helpers`.
 
 mod programs;
+mod router;
 
 use programs::Block;
 use std::io::{self, Write};
@@ -94,7 +95,7 @@ pub fn bench(args: &Bench) -> Result<ExitCode> {
         let compile =
             |source: &str| compile(&clang, source).map_err(|error| Error::Invalid(error.to_string()));
         // An older kernel lacks some helpers.
-        let outcome = block.prepare(&cpus, compile).and_then(|mut timer| timer.measure());
+        let outcome = block.measure(&cpus, compile);
         rows.push(to_json(&block.name, &outcome));
         if !args.loading.json {
             line.suspend(|| writeln!(out, "{:width$} {}", block.name, row(&outcome)))?;

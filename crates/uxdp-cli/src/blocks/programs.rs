@@ -30,6 +30,13 @@ const HELPERS: &[(&str, &str, u32)] = &[
     ("redirect", "result = bpf_redirect(key.index, 0)", 1),
     ("redirect_map", "result = bpf_redirect_map(&devices, key.index, 0)", 1),
     ("check_mtu", "u32 mtu = 0; result = bpf_check_mtu(ctx, 0, &mtu, 0, 0)", 1),
+    ("fib_lookup", ROUTE, 1),
+    ("ringbuf_output", "result = bpf_ringbuf_output(&ring, &key, sizeof(key), NO_WAKEUP)", 1),
+    (
+        "ringbuf_reserve",
+        "u64 *record = bpf_ringbuf_reserve(&ring, 8, 0); if (record) { *record = key.index; bpf_ringbuf_submit(record, NO_WAKEUP); }",
+        1,
+    ),
     ("spin_lock", "bpf_spin_lock(&lock); bpf_spin_unlock(&lock)", 1),
     ("push_and_pop", "bpf_map_push_elem(&queue, &result, 0); bpf_map_pop_elem(&queue, &result)", 1),
     ("bloom_peek", "result = bpf_map_peek_elem(&bloom, &key)", 1),
@@ -65,6 +72,7 @@ const MAPS: [(&str, MapKind); 6] = [
     ("LRU_HASH", MapKind::LruHash),
     ("LPM_TRIE", MapKind::LpmTrie),
 ];
+const ROUTE: &str = "result = route(ctx, key.index)";
 const LOOKUP: &str = "result = value_at(bpf_map_lookup_elem(&map, &key))";
 const UPDATE: &str = "result = bpf_map_update_elem(&map, &key, &result, 0)";
 const DELETE_AND_INSERT: &str =
@@ -152,7 +160,7 @@ pub struct Block {
 }
 
 /// A block's program and the empty one, ready on both sides.
-pub struct BlockTimer {
+struct BlockTimer {
     timers: [Timer; 2],
     rounds: usize,
     times: u32,
@@ -186,8 +194,23 @@ impl Block {
         all
     }
 
-    /// Readies it on as many of these CPUs as it has threads. `compile` turns C into an object.
-    pub fn prepare(&self, cpus: &[u32], compile: impl Fn(&str) -> Result<Vec<u8>>) -> Result<BlockTimer> {
+    /// The kernel's time and uxdp's, on as many of these CPUs as it has threads. `compile` turns C into an object.
+    pub fn measure(
+        &self,
+        cpus: &[u32],
+        compile: impl Fn(&str) -> Result<Vec<u8>> + Send,
+    ) -> Result<[Measurement; 2]> {
+        let measure = || self.prepare(cpus, compile)?.measure();
+        if self.statement != ROUTE {
+            return measure();
+        }
+        let addresses = (0..self.table.entries)
+            .map(|index| self.table.key(index))
+            .map(|key| [10, key[0], key[1], key[2]]);
+        super::router::inside(addresses.map(Into::into).collect(), measure)
+    }
+
+    fn prepare(&self, cpus: &[u32], compile: impl Fn(&str) -> Result<Vec<u8>>) -> Result<BlockTimer> {
         let (Table { entries, .. }, mut rng, mut frames) =
             (self.table, fastrand::Rng::with_seed(1), Frames::new());
         for _ in 0..entries.clamp(1000, MAX_FRAMES) {
@@ -221,7 +244,7 @@ impl BlockTimer {
     }
 
     /// The kernel's time and uxdp's, over a few rounds in turn.
-    pub fn measure(&mut self) -> Result<[Measurement; 2]> {
+    fn measure(&mut self) -> Result<[Measurement; 2]> {
         let count = self.rounds;
         let mut round = |_| Ok([self.time(true, 0)?, self.time(false, 0)?]);
         let rounds = (0..=count).map(&mut round).collect::<Result<Vec<_>>>()?;

@@ -1,9 +1,11 @@
-//! Reads a state into the maps. Keys and values stay unparsed text until their map is known.
+//! Reads a state into the maps. It goes through the text twice, to check its form and then to load it, and
+//! holds one entry at a time. Keys and values stay unparsed text until their map is known.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 
 use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use uxdp_maps::{MapKind, flags, possible_cpus};
 
@@ -13,26 +15,25 @@ use uxdp_core::{Error, PortError, Result};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an entry, such as {\"key\": \"00000000\", \"value\": \"01\"}")]
-struct Entry<'a> {
+struct Entry<'a, List = &'a RawValue> {
     #[serde(borrow)]
     key: Option<&'a RawValue>,
     value: Option<&'a RawValue>,
     values: Option<Vec<&'a RawValue>>,
-    map: Option<Box<Inner<'a>>>,
+    map: Option<Box<Inner<List>>>,
     program: Option<Box<str>>,
     device: Option<Box<str>>,
     /// bpftool's typed copy of the same bytes.
     #[serde(rename = "formatted")]
-    _formatted: Option<serde::de::IgnoredAny>,
+    _formatted: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an inner map, such as {\"max_entries\": 8, \"entries\": []}")]
-struct Inner<'a> {
+struct Inner<List> {
     name: Option<String>,
     max_entries: Option<u32>,
-    #[serde(borrow, default)]
-    entries: Vec<Entry<'a>>,
+    entries: Option<List>,
 }
 
 /// bpftool's form of one CPU's value.
@@ -43,18 +44,90 @@ struct OnCpu<'a> {
     value: &'a RawValue,
 }
 
-/// The maps in the file's order. A name may come twice.
-struct Maps;
+/// Gives each entry of a list to a function, until that returns false.
+struct EachEntry<List, F>(F, PhantomData<List>);
 
-impl<'de> Visitor<'de> for Maps {
-    type Value = Vec<(String, Vec<Entry<'de>>)>;
+impl<'de, List: Deserialize<'de>, F: FnMut(Entry<'de, List>) -> bool> Visitor<'de> for EachEntry<List, F> {
+    type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("an object of map names and lists of entries")
+        f.write_str("a sequence")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut access: A) -> Result<(), A::Error> {
+        while let Some(entry) = access.next_element()? {
+            self.0(entry).then_some(()).ok_or_else(|| de::Error::custom("an entry was refused"))?;
+        }
+        Ok(())
+    }
+}
+
+/// A list of entries that has the right form.
+struct Checked;
+
+impl<'de> Deserialize<'de> for Checked {
+    fn deserialize<D: Deserializer<'de>>(list: D) -> Result<Self, D::Error> {
+        list.deserialize_seq(EachEntry::<Self, _>(|_: Entry<'de, Self>| true, PhantomData)).map(|()| Self)
+    }
+}
+
+/// Loads a list of entries into a map, and yields nothing. The reason for an error goes in the second field.
+struct Load<'a>(&'a TypedMap, &'a mut String);
+
+impl<'de> DeserializeSeed<'de> for Load<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, list: D) -> Result<(), D::Error> {
+        let (Self(map, failure), mut number) = (self, 0);
+        let (mut key, mut value) = (vec![0; map.def().key_size as usize], vec![0; map.def().value_len()]);
+        let load = |entry: Entry<'de>| {
+            number += 1;
+            let Err(why) = load_entry(map, &entry, &mut key, &mut value) else { return true };
+            let shown =
+                |key: &RawValue| format!(" (key {:.80})", key.get().split_whitespace().collect::<String>());
+            *failure = format!("entry {number}{}: {why}", entry.key.map(shown).unwrap_or_default());
+            false
+        };
+        list.deserialize_seq(EachEntry(load, PhantomData))
+    }
+}
+
+const STATE: &str = "an object of map names and lists of entries";
+
+/// Checks a state's form, and yields its maps' names in order. A name may come twice.
+struct Names;
+
+impl<'de> Visitor<'de> for Names {
+    type Value = Vec<String>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(STATE)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| access.next_entry().transpose()).collect()
+        std::iter::from_fn(|| access.next_entry().transpose())
+            .map(|map| map.map(|(name, Checked)| name))
+            .collect()
+    }
+}
+
+/// Loads a state into the maps of those names, as [`Load`] does.
+struct LoadAll<'a>(&'a [TypedMap], &'a mut String);
+
+impl<'de> Visitor<'de> for LoadAll<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(STATE)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<(), A::Error> {
+        for map in self.0 {
+            access.next_key::<IgnoredAny>()?;
+            let loaded = access.next_value_seed(Load(map, self.1));
+            loaded.inspect_err(|_| *self.1 = format!("map `{}`, {}", map.spec.name, self.1))?;
+        }
+        Ok(())
     }
 }
 
@@ -76,7 +149,7 @@ fn text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
 
 /// The names of the maps in a state, unless it is malformed.
 pub(super) fn names(state: &[u8]) -> Option<Vec<String>> {
-    let maps: std::collections::HashMap<String, serde::de::IgnoredAny> =
+    let maps: std::collections::HashMap<String, IgnoredAny> =
         serde_json::from_str(&text(state).ok()?).ok()?;
     Some(maps.into_keys().collect())
 }
@@ -93,32 +166,12 @@ pub fn load(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
     let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
     let text = text(json).map_err(malformed)?;
     let mut parser = serde_json::Deserializer::from_str(&text);
-    let maps = parser
-        .deserialize_map(Maps)
-        .and_then(|maps| parser.end().map(|()| maps))
-        .map_err(|error| malformed(error.to_string()))?;
-    let maps = maps
-        .into_iter()
-        .map(|(name, entries)| Ok((catalogue.find(&name)?, entries)))
-        .collect::<Result<Vec<_>>>()?;
-    for (map, entries) in maps {
-        load_entries(&map, &entries)
-            .map_err(|why| Error::invalid(format!("map `{}`, {why}", map.spec.name)))?;
-    }
-    Ok(())
-}
-
-fn load_entries(map: &TypedMap, entries: &[Entry<'_>]) -> Result<(), String> {
-    let (mut key, mut value) = (vec![0; map.def().key_size as usize], vec![0; map.def().value_len()]);
-    for (index, entry) in entries.iter().enumerate() {
-        load_entry(map, entry, &mut key, &mut value).map_err(|why| {
-            let shown = entry
-                .key
-                .map(|key| format!(" (key {:.80})", key.get().split_whitespace().collect::<String>()));
-            format!("entry {}{}: {why}", index + 1, shown.unwrap_or_default())
-        })?;
-    }
-    Ok(())
+    let names = parser.deserialize_map(Names).and_then(|names| parser.end().map(|()| names));
+    let names = names.map_err(|error| malformed(error.to_string()))?;
+    let (maps, mut failure) =
+        (names.iter().map(|name| catalogue.find(name)).collect::<Result<Vec<_>>>()?, String::new());
+    let loaded = serde_json::Deserializer::from_str(&text).deserialize_map(LoadAll(&maps, &mut failure));
+    loaded.map_err(|_| Error::invalid(failure))
 }
 
 fn load_entry(map: &TypedMap, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8]) -> Result<(), String> {
@@ -165,8 +218,9 @@ fn load_entry(map: &TypedMap, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8
         }
         (None, None, Some(given), None) if kind.holds_maps() => {
             let fill = |inner: &TypedMap| {
-                load_entries(inner, &given.entries)
-                    .map_err(|why| Error::Invalid(format!("in its map, {why}")))
+                let mut failure = String::new();
+                let loaded = given.entries.map_or(Ok(()), |list| Load(inner, &mut failure).deserialize(list));
+                loaded.map_err(|_| Error::Invalid(format!("in its map, {failure}")))
             };
             let set = map
                 .owner()

@@ -5,6 +5,7 @@ mod decode;
 mod dump;
 mod encode;
 mod events;
+mod file;
 mod load;
 mod typed;
 
@@ -13,6 +14,7 @@ pub use decode::{decode_as, named_type};
 pub use dump::{dump, sorted_entries};
 pub use encode::encode_text;
 pub use events::{EventLines, EventSource};
+pub use file::StateFile;
 pub use load::load;
 pub use typed::{Catalogue, Held, MapOwner, TypedMap};
 

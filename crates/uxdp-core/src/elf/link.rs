@@ -98,7 +98,7 @@ impl Linker<'_> {
     }
 
     fn unsupported(&self, what: String) -> LoadError {
-        LoadError::Unsupported { program: self.program.name.clone(), what }
+        self.program.unsupported(what)
     }
 
     /// Appends the function at `place` unless it is there already, and returns where it starts.
@@ -150,15 +150,23 @@ impl Linker<'_> {
                 Err(LoadError::damaged("a relocation fits no instruction"))
             }
             Some(symbol) => {
-                let (kind, low, high) = match symbol.place.map(|place| beyond(place, insn.imm.into())) {
-                    None => self.address_of_extern(symbol, insn.imm)?,
+                let address = match symbol.place.map(|place| beyond(place, insn.imm.into())) {
+                    None => self.address_of_extern(symbol, insn.imm),
                     Some(place) if elf.sections[place.0].executable => {
-                        (pseudo::FUNCTION, self.include(place)? as i32 - pc as i32 - 1, 0)
+                        Ok((pseudo::FUNCTION, self.include(place)? as i32 - pc as i32 - 1, 0))
                     }
-                    Some(place) => self.address_of(place)?,
+                    Some(place) => self.address_of(place),
                 };
-                self.program.insns[pc] = Insn::new(LOAD_WIDE, insn.dst(), kind, 0, low);
-                self.program.insns[pc + 1].imm = high;
+                match address {
+                    Ok((kind, low, high)) => {
+                        self.program.insns[pc] = Insn::new(LOAD_WIDE, insn.dst(), kind, 0, low);
+                        self.program.insns[pc + 1].imm = high;
+                    }
+                    Err(LoadError::Unsupported { what, .. }) if self.maps.len() <= MAX_MAPS => {
+                        self.program.poison(pc, what)
+                    }
+                    Err(other) => return Err(other),
+                }
                 Ok(())
             }
         }

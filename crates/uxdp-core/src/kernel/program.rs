@@ -99,11 +99,10 @@ impl KernelProgram {
         maps: &[impl AsFd],
         btf: Option<&KernelBtf>,
     ) -> Result<Self, LoadError> {
-        let unsupported = |what| LoadError::Unsupported { program: program.name.clone(), what };
         let insns = with_kfunc_ids(program)
-            .map_err(|name| unsupported(format!("kfunc `{name}`, which this kernel lacks")))?;
+            .map_err(|name| program.unsupported(format!("kfunc `{name}`, which this kernel lacks")))?;
         if insns.iter().any(|insn| insn.code == crate::insn::LOAD_WIDE && matches!(insn.src(), 1..=3)) {
-            return Err(unsupported("a raw descriptor or kernel address as a constant".into()));
+            return Err(program.unsupported("a raw descriptor or kernel address as a constant"));
         }
         let fds: Vec<i32> = maps.iter().map(|map| map.as_fd().as_raw_fd()).collect();
         let reads_beyond = |insn: &Insn| {
@@ -217,11 +216,11 @@ fn with_kfunc_ids(program: &Relocated) -> Result<Vec<Insn>, &str> {
             .map(|function| function.id as i32)
             .ok_or(name)
     };
-    let ids = program.kfuncs.iter().map(|name| id(name.as_str())).collect::<Result<Vec<_>, _>>()?;
+    let ids: Vec<_> = program.kfuncs.iter().map(|name| id(name.as_str())).collect();
     let patch = |(insn, op): (&Insn, Op)| {
-        if let Op::Kfunc { index } = op { Insn { imm: ids[index], ..*insn } } else { *insn }
+        if let Op::Kfunc { index } = op { Ok(Insn { imm: ids[index]?, ..*insn }) } else { Ok(*insn) }
     };
-    Ok(program.insns.iter().zip(program.ops()).map(patch).collect())
+    program.insns.iter().zip(program.ops()).map(patch).collect()
 }
 
 fn rejection(program: &Relocated, log: &[u8], error: io::Error) -> LoadError {
@@ -230,6 +229,9 @@ fn rejection(program: &Relocated, log: &[u8], error: io::Error) -> LoadError {
         return LoadError::system("load the program into the kernel")(error);
     }
     let instruction = log.lines().rev().find_map(|line| line.split_once(": (")?.0.parse().ok());
+    if let Some(what) = instruction.and_then(|pc| program.poisoned.get(&pc)) {
+        return program.unsupported(what);
+    }
     let place = instruction.and_then(|pc| program.source(pc)).map(|line| line.to_string());
     let log = if log.starts_with("processed ") { format!("{error}\n{log}") } else { log };
     LoadError::Rejected(Box::new(Rejection { program: program.name.clone(), instruction, place, log }))

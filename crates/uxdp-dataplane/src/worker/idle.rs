@@ -22,7 +22,9 @@ const DRAIN: Duration = Duration::from_secs(2);
 impl Worker {
     /// Fires timers and keeps time after a round without frames. Returns for how long there have been none.
     pub fn note_idle(&mut self) -> Result<Duration, PortError> {
-        self.runners[0].run_timers();
+        if self.runners[0].env().has_due_timers() {
+            self.runners[0].pin().run_timers();
+        }
         self.keep_time()?;
         self.time.begin_polling();
         Ok(self.time.quiet())
@@ -31,6 +33,7 @@ impl Worker {
     pub(super) fn idle(&mut self) -> Result<(), PortError> {
         let quiet = self.note_idle()?;
         match self.pool.polling {
+            _ if self.runners[0].env().has_due_timers() => {}
             Polling::Busy => {}
             Polling::Adaptive if quiet < SPIN => {}
             _ => self.sleep(quiet),

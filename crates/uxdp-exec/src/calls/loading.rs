@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use uxdp_core::kernel::sys::{self, ProgLoad};
-use uxdp_core::{Relocated, Verified};
+use uxdp_core::{LoadError, Relocated, Verified};
 use uxdp_maps::{Errno, Result};
 
 use super::Call;
@@ -44,17 +44,21 @@ impl Call<'_> {
         let real =
             self.caller.impersonate(|| submission.load(sys::LOG_STATISTICS, Some(&mut statistics)).0)?;
         let program = submission.relocated();
-        if let Err(why) = uxdp_vm::helpers::check_support(&program) {
+        let (is_named, verify) = (!program.name.is_empty(), |program: &Relocated| {
+            let verified = self.caller.impersonate(|| submission.verify_poisoned(program));
+            verified.map_err(|errno| LoadError::System { action: "verify the program", source: errno.into() })
+        });
+        let program = uxdp_vm::helpers::without_refused(program, verify).map_err(|why| {
             // A nameless program is a library's probe, which looks for the verifier's words and number.
-            if !program.name.is_empty() {
+            if is_named {
                 self.refuse(why.to_string());
             }
             self.explain_in_log(
                 &attr,
                 &format!("{why}\nprogram of this type cannot use helper or instruction"),
             );
-            return Err(Errno::INVAL);
-        }
+            Errno::INVAL
+        })?;
         let served = self.serve_program(&attr, &submission, program, real, &statistics, self.namespace()?);
         served.map(Reply::Descriptor).map_err(|why| self.refuse_program(&attr, &why))
     }

@@ -123,8 +123,20 @@ fn records<T: Pod>(bytes: &[u8], size: u32) -> Vec<T> {
 impl Submission {
     /// Has the kernel load it. Returns the result, and the size that the whole log has.
     pub fn load(&self, log_level: u32, log: Option<&mut [u8]>) -> (Result<OwnedFd>, u32) {
+        self.load_instead(&self.code.insns, log_level, log)
+    }
+
+    /// Has the kernel verify it with the poison of its [relocated](Self::relocated) form.
+    pub fn verify_poisoned(&self, program: &Relocated) -> Result<()> {
+        let mut own = Relocated { insns: self.code.insns.clone(), ..Relocated::default() };
+        program.poisoned.keys().for_each(|pc| own.poison(*pc, String::new()));
+        self.load_instead(&own.insns, 0, None).0.map(drop)
+    }
+
+    fn load_instead(&self, insns: &[Insn], log_level: u32, log: Option<&mut [u8]>) -> (Result<OwnedFd>, u32) {
         let mut attr = ProgLoad {
-            insns: address(&*self.code.insns),
+            insns: address(insns),
+            insn_count: insns.len() as u32,
             license: address(&self.license),
             functions: address(&*self.functions),
             lines: address(&*self.lines),
@@ -199,6 +211,7 @@ impl Submission {
             btf,
             functions,
             lines: records(&self.lines, self.attr.line_size),
+            poisoned: Default::default(),
         }
     }
 }

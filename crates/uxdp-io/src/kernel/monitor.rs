@@ -195,7 +195,7 @@ impl Monitor {
 /// No notification tells of new queues or of losses, so the wait for one is short.
 fn follow(events: &Notifications, monitor: &Weak<Monitor>) {
     loop {
-        events.wait(|_, _| {});
+        events.wait();
         let Some(monitor) = monitor.upgrade() else { return };
         monitor.refresh();
     }

@@ -3,76 +3,12 @@
 //! Subprograms and callbacks are expanded at each call, so that what the caller knows of its
 //! pointers carries through. Past a budget, a function is compiled once on its own instead.
 
-use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use uxdp_core::Relocated;
 use uxdp_core::insn::{MAX_CALL_DEPTH, Op};
 use uxdp_vm::helpers::Helper;
 
-use super::{Abstract, Detail, State};
-
-/// How many instructions repeated expansions may add. It bounds the time to compile.
-const EXPANSION_BUDGET: usize = 6000;
-
-/// A decoded program.
-pub struct Code<'a> {
-    pub program: &'a Relocated,
-    pub ops: Vec<(Op, Option<Helper>)>,
-    /// Where each function starts, and the program's end.
-    starts: BTreeSet<usize>,
-    leaders: HashSet<usize>,
-    expanded: RefCell<HashSet<usize>>,
-    budget: Cell<usize>,
-}
-
-impl<'a> Code<'a> {
-    pub fn new(program: &'a Relocated) -> Self {
-        let ops: Vec<_> =
-            program.ops().into_iter().map(|op| (op, Helper::of(op, program).and_then(Result::ok))).collect();
-        let (mut starts, mut leaders) = (BTreeSet::from([0, ops.len()]), HashSet::new());
-        for (op, _) in &ops {
-            match *op {
-                Op::Call { start } | Op::Function { start, .. } => _ = starts.insert(start),
-                Op::Jump { target } | Op::Branch { target, .. } | Op::MayGoto { target } => {
-                    _ = leaders.insert(target)
-                }
-                _ => {}
-            }
-        }
-        Self {
-            program,
-            ops,
-            starts,
-            leaders,
-            expanded: RefCell::default(),
-            budget: Cell::new(EXPANSION_BUDGET),
-        }
-    }
-
-    /// The instruction at `pc`. Dead code may run past the end.
-    pub fn at(&self, pc: usize) -> (Op, Option<Helper>) {
-        self.ops.get(pc).copied().unwrap_or((Op::Invalid, None))
-    }
-
-    pub fn is_leader(&self, pc: usize) -> bool {
-        self.leaders.contains(&pc)
-    }
-
-    /// The functions whose address is taken.
-    pub fn callbacks(&self) -> BTreeSet<usize> {
-        self.ops
-            .iter()
-            .filter_map(|(op, _)| if let Op::Function { start, .. } = op { Some(*start) } else { None })
-            .collect()
-    }
-
-    fn may_expand(&self, start: usize) -> bool {
-        let len = self.starts.range(start + 1..).next().map_or(0, |end| end - start);
-        self.expanded.borrow_mut().insert(start)
-            || self.budget.get().checked_sub(len).inspect(|left| self.budget.set(*left)).is_some()
-    }
-}
+use super::{Abstract, Code, Detail, State};
 
 /// An instruction in one expansion of its function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -102,6 +38,8 @@ pub struct Graph {
     pub edges: HashSet<(Point, Point)>,
     /// The activation for each call and callee, or none where it stays a call.
     expansions: HashMap<(Point, usize), Option<usize>>,
+    /// The instructions of all activations.
+    size: usize,
 }
 
 impl Graph {
@@ -113,6 +51,7 @@ impl Graph {
             blocks: BTreeMap::from([(entry, state)]),
             edges: HashSet::new(),
             expansions: HashMap::new(),
+            size: code.function(start).len(),
         };
         let mut pending = BTreeSet::from([entry]);
         while let Some(block) = pending.pop_first() {
@@ -135,7 +74,8 @@ impl Graph {
     fn expand(&mut self, code: &Code<'_>, call: Point, start: usize) -> Option<Point> {
         let depth = self.activations[call.activation].depth + 1;
         self.expansions.entry((call, start)).or_insert_with(|| {
-            (depth < MAX_CALL_DEPTH && code.may_expand(start)).then(|| {
+            (depth < MAX_CALL_DEPTH && code.may_expand(start, self.size)).then(|| {
+                self.size += code.function(start).len();
                 self.activations.push(Activation { caller: Some(call), start, depth });
                 self.activations.len() - 1
             })

@@ -4,11 +4,13 @@
 //! pointer takes nothing away from what is known of the pointer. It has not looked at dead code,
 //! which may hold anything: there the analysis must merely not fail.
 
+mod code;
 mod graph;
 mod state;
 mod value;
 
-pub use graph::{Activation, Code, Graph, Point};
+pub use code::Code;
+pub use graph::{Activation, Graph, Point};
 pub use state::State;
 pub use value::{Abstract, Detail, Kinds, Maps};
 

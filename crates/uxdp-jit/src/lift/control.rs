@@ -88,8 +88,11 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     fn finish(&self, value: Int<'c>) {
-        self.bucket_pass
-            .map_or_else(|| self.ir.ret(Some(value)), |bucket_pass| self.ir.jump(bucket_pass.end));
+        match (self.bucket_pass, &self.region) {
+            (Some(bucket_pass), _) => self.ir.jump(bucket_pass.end),
+            (_, Some(region)) => region.finish(self.ir, value),
+            _ => self.ir.ret(Some(value)),
+        }
     }
 
     /// A 128-bit result has its high half in r2, which a function of its own leaves in the environment.
@@ -150,7 +153,7 @@ impl<'c> Lifter<'_, 'c> {
     /// Calls a subprogram that was compiled on its own.
     fn call_function(&self, function: Ptr<'c>, args: &[Value<'c>]) -> Int<'c> {
         let ir = self.ir;
-        self.stop_scouting();
+        self.end_prefetch();
         let regs = (0..5).map(|index| args.get(index).map_or(ir.word(0), |arg| ir.int(*arg)).into());
         self.call_address(function, &regs.chain([self.frame.into(), self.env.into()]).collect::<Vec<_>>())
     }
@@ -188,7 +191,7 @@ impl<'c> Lifter<'_, 'c> {
         let (array, index) = (self.reg(state, 2), self.reg(state, 3));
         self.set_result(self.ir.word(0));
         self.flush();
-        self.stop_scouting();
+        self.end_prefetch();
         let failed = self.ir.block("");
         self.leave(self.call_slot(state.reg(2), array, index, failed).into());
         self.ir.enter(failed);

@@ -36,6 +36,7 @@ impl<'c> Lifter<'_, 'c> {
             Helper::Time => self.time(state, helper, 0),
             Helper::BootTime => self.time(state, helper, 1),
             Helper::TaiTime => self.time(state, helper, 2),
+            Helper::Jiffies => self.jiffies(state),
             Helper::SpinLock => self.lock(state, first()),
             Helper::SpinUnlock => self.unlock(first()),
             Helper::IterNew => self.iter_new(first(), ir.int(args[1]), ir.int(args[2])),
@@ -83,6 +84,16 @@ impl<'c> Lifter<'_, 'c> {
             ir.enter(expired);
             self.call_out(state, helper)
         }))
+    }
+
+    /// The burst's last reading, for as many calls as the helper allows.
+    fn jiffies(&self, state: &State) -> Int<'c> {
+        let (ir, tag) = (self.ir, self.shared.aliases.env());
+        let [reading, uses] = [0, 8].map(|word| ir.field(self.env, offset_of!(Env, jiffies) + word));
+        let is_stale = ir.is_zero(ir.load(64, uses, Load::Private, tag));
+        ir.when(is_stale, Odds::Rare, || _ = self.call_out(state, Helper::Jiffies));
+        ir.store(uses, ir.sub(ir.load(64, uses, Load::Private, tag), 1), tag);
+        ir.load(64, reading, Load::Private, tag)
     }
 
     fn lock(&self, state: &State, lock: Ptr<'c>) -> Int<'c> {

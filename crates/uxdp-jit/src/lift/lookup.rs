@@ -111,7 +111,7 @@ impl<'c> Lifter<'_, 'c> {
     pub(super) fn lookup(&self, state: &State) -> Option<Ptr<'c>> {
         let map = self
             .known_map(state.reg(1), self.reg(state, 1))
-            .filter(|_| self.shared.level >= Optimisation::Maps)?;
+            .filter(|_| self.shared.level >= Optimisation::Maps && self.shared.code.inlines_lookups)?;
         Some(match map.def.kind.storage() {
             Storage::Array => self.array_lookup(&map, self.array_index(state)),
             Storage::Table => self.table_lookup(&map, state),
@@ -121,7 +121,7 @@ impl<'c> Lifter<'_, 'c> {
 
     /// The helper itself, for what the inlined code leaves to it.
     pub(super) fn slow_lookup(&self, state: &State) -> Ptr<'c> {
-        self.stop_scouting();
+        self.end_prefetch();
         self.ir.ptr(self.call_out(state, Helper::MapLookup))
     }
 

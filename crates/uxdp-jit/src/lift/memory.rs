@@ -145,7 +145,7 @@ impl<'c> Lifter<'_, 'c> {
             return true;
         }
         if !pointer.pointees().is_within(Kinds::PACKET.with(Kinds::VALUE)) {
-            self.stop_scouting();
+            self.end_prefetch();
         }
         false
     }

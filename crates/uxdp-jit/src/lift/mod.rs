@@ -12,6 +12,7 @@ mod memory;
 mod packet;
 pub mod prefetch;
 mod probes;
+mod regions;
 mod source;
 mod table;
 mod trie;
@@ -36,6 +37,7 @@ use crate::debug::{Debug, Place, Scope};
 use crate::ir::{Block, Int, Ir, Load, Ptr, Value};
 use prefetch::BucketPass;
 pub use probes::Probes;
+use regions::Region;
 use uxdp_vm::{Env, Optimisation};
 
 /// What all the functions of a module share.
@@ -141,6 +143,8 @@ pub struct Lifter<'a, 'c> {
     frame: Ptr<'c>,
     env: Ptr<'c>,
     bucket_pass: Option<&'a BucketPass<'c>>,
+    /// If this is one part of a long function.
+    region: Option<Region<'c>>,
     locals: Vec<Locals<'c>>,
     /// Each activation's.
     scopes: Vec<Scope<'c>>,
@@ -185,6 +189,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
             frame,
             env,
             bucket_pass,
+            region: None,
             locals: locals.collect(),
             scopes,
             blocks,
@@ -199,7 +204,16 @@ impl<'a, 'c> Lifter<'a, 'c> {
     pub fn lift(mut self, args: &[Value<'c>]) -> Result<(), CompileError> {
         let entry = Point { activation: 0, pc: self.graph.activations[0].start };
         self.shared.debug.set(self.scopes[0], Place::of(self.program(), entry.pc));
+        let regions = self.shared.code.regions(entry.pc);
+        if !regions.is_empty() {
+            return self.lift_in_regions(&regions, args);
+        }
         self.start_activation(entry, args);
+        self.lift_pending()
+    }
+
+    /// Lifts the blocks that have been jumped to, and those that they lead to.
+    fn lift_pending(&mut self) -> Result<(), CompileError> {
         while let Some(block) = self.pending.pop() {
             self.ir.enter(self.blocks[&block]);
             self.activation = block.activation;
@@ -246,15 +260,23 @@ impl<'a, 'c> Lifter<'a, 'c> {
         {
             return bucket_pass.end;
         }
+        if let Some(exit) = self.region.as_ref().and_then(|region| region.exit_to(self.ir, point.pc)) {
+            return exit;
+        }
         *self.blocks.entry(point).or_insert_with(|| {
             self.pending.push(point);
             self.ir.block(&format!("insn_{}", point.pc))
         })
     }
 
-    /// Sets up a function's registers and stack, and jumps to it. Nothing is left undefined,
-    /// because a program may read stack that it never wrote and then test what it read.
     fn start_activation(&mut self, entry: Point, args: &[Value<'c>]) {
+        self.initialise(entry, args);
+        self.ir.jump(self.block(entry));
+    }
+
+    /// Sets up a function's registers and stack. Nothing is left undefined,
+    /// because a program may read stack that it never wrote and then test what it read.
+    fn initialise(&self, entry: Point, args: &[Value<'c>]) {
         let (ir, locals) = (self.ir, self.locals[entry.activation]);
         for reg in 0..FRAME_POINTER {
             self.save(
@@ -267,7 +289,6 @@ impl<'a, 'c> Lifter<'a, 'c> {
         ir.zero(locals.loop_budget, size_of::<LoopBudget>() as u64);
         ir.store(locals.loop_budget, ir.word(LoopBudget::NEW.steps), None);
         self.count_fixed_turn(entry.pc, Edge::Entered);
-        ir.jump(self.block(entry));
     }
 
     fn save(&self, activation: usize, reg: Reg, value: Value<'c>) {

@@ -113,7 +113,7 @@ impl<'c> Lifter<'_, 'c> {
                 self.set_meta(ir.offset(self.frame_pointer(META), by));
                 merge.give(ir.word(0));
                 ir.enter(other);
-                self.stop_scouting();
+                self.end_prefetch();
                 self.call_out(state, Helper::AdjustMeta)
             }))
         })
@@ -159,7 +159,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             merge.give(ir.word(0));
             ir.enter(outside);
-            self.stop_scouting();
+            self.end_prefetch();
             self.call_out(state, helper)
         }))
     }

@@ -20,6 +20,7 @@ use uxdp_maps::{MapDef, Storage};
 use uxdp_vm::clock::Clock;
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::{GUESS, PrefetchState, symbol};
+use uxdp_vm::{Env, RouteCache};
 
 use super::lookup::{KnownMap, common_shape};
 use super::table::Probe;
@@ -27,7 +28,7 @@ use super::{Lifter, Shared};
 use crate::CompileError;
 use crate::analysis::{Graph, Kinds, Point, State};
 use crate::debug::Place;
-use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value};
+use crate::ir::{Block, Int, Load, Odds, Ptr, Value};
 
 /// A smaller map stays in the second-level cache.
 const LARGE: u64 = 256 << 10;
@@ -74,9 +75,10 @@ fn is_target(state: &State, helper: Option<Helper>, program: &Relocated) -> bool
                 * (layout.stride + if def.kind.storage() == Storage::Array { 0 } else { 16 })
                 >= LARGE
     };
-    matches!(helper, Some(Helper::MapLookup | Helper::MapUpdate | Helper::MapDelete))
-        && common_shape(maps, program).is_some()
-        && maps.definitions(program).any(is_large)
+    helper == Some(Helper::FibLookup)
+        || matches!(helper, Some(Helper::MapLookup | Helper::MapUpdate | Helper::MapDelete))
+            && common_shape(maps, program).is_some()
+            && maps.definitions(program).any(is_large)
 }
 
 /// The number of targets, and the blocks from which one can be reached.
@@ -169,7 +171,7 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
 
 impl<'c> Lifter<'_, 'c> {
     /// Ends the bucket prefetch here. What is lifted after this never runs.
-    pub(super) fn stop_scouting(&self) {
+    pub(super) fn end_prefetch(&self) {
         if let Some(bucket_pass) = self.bucket_pass {
             self.ir.jump(bucket_pass.end);
             self.ir.enter(self.ir.block("unreached"));
@@ -195,10 +197,13 @@ impl<'c> Lifter<'_, 'c> {
         use Helper::*;
         let (ir, bucket_pass) = (self.ir, self.bucket_pass?);
         let map = self.known_map(state.reg(1), self.reg(state, 1));
-        if let Some(map) = map.as_ref().filter(|_| is_target(state, Some(helper), self.program())) {
+        if is_target(state, Some(helper), self.program()) {
             ir.when(self.count_down(bucket_pass.skip), Odds::Unknown, || {
-                self.prefetch_first_line(map, helper, state, bucket_pass);
-                self.stop_scouting();
+                match map.as_ref().filter(|_| helper != FibLookup) {
+                    Some(map) => self.prefetch_first_line(map, helper, state, bucket_pass),
+                    None => self.prefetch_route(state, bucket_pass),
+                }
+                self.end_prefetch();
             });
         }
         match helper {
@@ -212,7 +217,12 @@ impl<'c> Lifter<'_, 'c> {
             LoadBytes if state.reg(3).pointees() == Kinds::STACK => return None,
             Cpu | NumaNode | BufferLen | AdjustHead | AdjustMeta | CsumDiff | IterNew | IterNext
             | IterDestroy | Strncmp => return None,
-            CoarseTime | Jiffies | RcuReadLock | RcuReadUnlock => return None,
+            CoarseTime | RcuReadLock | RcuReadUnlock => return None,
+            Jiffies => {
+                return Some(
+                    ir.load(64, ir.field(self.env, offset_of!(Env, jiffies)), Load::Private, None).into(),
+                );
+            }
             Time | BootTime | TaiTime => {
                 let clock = [Time, BootTime].iter().position(|known| *known == helper).unwrap_or(2);
                 return Some(
@@ -221,7 +231,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             MapUpdate | MapDelete | MapPush | StoreBytes | Random | TracePrintk | TraceVprintk
             | PerfEventOutput | RingOutput => {}
-            _ => self.stop_scouting(),
+            _ => self.end_prefetch(),
         }
         Some(ir.word(0).into())
     }
@@ -240,6 +250,21 @@ impl<'c> Lifter<'_, 'c> {
         })
     }
 
+    /// For `bpf_fib_lookup`, in the trie that the runner's last lookup of that family ended with.
+    fn prefetch_route(&self, state: &State, bucket_pass: &BucketPass<'c>) {
+        let (ir, family) = (self.ir, self.key_bytes(state, 0, 1));
+        for (v6, number) in [(false, libc::AF_INET), (true, libc::AF_INET6)] {
+            ir.when(ir.compare(family, EQ, number as u64), Odds::Unknown, || {
+                let known =
+                    offset_of!(Env, routes) + RouteCache::TRIES + size_of::<usize>() * usize::from(v6);
+                let trie = ir.load_ptr(ir.field(self.env, known), Load::Private, self.shared.aliases.env());
+                ir.leave_if(ir.is_null(trie), bucket_pass.end, Odds::Rare);
+                let map = KnownMap::like(RouteCache::trie(v6), trie);
+                self.prefetch_first_line(&map, Helper::FibLookup, state, bucket_pass);
+            });
+        }
+    }
+
     fn prefetch_first_line(
         &self,
         map: &KnownMap<'c>,
@@ -253,10 +278,11 @@ impl<'c> Lifter<'_, 'c> {
                 return ir.prefetch(ir.offset(map.base, self.cpu_value_offset(map, self.array_index(state))));
             }
             Storage::Table => self.probe(map, &self.key_words(map, state)),
-            _ => Probe {
-                bucket: self.root_cell(map, self.trie_address(map, state)),
-                tag: ir.int_type(32).const_zero(),
-            },
+            _ => {
+                let offset = if helper == Helper::FibLookup { RouteCache::DESTINATION } else { 4 };
+                let (bucket, _) = self.root_cell(map, self.trie_address(map, state, offset));
+                Probe { bucket, tag: ir.int_type(32).const_zero() }
+            }
         };
         ir.prefetch(line);
         let mut shapes = bucket_pass.shapes.borrow_mut();
@@ -284,16 +310,8 @@ impl<'c> Lifter<'_, 'c> {
     fn prefetch_entry(&self, saved: Ptr<'c>, shapes: &[Shape]) {
         let ir = self.ir;
         let (done, field) = (ir.block("followed"), |offset| ir.field(saved, offset));
-        let cases: Vec<_> = (1..=shapes.len() as u64)
-            .map(|shape| (ir.int_type(32).const_int(shape, false), ir.block("entry")))
-            .collect();
-        ir.builder
-            .build_switch(
-                ir.load(32, field(offset_of!(PrefetchState, shape)), Load::Private, None),
-                done,
-                &cases,
-            )
-            .built();
+        let cases: Vec<_> = (1..=shapes.len() as u64).map(|shape| (shape, ir.block("entry"))).collect();
+        ir.switch(ir.load(32, field(offset_of!(PrefetchState, shape)), Load::Private, None), &cases, done);
         for ((_, block), Shape { def, index, call: (pc, helper, state) }) in cases.iter().zip(shapes) {
             self.attribute_to_helper(self.scopes[0], Place::of(self.program(), *pc), *helper, state);
             ir.enter(*block);

@@ -1,8 +1,12 @@
 //! The walk of a longest-prefix lookup. It mirrors `uxdp_maps`' trie, and leaves to it a key whose
 //! own length is shorter than the prefix that the walk finds.
 
+use std::mem::offset_of;
+
 use inkwell::IntPredicate::*;
-use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, CELL_TAIL, ENTRY_KEY, NODE_BITS, NODE_CELLS};
+use uxdp_maps::layout::{
+    CELL_INDEX, CELL_NODE, CELL_TAIL, ENTRY_KEY, Header, NODE_BITS, NODE_CELLS, ROOT_SHIFT,
+};
 
 use super::Lifter;
 use super::lookup::{KnownMap, geometry};
@@ -16,15 +20,29 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.intrinsic("bswap", &[self.ir.resize(bytes, bits)])
     }
 
-    pub(super) fn trie_address(&self, map: &KnownMap<'c>, state: &State) -> Int<'c> {
-        self.left_aligned(self.key_bytes(state, 4, map.def.key_size - 4))
+    /// The address in a key or other argument in r2, which starts `offset` bytes in.
+    pub(super) fn trie_address(&self, map: &KnownMap<'c>, state: &State, offset: u32) -> Int<'c> {
+        self.left_aligned(self.key_bytes(state, offset, map.def.key_size - 4))
     }
 
-    pub(super) fn root_cell(&self, map: &KnownMap<'c>, address: Int<'c>) -> Ptr<'c> {
+    /// The address's cell in the root that the trie has now, and the number of bits that this root decides.
+    pub(super) fn root_cell(&self, map: &KnownMap<'c>, address: Int<'c>) -> (Ptr<'c>, Int<'c>) {
         let ir = self.ir;
+        let root = match map.index {
+            Some(_) if map.layout.has_one_root() => {
+                ir.word(map.layout.root << ROOT_SHIFT | u64::from(map.layout.root_bits))
+            }
+            _ => ir.load(
+                64,
+                ir.field(map.base, offset_of!(Header, root)),
+                self.racy(),
+                self.shared.aliases.index(),
+            ),
+        };
+        let bits = ir.and(root, 63);
         let first_word = ir.resize(ir.shr(address, u64::from(address.get_type().get_bit_width() - 32)), 64);
-        let position = ir.shr(first_word, ir.sub(ir.word(32), geometry!(self, map, root_bits)));
-        ir.inside(map.base, ir.add(geometry!(self, map, root), ir.mul(position, 4)))
+        let position = ir.shr(ir.shl(first_word, bits), 32);
+        (ir.inside(map.base, ir.add(ir.shr(root, u64::from(ROOT_SHIFT)), ir.mul(position, 4))), bits)
     }
 
     pub(super) fn node_offset(&self, map: &KnownMap<'c>, cell: Int<'c>) -> Int<'c> {
@@ -34,7 +52,7 @@ impl<'c> Lifter<'_, 'c> {
 
     pub(super) fn trie_lookup(&self, map: &KnownMap<'c>, state: &State) -> Ptr<'c> {
         let (ir, tag) = (self.ir, self.shared.aliases.index());
-        let (wanted_len, address) = (self.key_bytes(state, 0, 4), self.trie_address(map, state));
+        let (wanted_len, address) = (self.key_bytes(state, 0, 4), self.trie_address(map, state, 4));
         let (width, max_len) = (address.get_type().get_bit_width(), 8 * (map.def.key_size - 4));
         let read = |bits, at| ir.load(bits, at, self.racy(), tag);
         let (cell, rest) = (ir.variable(ir.int_type(32)), ir.variable(address.get_type()));
@@ -42,8 +60,9 @@ impl<'c> Lifter<'_, 'c> {
         let entry = || ir.inside(map.base, self.entry_offset(map, ir.and(current(), u64::from(CELL_INDEX))));
         let is = |kind: u32| ir.compare(ir.and(current(), u64::from(kind)), NE, 0);
 
-        ir.store(cell, read(32, self.root_cell(map, address)), None);
-        ir.store(rest, ir.shl(address, ir.resize(geometry!(self, map, root_bits), width)), None);
+        let (first, root_bits) = self.root_cell(map, address);
+        ir.store(cell, read(32, first), None);
+        ir.store(rest, ir.shl(address, ir.resize(root_bits, width)), None);
         // One test for the usual case, in which the root has the answer.
         ir.when(is(CELL_NODE | CELL_TAIL), Odds::Unknown, || {
             let (walk, walked) = (ir.block("walk"), ir.block("walked"));

@@ -10,7 +10,7 @@ pub use pinned::Pinned;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use crate::hash::Seeds;
@@ -65,14 +65,16 @@ struct Shared {
     template: Option<MapDef>,
     targets: Mutex<HashMap<Box<[u8]>, Target>>,
     consumer: Mutex<()>,
+    /// Whether code for layout 1 may look into its inner maps.
+    keeps_widest_roots: AtomicBool,
 }
 
-/// The maps that frames can be redirected to, by address.
-static REDIRECT_MAPS: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(BTreeMap::new());
+/// The maps that frames can be redirected to, and those with timers.
+static BY_ADDRESS: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        lock(&REDIRECT_MAPS).remove(&self.region.base().addr().get());
+        lock(&BY_ADDRESS).remove(&self.region.base().addr().get());
         if matches!(self.collector, Workers::Local(_)) {
             crate::map::pinned::seal(&self.region);
         }
@@ -84,12 +86,15 @@ pub(crate) fn next_id() -> u32 {
     NEXT.fetch_add(1, Relaxed)
 }
 
-/// Marks a change by another process than the owner, so that its death in the middle is known.
-struct RemoteWrite<'a>(&'a AtomicU32);
+/// A change by the control plane. Another process than the owner counts it, so that its death in the middle is known.
+pub(crate) struct Write<'a>(&'a Map);
 
-impl Drop for RemoteWrite<'_> {
+impl Drop for Write<'_> {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        if !self.0.is_owner() {
+            self.0.raw().state().remote_writes.fetch_sub(1, SeqCst);
+        }
+        self.0.collector().let_readers_catch_up();
     }
 }
 
@@ -151,7 +156,7 @@ impl Map {
         let header = region.base().cast::<Header>();
         // SAFETY: the region is new, zeroed and larger than a header, whose state starts as zeros.
         unsafe {
-            let (id, fill, state) = (next_id(), 0.into(), std::mem::zeroed());
+            let (id, (fill, partitions, root), state) = (next_id(), Default::default(), std::mem::zeroed());
             header.write(Header {
                 magic: MAGIC,
                 version: VERSION,
@@ -162,11 +167,18 @@ impl Map {
                 purpose,
                 checksum: 0,
                 fill,
+                partitions,
+                root,
                 state,
             });
-            (*header.as_ptr()).checksum = crate::map::pinned::header_checksum(&region);
+            (*header.as_ptr()).checksum = crate::map::pinned::header_checksum(header.as_ptr().cast());
         }
-        Ok(Self::with(region, Workers::Local(Collector::local()?), template))
+        let map = Self::with(region, Workers::Local(Collector::local()?), template);
+        map.raw().header().partitions.store(Table(map.raw()).partitions_wanted(), Relaxed);
+        if def.kind == MapKind::LpmTrie {
+            Trie(map.raw()).start();
+        }
+        Ok(map)
     }
 
     /// Opens another process's map from [`Self::fd`] and [`Collector::fd`].
@@ -179,17 +191,19 @@ impl Map {
     }
 
     pub(crate) fn with(region: Region, collector: Workers, template: Option<MapDef>) -> Self {
-        let (targets, consumer) = Default::default();
-        let map = Self(Arc::new(Shared { region, collector, template, targets, consumer }));
-        if map.def().kind.holds_destinations() && map.is_owner() {
-            lock(&REDIRECT_MAPS).insert(map.raw().address(), Arc::downgrade(&map.0));
+        let (targets, consumer, keeps_widest_roots) = Default::default();
+        let map =
+            Self(Arc::new(Shared { region, collector, template, targets, consumer, keeps_widest_roots }));
+        if (map.def().kind.holds_destinations() || map.def().timer_offset != MapDef::ABSENT) && map.is_owner()
+        {
+            lock(&BY_ADDRESS).insert(map.raw().address(), Arc::downgrade(&map.0));
         }
         map
     }
 
-    /// The `DEVMAP`, `CPUMAP` or `XSKMAP` at an address that a frame names, if it still exists.
+    /// The `DEVMAP`, `CPUMAP`, `XSKMAP` or map with timers at an address, if it still exists.
     pub fn at(address: usize) -> Option<Self> {
-        lock(&REDIRECT_MAPS).get(&address)?.upgrade().map(Self)
+        lock(&BY_ADDRESS).get(&address)?.upgrade().map(Self)
     }
 
     /// The map as programs hold it.
@@ -227,10 +241,11 @@ impl Map {
         Arc::strong_count(&self.0) == 1
     }
 
-    fn announce_write(&self) -> Option<RemoteWrite<'_>> {
-        let count = Some(&self.raw().state().remote_writes).filter(|_| !self.is_owner())?;
-        count.fetch_add(1, SeqCst);
-        Some(RemoteWrite(count))
+    pub(crate) fn begin_write(&self) -> Write<'_> {
+        if !self.is_owner() {
+            self.raw().state().remote_writes.fetch_add(1, SeqCst);
+        }
+        Write(self)
     }
 
     pub(crate) fn collector(&self) -> &Collector {
@@ -252,7 +267,7 @@ impl Map {
     /// How many entries a hash map, trie, queue or stack holds.
     pub fn count(&self) -> Option<u32> {
         match self.def().kind.storage() {
-            Storage::Table | Storage::Trie => Some(self.raw().state().count.load(Relaxed)),
+            Storage::Table | Storage::Trie => Some(Table(self.raw()).count()),
             Storage::Queue => Some(queue::len(self.raw())),
             _ => None,
         }
@@ -267,6 +282,15 @@ impl Map {
     pub fn use_huge_pages(&self) {
         self.0.region.use_huge_pages();
         self.inner_maps().iter().for_each(Self::use_huge_pages);
+    }
+
+    /// Makes this map, and each inner map that it has or gets, fit for code that was compiled for layout 1.
+    pub fn keep_widest_roots(&self) -> Result<()> {
+        self.0.keeps_widest_roots.store(true, SeqCst);
+        if self.def().kind == MapKind::LpmTrie {
+            Trie(self.raw()).use_widest_root(self.collector())?;
+        }
+        self.inner_maps().iter().try_for_each(Self::keep_widest_roots)
     }
 
     /// Refuses the control plane's writes from now on.
@@ -344,7 +368,7 @@ impl Map {
         {
             return Err(Errno::INVAL);
         }
-        let _write = self.announce_write();
+        let _write = self.begin_write();
         match kind.storage() {
             _ if kind.holds_destinations() => self.set_destination(key, value, None, update_flags),
             _ if kind.has_slots() => Err(Errno::BADF),
@@ -360,7 +384,7 @@ impl Map {
         if !self.def().kind.is_per_cpu() || value.len() != self.def().value_size as usize {
             return Err(Errno::INVAL);
         }
-        let _write = self.announce_write();
+        let _write = self.begin_write();
         self.raw().update(key, value, update_flags, cpu, self.collector())
     }
 
@@ -386,7 +410,7 @@ impl Map {
     /// `BPF_MAP_DELETE_ELEM`.
     pub fn delete(&self, key: &[u8]) -> Result<()> {
         self.check_write(key)?;
-        let _write = self.announce_write();
+        let _write = self.begin_write();
         match self.def().kind {
             kind if kind.has_slots() => self.clear_slot(key),
             MapKind::BloomFilter => Err(Errno::OPNOTSUPP),
@@ -399,7 +423,7 @@ impl Map {
     pub fn take(&self, key: &[u8], value: &mut [u8], lookup_flags: u64) -> Result<()> {
         self.check_write(key)?;
         self.check_read(key, value.len(), lookup_flags)?;
-        let (table, _write) = (Table(self.raw()), self.announce_write());
+        let (table, _write) = (Table(self.raw()), self.begin_write());
         match self.def().kind.storage() {
             Storage::Queue => queue::take(self.raw(), value, true, Caller::ControlPlane),
             Storage::Table if !self.def().kind.has_slots() => loop {

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -32,9 +33,12 @@ unsafe fn bytes(region: &Region, range: std::ops::Range<usize>) -> &[u8] {
     unsafe { std::slice::from_raw_parts(region.base().as_ptr().add(range.start), range.len()) }
 }
 
-pub(crate) fn header_checksum(region: &Region) -> u32 {
-    // SAFETY: a region is larger than a header, and these fields never change.
-    crc32fast::hash(unsafe { bytes(region, offset_of!(Header, def)..offset_of!(Header, checksum)) })
+/// # Safety
+/// `header` must point to a header's bytes, of which nobody writes these fields meanwhile.
+pub(crate) unsafe fn header_checksum(header: *const u8) -> u32 {
+    let (start, end) = (offset_of!(Header, def), offset_of!(Header, checksum));
+    // SAFETY: the range lies in the header, for which the caller vouches.
+    crc32fast::hash(unsafe { std::slice::from_raw_parts(header.add(start), end - start) })
 }
 
 /// The CRC-32 of the header up to its seal, then of the number and bytes of each page that is not
@@ -61,38 +65,61 @@ fn map_of(region: &Region) -> RawMap<'_> {
     unsafe { RawMap::from_address(region.base().as_ptr() as usize) }
 }
 
-/// Maps a file whose header is whole, and agrees with its size.
-fn open_checked(file: OwnedFd) -> Result<Region, CreateError> {
+/// Maps a file whose header is whole, agrees with its size, and is of no older version than `oldest`.
+fn open_checked(file: OwnedFd, oldest: u32) -> Result<Region, CreateError> {
     let mut start = [0; 12];
     if rustix::io::pread(&file, &mut start, 0) != Ok(start.len()) || start[..8] != MAGIC {
         return Err(CreateError::Foreign);
     }
     let (version, region) =
         (u32::from_ne_bytes([start[8], start[9], start[10], start[11]]), Region::open(file)?);
-    if version != VERSION {
+    if !(oldest..=VERSION).contains(&version) {
         return Err(CreateError::Version(version));
     }
     let header = region.base().cast::<Header>().as_ptr();
     // SAFETY: the size is checked first, and the kind before it is read as an enum.
     let is_whole = region.len() as u64 >= DATA
         && unsafe {
-            (*header).checksum == header_checksum(&region)
+            (*header).checksum == header_checksum(header.cast())
                 && MapKind::from_number((&raw const (*header).def.kind).cast::<u32>().read()).is_some()
                 && (*header).def.validate().is_ok()
         };
     let map = is_whole.then(|| map_of(&region)).ok_or(CreateError::Damaged("its header is not whole"))?;
-    match (map.layout(), Layout::of(map.def())) {
-        (stored, expected) if stored.cpus != expected.cpus => Err(CreateError::Cpus(stored.cpus)),
-        (stored, expected) if *stored != expected || stored.size != region.len() as u64 => {
-            Err(CreateError::Damaged("its size is wrong"))
-        }
-        _ => Ok(region),
+    let (stored, current) = (map.layout(), Layout::of(map.def()));
+    let expected = if version == 1 { Layout::of_version_1(map.def()) } else { current };
+    if stored.cpus != expected.cpus {
+        return Err(CreateError::Cpus(stored.cpus));
     }
+    // A migration that was interrupted may have made the file longer.
+    if *stored != expected || ![stored.size, current.size].contains(&(region.len() as u64)) {
+        return Err(CreateError::Damaged("its size is wrong"));
+    }
+    Ok(region)
+}
+
+/// Brings a file of version 1 to this one, which must then be revived. The entries stay where they are,
+/// and the header changes in one write, so the file is whole wherever this is interrupted.
+fn migrate(region: Region) -> io::Result<Region> {
+    let (file, layout) = (File::from(region.fd().try_clone_to_owned()?), Layout::of(map_of(&region).def()));
+    file.set_len(layout.size)?;
+    allocate(&file, layout.size)?;
+    // SAFETY: the caller holds the file's exclusive lock, and the copy is a whole header.
+    let header = unsafe {
+        let mut header = region.base().cast::<Header>().read();
+        (header.version, header.layout) = (VERSION, layout);
+        header.checksum = header_checksum((&raw const header).cast());
+        header
+    };
+    // SAFETY: the fields before `fill` are integers, with no padding between them.
+    let bytes = unsafe { std::slice::from_raw_parts((&raw const header).cast(), offset_of!(Header, fill)) };
+    file.sync_all()?;
+    file.write_all_at(bytes, 0)?;
+    Region::open(file.into())
 }
 
 /// Maps another process's map. A pinned one gets a lock of its own, which keeps it from being sealed.
 pub(crate) fn join(file: OwnedFd) -> Result<Region, CreateError> {
-    let region = open_checked(file)?;
+    let region = open_checked(file, VERSION)?;
     if map_of(&region).state().seal.load(SeqCst) == 0 {
         return Ok(region);
     }
@@ -100,7 +127,7 @@ pub(crate) fn join(file: OwnedFd) -> Result<Region, CreateError> {
         File::options().read(true).write(true).open(format!("/proc/self/fd/{}", region.fd().as_raw_fd()))?;
     own.lock_shared()?;
     map_of(&region).state().seal.store(UNSEALED, SeqCst);
-    open_checked(own.into())
+    open_checked(own.into(), VERSION)
 }
 
 pub(crate) fn seal(region: &Region) {
@@ -144,7 +171,7 @@ impl Pinned {
             (Instant::now() < deadline).then_some(()).ok_or(CreateError::Busy)?;
             std::thread::sleep(Duration::from_millis(5));
         }
-        let region = open_checked(file.into())?;
+        let region = open_checked(file.into(), 1)?;
         if region.resident() < region.len() as u64 {
             allocate(region.fd(), region.len() as u64)?;
         }
@@ -169,7 +196,7 @@ impl Pinned {
         map_of(&self.0).header().purpose
     }
 
-    /// Makes it this process's map.
+    /// Makes it this process's map, of the present version.
     pub fn adopt(self) -> Result<Map, CreateError> {
         let header = self.0.base().cast::<Header>().as_ptr();
         map_of(&self.0).state().seal.store(UNSEALED, SeqCst);
@@ -178,7 +205,8 @@ impl Pinned {
             (*header).id = next_id();
             rustix::mm::msync(header.cast(), DATA as usize, rustix::mm::MsyncFlags::SYNC)
                 .map_err(io::Error::from)?;
-            let map = Map::with(self.0, Workers::Local(Collector::local()?), None);
+            let region = if (*header).version < VERSION { migrate(self.0)? } else { self.0 };
+            let map = Map::with(region, Workers::Local(Collector::local()?), None);
             map.revive().map(|()| map).map_err(io::Error::from)?
         };
         flock(map.fd(), FlockOperation::LockShared).map_err(io::Error::from)?;

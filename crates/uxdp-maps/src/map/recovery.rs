@@ -11,7 +11,7 @@ use crate::raw::table::Table;
 use crate::raw::trie::Trie;
 use crate::raw::{array, queue};
 use crate::region::Region;
-use crate::{Errno, Map, RawMap, Storage};
+use crate::{Map, RawMap, Storage, flags};
 
 /// The numbers of the buckets that lie in touched memory.
 fn buckets(map: RawMap<'_>, region: &Region) -> impl Iterator<Item = u32> {
@@ -43,8 +43,7 @@ pub(crate) fn is_sound(map: RawMap<'_>, region: &Region) -> bool {
         Storage::Queue => queue::is_sound(map),
         Storage::Ring => false,
         storage @ (Storage::Table | Storage::Trie) => {
-            let (table, entries, last) =
-                (Table(map), entries(map, region), map.state().entries.high_water.load(Relaxed));
+            let (table, entries, capacity) = (Table(map), entries(map, region), map.layout().capacity);
             let mut indices: Vec<_> = entries.iter().map(|(_, index)| *index).collect();
             indices.sort_unstable();
             let is_found = |&(bucket, index): &(u32, u32)| {
@@ -54,9 +53,10 @@ pub(crate) fn is_sound(map: RawMap<'_>, region: &Region) -> bool {
                     .is_some_and(|found| (found.bucket, found.index) == (bucket, index))
                     && (storage == Storage::Table || Trie(map).is_masked(key))
             };
-            last < map.layout().capacity
-                && entries.len() <= map.def().max_entries as usize
-                && [&[0][..], &indices, &[last + 1]].concat().is_sorted_by(|before, after| before < after)
+            // An LRU that was split differently before can hold a few more for a while.
+            let is_split = map.def().flags & flags::NO_COMMON_LRU != 0;
+            (is_split || entries.len() <= map.def().max_entries as usize)
+                && [&[0][..], &indices, &[capacity]].concat().is_sorted_by(|before, after| before < after)
                 && entries.iter().all(is_found)
         }
     }
@@ -82,12 +82,12 @@ impl Map {
             _ => return Ok(()),
         }
         let (entries, layout) = (entries(map, self.region()), map.layout());
-        let last = map.state().entries.high_water.load(Relaxed);
+        let last = entries.iter().map(|(_, index)| *index).max().unwrap_or(0);
         let (mut in_use, mut overflows) = (vec![false; last as usize + 1], HashMap::new());
         for (bucket, index) in &entries {
             let home = table.probe(key(map, *index)).home;
             table.meta(*index).link.store(home, Relaxed);
-            *in_use.get_mut(*index as usize).ok_or(Errno::UCLEAN)? = true;
+            in_use[*index as usize] = true;
             for distance in 0..bucket.wrapping_sub(home) & layout.bucket_mask {
                 *overflows.entry((home + distance) & layout.bucket_mask).or_insert(0) += 1;
             }
@@ -101,9 +101,7 @@ impl Map {
                 bucket.overflow.store(overflows.get(&number).copied().unwrap_or(0), Relaxed);
             }
         }
-        (1..=last).for_each(|index| table.meta(index).live.store(in_use[index as usize].into(), Relaxed));
-        table.pool().rebuild(|index| in_use[index as usize]);
-        map.state().count.store(entries.len() as u32, SeqCst);
+        table.partitions().for_each(|partition| partition.rebuild(&in_use));
         Ok(())
     }
 
@@ -114,17 +112,14 @@ impl Map {
     pub(crate) unsafe fn revive(&self) -> crate::Result<()> {
         let (map, storage) = (self.raw(), self.def().kind.storage());
         map.state().lock.store(0, SeqCst);
+        map.header().partitions.store(Table(map).partitions_wanted(), SeqCst);
         // SAFETY: the caller vouches that nothing else uses the map.
         unsafe { self.repair() }?;
         if matches!(storage, Storage::Table | Storage::Trie) {
             let entries = entries(map, self.region());
             entries.iter().for_each(|(_, index)| Table(map).value(*index).clear_special_fields());
-            let fill = match entries.len() as u32 {
-                0 => Fill::Empty,
-                count if count > map.layout().bucket_mask / 3 => Fill::Dense,
-                _ => Fill::Sparse,
-            };
-            map.header().fill.store(fill as u32, SeqCst);
+            map.header().fill.store(Fill::Empty as u32, SeqCst);
+            Table(map).note_fill();
             if storage == Storage::Trie {
                 Trie(map).rebuild(entries.iter().map(|(_, index)| key(map, *index)), self.collector())?;
             }

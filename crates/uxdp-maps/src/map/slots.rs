@@ -3,7 +3,7 @@
 //! A slot holds an address in the process that owns the map, so only that process may change one.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use crate::layout::{SLOT_SIZE, SLOT_TARGET};
 use crate::lock::Caller;
@@ -68,7 +68,10 @@ impl Map {
         if !self.is_owner() {
             return Err(Errno::XDEV);
         }
-        let mut targets = self.targets();
+        let (_write, mut targets) = (self.begin_write(), self.targets());
+        if self.0.keeps_widest_roots.load(SeqCst) {
+            target.downcast_ref().map_or(Ok(()), Self::keep_widest_roots)?;
+        }
         if def.kind.storage() == Storage::Table {
             let mut slot = [0; SLOT_SIZE as usize];
             slot[..value.len()].copy_from_slice(value);

@@ -3,6 +3,7 @@
 pub(crate) mod array;
 pub(crate) mod bloom;
 mod lru;
+mod partition;
 pub(crate) mod queue;
 mod ring;
 pub(crate) mod table;
@@ -118,6 +119,19 @@ impl<'a> RawMap<'a> {
             _ if kind.holds_destinations() => value.on(0),
             target => target as *mut u8,
         }
+    }
+
+    /// In a trie whose keys have `N` bytes after their length: the value for a whole address, or null.
+    #[inline]
+    pub fn lookup_address<const N: usize>(self, address: [u8; N]) -> *mut u8 {
+        assert!(self.def().kind == MapKind::LpmTrie && self.def().key_size as usize == 4 + N);
+        Trie(self).lookup_address(address)
+    }
+
+    /// In a trie: the value of exactly this prefix, or null.
+    pub fn lookup_exact(self, key: &[u8]) -> *mut u8 {
+        assert!(self.def().kind == MapKind::LpmTrie);
+        Trie(self).position(key).map_or(null_mut(), |found| Table(self).value(found.index).on(0))
     }
 
     fn destination_in(self, slot: Value<'a>) -> Option<&'a Destination> {

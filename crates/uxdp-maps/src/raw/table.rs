@@ -8,9 +8,8 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
 
 use crate::hash::word;
-use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, LANES, REFERENCED};
+use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, LANES, ON_PROBATION, REFERENCED};
 use crate::lock::Caller;
-use crate::pool::Pool;
 use crate::raw::value::Value;
 use crate::{Collector, Errno, MapDef, RawMap, Result, flags};
 
@@ -89,15 +88,6 @@ impl<'a> Table<'a> {
         };
         // SAFETY: `entry` checked the index.
         unsafe { Value::new(self.0, first) }
-    }
-
-    #[inline]
-    pub fn pool(self) -> Pool<'a, impl Fn(u32) -> &'a AtomicU32> {
-        Pool {
-            state: &self.0.state().entries,
-            capacity: self.0.layout().capacity,
-            link: move |index| &self.meta(index).link,
-        }
     }
 
     #[inline]
@@ -229,8 +219,9 @@ impl<'a> Table<'a> {
                 self.touch(found.index);
                 return Ok(());
             }
-            match self.put(key, probe, found, collector, |index| self.value(index).initialise(value, caller))
-            {
+            match self.put(key, probe, found, caller, collector, |index| {
+                self.value(index).initialise(value, caller)
+            }) {
                 Ok(true) => {
                     if let Some(old) = found {
                         self.retire(old.index);
@@ -252,25 +243,25 @@ impl<'a> Table<'a> {
         key: &[u8],
         probe: Probe,
         old: Option<Found>,
+        caller: Caller,
         collector: &Collector,
         fill: impl FnOnce(u32),
     ) -> Result<bool> {
+        let partition = match old {
+            Some(old) => self.partition_of(old.index),
+            None => self.partition_for(caller, probe.home),
+        };
         if old.is_none() {
-            self.make_room()?;
+            partition.take_place()?;
+            self.note_fill();
         }
-        let is_dense = self.0.state().count.load(Relaxed) > self.0.layout().bucket_mask / 3;
-        let (noted, level) =
-            (&self.0.header().fill, if is_dense { Fill::Dense } else { Fill::Sparse } as u32);
-        if noted.load(Relaxed) < level {
-            noted.fetch_max(level, SeqCst);
-        }
-        let outcome = self.pool().take(collector).ok_or(Errno::NOMEM).map(|index| {
+        let outcome = partition.take_entry(collector).ok_or(Errno::NOMEM).map(|index| {
             let meta = self.meta(index);
             meta.version.store(meta.version.load(Relaxed).wrapping_add(1), Relaxed);
             fence(Release);
             meta.link.store(probe.home, Relaxed);
-            meta.used.store(if old.is_some() { REFERENCED } else { self.next_tick() }, Relaxed);
-            meta.live.store(1, Relaxed);
+            meta.used.store(if old.is_some() { REFERENCED } else { partition.tick() }, Relaxed);
+            meta.standing.store(ON_PROBATION, Relaxed);
             self.key_words(index)
                 .iter()
                 .enumerate()
@@ -288,27 +279,31 @@ impl<'a> Table<'a> {
             published
         });
         if old.is_none() && outcome != Ok(true) {
-            self.0.state().count.fetch_sub(1, Relaxed);
+            partition.give_place_back();
         }
         outcome
     }
 
+    /// How many entries are live.
+    pub fn count(self) -> u32 {
+        self.partitions().map(|partition| partition.count()).sum()
+    }
+
+    /// Tells lookups how full the table has become.
     #[inline]
-    fn make_room(self) -> Result<()> {
-        let def = self.0.def();
-        let one_more = |count| (count < def.max_entries).then_some(count + 1);
-        for _ in 0..self.0.layout().capacity {
-            if self.0.state().count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-                return Ok(());
-            }
-            if !def.kind.is_lru() {
-                return Err(Errno::TOOBIG);
-            }
-            if self.evict() {
-                return Ok(());
+    pub fn note_fill(self) {
+        let noted = &self.0.header().fill;
+        if noted.load(Relaxed) < Fill::Dense as u32 {
+            let places: u32 = self.partitions().map(|part| part.state.places_taken.load(Relaxed)).sum();
+            let fill = match places {
+                0 => Fill::Empty,
+                _ if places > self.0.layout().bucket_mask / 3 => Fill::Dense,
+                _ => Fill::Sparse,
+            };
+            if noted.load(Relaxed) < fill as u32 {
+                noted.fetch_max(fill as u32, SeqCst);
             }
         }
-        Err(Errno::NOMEM)
     }
 
     #[inline]
@@ -371,16 +366,16 @@ impl<'a> Table<'a> {
 
     #[inline]
     pub fn retire(self, index: u32) {
-        self.meta(index).live.store(0, Relaxed);
-        self.value(index).cancel_timer();
-        self.pool().retire(index);
+        let partition = self.partition_of(index);
+        partition.release(index);
+        partition.pool().retire(index);
     }
 
     /// Removes the entry, unless another writer changed its slot.
     pub fn remove(self, found: Found) -> bool {
         let removed = self.unlink(found);
         if removed {
-            self.0.state().count.fetch_sub(1, Relaxed);
+            self.partition_of(found.index).give_place_back();
             self.retire(found.index);
         }
         removed

@@ -4,13 +4,14 @@
 //! them: a wide root, then nodes of one cache line, in which each cell names the longest prefix
 //! that covers it (leaf pushing). A prefix that is alone below a cell is stored in that cell as a
 //! tail, whatever its length (path compression), so that long keys do not grow chains of nodes.
+//! The root is replaced by a wider one as the trie fills, so that memory follows contents.
 //!
 //! Readers take no lock, and every cell that they can reach is right for either the old table or
 //! the new. The writer rebuilds cells from the table alone, so the next can finish a dead one's work.
 
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
-use crate::layout::{CELL_INDEX, CELL_NODE, CELL_TAIL, NODE_BITS, NODE_CELLS};
+use crate::layout::{CELL_INDEX, CELL_NODE, CELL_TAIL, ENTRY_KEY, NODE_BITS, NODE_CELLS, ROOT_SHIFT, ROOTS};
 use crate::lock::{Caller, Guard, writer_lock};
 use crate::pool::Pool;
 use crate::raw::table::{Table, check_existence};
@@ -74,8 +75,30 @@ impl<'a> Trie<'a> {
         unsafe { std::slice::from_raw_parts(self.0.at(offset).cast(), count) }
     }
 
+    #[inline]
     fn root(self) -> &'a [AtomicU32] {
-        self.cells(self.0.layout().root, 1 << self.0.layout().root_bits)
+        let root = self.0.header().root.load(Acquire);
+        self.cells(root >> ROOT_SHIFT, 1 << (root as u8))
+    }
+
+    fn root_of(self, bits: u32) -> &'a [AtomicU32] {
+        self.cells(self.0.layout().root_of(bits), 1 << bits)
+    }
+
+    fn use_root(self, bits: u32) {
+        self.0.header().root.store(self.0.layout().root_of(bits) << ROOT_SHIFT | u64::from(bits), Release);
+    }
+
+    /// Gives a new trie its root.
+    pub fn start(self) {
+        self.use_root(self.root_bits_for(0));
+        // Even a read would allocate the page.
+        self.root()[0].store(0, Relaxed);
+    }
+
+    fn root_bits_for(self, prefixes: u32) -> u32 {
+        let enough = ROOTS.into_iter().find(|(_, most)| prefixes <= *most);
+        enough.map_or(u32::MAX, |(bits, _)| bits).min(self.0.layout().root_bits)
     }
 
     fn node(self, cell: u32) -> &'a [AtomicU32] {
@@ -90,7 +113,8 @@ impl<'a> Trie<'a> {
     fn nodes(self) -> Pool<'a, impl Fn(u32) -> &'a AtomicU32> {
         let layout = self.0.layout();
         let link = move |index| &self.cells(layout.node_links + 4 * u64::from(index), 1)[0];
-        Pool { state: &self.0.state().nodes, capacity: layout.node_capacity, link }
+        let (indices, reserve) = (1..layout.node_capacity, layout.node_reserve(self.0.def()));
+        Pool { state: &self.0.state().nodes, indices, reserve, link }
     }
 
     /// The prefix of a cell's entry. Entry 0, "no match", has length zero.
@@ -111,8 +135,9 @@ impl<'a> Trie<'a> {
         if wanted.len > self.max_len() {
             return None;
         }
-        let mut depth = self.0.layout().root_bits;
-        let mut cell = self.root()[wanted.bits(0, depth)].load(Acquire);
+        let root = self.root();
+        let mut depth = root.len().ilog2();
+        let mut cell = root[wanted.bits(0, depth)].load(Acquire);
         while cell & CELL_NODE != 0 && depth < self.max_len() {
             cell = self.node(cell)[wanted.bits(depth, NODE_BITS)].load(Acquire);
             depth += NODE_BITS;
@@ -124,10 +149,40 @@ impl<'a> Trie<'a> {
                 self.fallback(cell).load(Acquire)
             };
         }
-        if cell & CELL_NODE != 0 || self.prefix(cell).len > wanted.len {
+        if cell & CELL_NODE != 0 || cell != 0 && self.prefix(cell).len > wanted.len {
             cell = self.read_longest(key, |index| index).unwrap_or(0);
         }
         (cell != 0).then(|| self.table().value(cell))
+    }
+
+    /// [`Self::lookup`] for a whole address of up to 16 bytes, which is walked as one number.
+    #[inline]
+    pub fn lookup_address<const N: usize>(self, address: [u8; N]) -> *mut u8 {
+        let left_aligned = |bytes: [u8; N]| {
+            let mut all = [0; 16];
+            all[..N].copy_from_slice(&bytes);
+            u128::from_be_bytes(all)
+        };
+        let (layout, root, address) =
+            (self.0.layout(), self.0.header().root.load(Acquire), left_aligned(address));
+        let entry = |cell: u32| layout.entries + u64::from(cell & CELL_INDEX) * layout.stride;
+        // SAFETY: the offsets come from the header and from cells, which name only nodes and entries of this map.
+        let read = |offset: u64| unsafe { AtomicU32::from_ptr(self.0.at(offset).cast()) }.load(Acquire);
+        let mut depth = u32::from(root as u8);
+        let mut cell = read((root >> ROOT_SHIFT) + 4 * ((address >> 96) as u64 >> (32 - depth)));
+        while cell & CELL_NODE != 0 {
+            let position = (address << (depth % 128) >> (128 - NODE_BITS)) as u64;
+            cell = read(layout.nodes + 4 * (u64::from(cell & CELL_INDEX) * NODE_CELLS as u64 + position));
+            depth += NODE_BITS;
+        }
+        if cell & CELL_TAIL != 0 {
+            // SAFETY: an entry's key has these bytes after its length, and does not change during a burst.
+            let prefix =
+                left_aligned(unsafe { self.0.at(entry(cell) + ENTRY_KEY + 4).cast::<[u8; N]>().read() });
+            let covers = (prefix ^ address).leading_zeros() >= read(entry(cell) + ENTRY_KEY);
+            cell = if covers { cell } else { read(entry(cell) + layout.fallback) };
+        }
+        if cell == 0 { std::ptr::null_mut() } else { self.0.at(entry(cell) + layout.value) }
     }
 
     /// Runs `read` on the longest match, found in the table alone and under its version check.
@@ -192,13 +247,14 @@ impl<'a> Trie<'a> {
             unsafe { copy_words(prefix.data.as_ptr(), self.given_bytes(index), prefix.data.len()) };
         };
         table
-            .put(masked, probe, old, collector, fill)
+            .put(masked, probe, old, caller, collector, fill)
             .map_err(|errno| if errno == Errno::TOOBIG { Errno::NOSPC } else { errno })?;
         // Only a new prefix needs nodes, and without them no cell refers to it.
         self.update_cells(key, collector).inspect_err(|_| _ = table.delete(masked))?;
         if let Some(old) = old {
             table.retire(old.index);
         }
+        self.widen(self.root_bits_for(table.count()), collector)?;
         Ok(())
     }
 
@@ -206,7 +262,7 @@ impl<'a> Trie<'a> {
         let _guard = self.begin(key, caller, collector)?;
         let found = self.position(key).ok_or(Errno::NOENT)?;
         self.table().unlink(found);
-        self.0.state().count.fetch_sub(1, Relaxed);
+        self.table().partition_of(found.index).give_place_back();
         self.update_cells(key, collector)?;
         self.table().retire(found.index);
         Ok(())
@@ -224,6 +280,58 @@ impl<'a> Trie<'a> {
             .map(drop)
     }
 
+    /// Moves to the widest root, which is the only one that code for layout 1 knows.
+    pub fn use_widest_root(self, collector: &Collector) -> Result<()> {
+        let _guard =
+            self.begin(&[0; MAX_KEY][..self.0.def().key_size as usize], Caller::ControlPlane, collector)?;
+        let bits = self.0.layout().root_bits;
+        if self.0.state().partition.pool.used.load(Relaxed) == 0 {
+            // No cell has ever been written.
+            self.use_root(bits);
+        }
+        self.widen(bits, collector)
+    }
+
+    /// Moves to a root of `bits`, if that is wider. The two roots share the nodes below the new one.
+    fn widen(self, bits: u32, collector: &Collector) -> Result<()> {
+        let (old, depth) = (self.root(), self.root().len().ilog2());
+        if depth >= bits {
+            return Ok(());
+        }
+        for (cell, cells) in old.iter().zip(self.root_of(bits).chunks(1 << (bits - depth))) {
+            self.spread(cell.load(Relaxed), depth, cells, collector)?;
+        }
+        self.use_root(bits);
+        old.iter().for_each(|cell| self.retire_nodes(cell.load(Relaxed), (bits - depth) / NODE_BITS));
+        Ok(())
+    }
+
+    /// Makes `cells` answer as the cell `word` at `depth` does.
+    fn spread(self, word: u32, depth: u32, cells: &[AtomicU32], collector: &Collector) -> Result<()> {
+        let fill = |word| cells.iter().for_each(|cell| cell.store(word, Relaxed));
+        if cells.len() == 1 || word <= CELL_INDEX {
+            fill(word);
+            return Ok(());
+        }
+        if word & CELL_TAIL != 0 {
+            fill(self.fallback(word).load(Relaxed));
+            let change = Change { prefix: self.prefix(word), longest: word & CELL_INDEX, present: true };
+            return self.descend(cells, depth, &change, collector);
+        }
+        let mut parts = self.node(word).iter().zip(cells.chunks(cells.len() / NODE_CELLS));
+        parts.try_for_each(|(cell, cells)| {
+            self.spread(cell.load(Relaxed), depth + NODE_BITS, cells, collector)
+        })
+    }
+
+    /// Frees the nodes of the first `levels` below a cell.
+    fn retire_nodes(self, word: u32, levels: u32) {
+        if word & CELL_NODE != 0 && levels > 0 {
+            self.node(word).iter().for_each(|cell| self.retire_nodes(cell.load(Relaxed), levels - 1));
+            self.nodes().retire(word & CELL_INDEX);
+        }
+    }
+
     /// Builds the cells anew from the table's `keys`. Nobody else may be using the map.
     pub fn rebuild<'k>(
         self,
@@ -231,11 +339,14 @@ impl<'a> Trie<'a> {
         collector: &Collector,
     ) -> Result<()> {
         let state = self.0.state();
-        self.root().iter().filter(|cell| cell.load(Relaxed) != 0).for_each(|cell| cell.store(0, Relaxed));
-        state.nodes.high_water.store(0, Relaxed);
-        self.nodes().rebuild(|_| true);
+        let widths =
+            ROOTS.into_iter().map(|(bits, _)| bits).filter(|bits| *bits <= self.0.layout().root_bits);
+        let cells = widths.flat_map(|bits| self.root_of(bits));
+        cells.filter(|cell| cell.load(Relaxed) != 0).for_each(|cell| cell.store(0, Relaxed));
+        self.use_root(self.root_bits_for(self.table().count()));
+        self.nodes().rebuild(0, |_| true);
         // "No match" has length zero.
-        self.cells(self.0.layout().entries + crate::layout::ENTRY_KEY, 1)[0].store(0, Relaxed);
+        self.cells(self.0.layout().entries + ENTRY_KEY, 1)[0].store(0, Relaxed);
         for len in keys.clone().map(|key| Prefix::of(key).len) {
             state.lengths[len as usize / 64].fetch_or(1 << (len % 64), Release);
         }
@@ -302,7 +413,7 @@ impl<'a> Trie<'a> {
 
     /// A new node at `depth` that answers as the tail `index` did.
     fn split(self, index: u32, background: u32, depth: u32, collector: &Collector) -> Result<u32> {
-        let word = self.nodes().take(collector).ok_or(Errno::NOMEM)? | CELL_NODE;
+        let word = self.nodes().take(None, std::iter::empty(), collector).ok_or(Errno::NOMEM)? | CELL_NODE;
         self.node(word).iter().for_each(|cell| cell.store(background, Relaxed));
         self.descend(
             self.node(word),

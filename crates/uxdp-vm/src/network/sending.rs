@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use netlink_bindings::rt_neigh;
 use uxdp_core::netlink::Socket;
+use uxdp_maps::{Collector, Participant};
 
 use super::view::Address;
-use super::{Cached, Network};
+use super::{Network, RouteCache};
 
 /// How a datagram leaves.
 #[derive(Clone, Copy)]
@@ -28,10 +29,11 @@ pub struct NextHop {
 
 /// One thread's handle on the mirror of a network namespace.
 pub struct Routes {
-    shared: Arc<(Network, Socket)>,
-    cached: Cached,
+    shared: Arc<(Arc<Network>, Socket)>,
+    cache: RouteCache,
+    participant: Participant,
     /// What the rest was learnt from.
-    generation: u64,
+    revision: u64,
     /// Datagrams come in runs, so the last answers are kept.
     last_hop: Option<([SocketAddr; 2], Option<NextHop>)>,
     last_local: Option<IpAddr>,
@@ -41,21 +43,23 @@ pub struct Routes {
 impl Routes {
     /// Follows the calling thread's namespace.
     pub fn follow() -> io::Result<Self> {
-        Ok(Self::of(Arc::new((Network::follow()?, Socket::new()?))))
+        Self::of(Arc::new((Network::follow()?, Socket::new()?)))
     }
 
-    fn of(shared: Arc<(Network, Socket)>) -> Self {
-        Self { shared, cached: None, generation: 0, last_hop: None, last_local: None, probed: HashSet::new() }
+    fn of(shared: Arc<(Arc<Network>, Socket)>) -> io::Result<Self> {
+        let (cache, revision, last_hop, last_local, probed) = Default::default();
+        let participant = Collector::local()?.register()?;
+        Ok(Self { shared, cache, participant, revision, last_hop, last_local, probed })
     }
 
     /// A handle for another thread.
-    pub fn another(&self) -> Self {
+    pub fn another(&self) -> io::Result<Self> {
         Self::of(self.shared.clone())
     }
 
     fn forget_if_changed(&mut self) {
-        let generation = self.shared.0.0.generation.load(std::sync::atomic::Ordering::Acquire);
-        if std::mem::replace(&mut self.generation, generation) != generation {
+        let revision = self.shared.0.published.revision.load(std::sync::atomic::Ordering::Acquire);
+        if std::mem::replace(&mut self.revision, revision) != revision {
             (self.last_hop, self.last_local) = (None, None);
             self.probed.clear();
         }
@@ -64,8 +68,11 @@ impl Routes {
     /// Whether the address is one of this host's.
     pub fn is_local(&mut self, address: IpAddr) -> bool {
         self.forget_if_changed();
-        let is_local =
-            self.last_local == Some(address) || self.shared.0.view(&mut self.cached).is_local(address);
+        let is_local = self.last_local == Some(address) || {
+            let _pinned = self.participant.pin();
+            // SAFETY: the thread is pinned, and takes the view afterwards.
+            unsafe { self.cache.view(&self.shared.0).is_local(address) }
+        };
         self.last_local = is_local.then_some(address).or(self.last_local);
         is_local
     }
@@ -76,7 +83,10 @@ impl Routes {
         if let Some((_, hop)) = self.last_hop.filter(|(known, _)| *known == [source, destination]) {
             return hop;
         }
-        let hop = self.shared.0.view(&mut self.cached).next_hop(source, destination);
+        let pinned = self.participant.pin();
+        // SAFETY: the thread is pinned, and takes the view afterwards.
+        let hop = unsafe { self.cache.view(&self.shared.0).next_hop(source, destination) };
+        drop(pinned);
         if let Some(NextHop { interface, stale: Some(neighbour), .. }) = hop
             && self.probed.insert((interface, neighbour))
         {

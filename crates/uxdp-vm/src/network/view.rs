@@ -1,4 +1,4 @@
-//! The network's state at one moment.
+//! The network's state, as lookups see it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use uxdp_core::netlink::Socket;
-use uxdp_maps::{Map, MapDef, MapKind, flags};
-
-use super::dump::{read_links, read_neighbours, read_rules, read_tables};
+use super::table::{Neighbours, Table};
 
 pub const MAIN_TABLE: u32 = 254;
+pub const LOCAL_TABLE: u32 = 255;
+pub const LOOPBACK: u32 = 1;
+
+/// Whether a table is IPv6's, and its number.
+pub type TableId = (bool, u32);
 
 /// An address of either family. IPv4 takes the first four bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,7 +47,7 @@ impl Address {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Prefix {
     pub address: Address,
     pub len: u32,
@@ -59,65 +61,81 @@ impl Prefix {
     pub fn contains(self, address: Address) -> bool {
         self.address.common_bits(address) >= self.len
     }
-
-    fn key(self) -> [u8; 20] {
-        std::array::from_fn(|at| if at < 4 { self.len.to_ne_bytes()[at] } else { self.address.bytes[at - 4] })
-    }
 }
 
-#[derive(Default)]
+/// Each pair is for IPv4, then IPv6.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sysctls {
+    pub forwarding: [bool; 2],
+    pub ignores_linkdown: [bool; 2],
+    pub ipv6_mtu: u32,
+    pub has_ipv6: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct LocalAddress {
+    pub prefix: Prefix,
+    pub scope: u8,
+    pub may_be_source: bool,
+}
+
+#[derive(Clone)]
 pub struct Link {
     pub name: Vec<u8>,
     pub mac: [u8; 6],
-    /// For IPv4, then IPv6.
-    pub mtu: [u32; 2],
-    pub forwarding: [bool; 2],
-    /// The addresses that may be a source, with their scopes.
-    pub addresses: Vec<(Prefix, u8)>,
+    pub mtu: u32,
+    pub is_up: bool,
+    pub has_carrier: bool,
+    /// The bridge, bond or VRF that it belongs to, or zero.
+    pub master: u32,
+    /// Its table, if it is a VRF.
+    pub vrf_table: Option<u32>,
+    pub sysctls: Sysctls,
+    pub addresses: Vec<LocalAddress>,
 }
 
+impl Link {
+    pub fn mtu_for(&self, v6: bool) -> u32 {
+        if v6 { self.sysctls.ipv6_mtu } else { self.mtu }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Hop {
     pub device: u32,
     pub gateway: Option<Address>,
     pub weight: u32,
-    pub tunnel: bool,
+    /// A fingerprint of its encapsulation, if it has one.
+    pub tunnel: Option<u64>,
+    /// A multipath route keeps the hops of a device that is down.
+    pub is_dead: bool,
 }
 
+/// A route, without the address of its prefix.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Route {
-    pub prefix: Prefix,
+    pub v6: bool,
+    pub table: u32,
+    pub len: u32,
     pub source: Prefix,
+    /// `RTN_*`. A nexthop object that is a blackhole overrides the declared kind.
     pub kind: u8,
+    pub declared_kind: u8,
+    pub scope: u8,
     pub tos: u8,
     pub metric: u32,
+    /// IPv6's router preference. The greater wins.
+    pub preference: u8,
+    pub is_from_advertisement: bool,
     pub preferred_source: Option<Address>,
     /// Forwarding obeys it only if it is locked.
     pub mtu: Option<u32>,
     pub locked_mtu: Option<u32>,
+    /// A fingerprint of what else makes it another route to the kernel.
+    pub details: u64,
+    /// The nexthop object that its hops come from.
+    pub nexthop: Option<u32>,
     pub hops: Vec<Hop>,
-}
-
-/// Routes by prefix, each prefix's in the kernel's order of preference.
-pub struct Table {
-    index: Map,
-    groups: Vec<Vec<Route>>,
-}
-
-impl Table {
-    pub fn new(groups: BTreeMap<Prefix, Vec<Route>>) -> io::Result<Self> {
-        let places =
-            groups.keys().enumerate().map(|(group, prefix)| (prefix.key(), (group as u32).to_ne_bytes()));
-        Ok(Self { index: build(MapKind::LpmTrie, places)?, groups: groups.into_values().collect() })
-    }
-
-    /// The routes of each prefix that contains `address`, longest first.
-    pub fn matches(&self, address: Address) -> impl Iterator<Item = &Route> {
-        let longest = move |len| {
-            read::<4>(&self.index, &Prefix { address, len }.key())
-                .map(|group| &self.groups[u32::from_ne_bytes(group) as usize])
-        };
-        std::iter::successors(longest(128), move |group| longest(group[0].prefix.len.checked_sub(1)?))
-            .flatten()
-    }
 }
 
 pub struct Rule {
@@ -126,10 +144,13 @@ pub struct Rule {
     pub action: u8,
     pub inverted: bool,
     pub table: u32,
+    /// Whether it matches any flow in a VRF, and leads to that VRF's table.
+    pub is_for_vrfs: bool,
     pub goto: u32,
     pub source: Prefix,
     pub destination: Prefix,
-    pub tos: u8,
+    /// A value and its mask.
+    pub tos: (u8, u8),
     /// The names of the input and output devices.
     pub devices: [Option<Vec<u8>>; 2],
     pub mark: u32,
@@ -137,80 +158,54 @@ pub struct Rule {
     pub protocol: u8,
     /// Source, then destination.
     pub ports: [RangeInclusive<u16>; 2],
+    pub never_matches: bool,
     /// Routes with a prefix no longer than this are passed over.
     pub suppress: i32,
 }
 
-pub struct Routing {
-    pub links: BTreeMap<u32, Link>,
-    /// By whether it is IPv6, and by number.
-    pub tables: BTreeMap<(bool, u32), Table>,
-    pub rules: Vec<Rule>,
-}
-
-pub(crate) struct View {
-    pub(super) routing: Arc<Routing>,
-    neighbours: Map,
-}
-
-fn read<const N: usize>(map: &Map, key: &[u8]) -> Option<[u8; N]> {
-    // SAFETY: the map's values have at least `N` bytes, and never change once the view is published.
-    std::ptr::NonNull::new(map.raw().lookup(key, 0)).map(|value| unsafe { value.cast().read() })
-}
-
-fn build<const K: usize, const V: usize>(
-    kind: MapKind,
-    entries: impl ExactSizeIterator<Item = ([u8; K], [u8; V])>,
-) -> io::Result<Map> {
-    let def =
-        MapDef::new(kind, K as u32, V as u32, entries.len().max(1) as u32).with_flags(flags::NO_PREALLOC);
-    let map = Map::create(def, None).map_err(io::Error::other)?;
-    for (key, value) in entries {
-        map.update(&key, &value, 0)?;
-    }
-    Ok(map)
-}
-
-fn neighbour_key(device: u32, address: Address) -> [u8; 20] {
-    Prefix { address, len: device << 1 | u32::from(address.v6) }.key()
-}
-
 /// A neighbour whose link-layer address is known.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Neighbour {
-    pub device: u32,
-    pub address: Address,
     pub mac: [u8; 6],
+    /// Whether the kernel would check on it, if it sent to it.
     pub is_stale: bool,
 }
 
-fn index_neighbours(neighbours: Vec<Neighbour>) -> io::Result<Map> {
-    let entry = |Neighbour { device, address, mac: [a, b, c, d, e, f], is_stale }| {
-        (neighbour_key(device, address), [a, b, c, d, e, f, is_stale.into()])
-    };
-    build(MapKind::Hash, neighbours.into_iter().map(entry))
+/// A copy shares its parts with the original.
+#[derive(Clone)]
+pub struct View {
+    pub links: Arc<BTreeMap<u32, Arc<Link>>>,
+    pub tables: Arc<BTreeMap<TableId, Arc<Table>>>,
+    pub rules: Arc<[Rule]>,
+    pub neighbours: Neighbours,
+    /// Until a user has changed IPv4's rules, the kernel keeps its local and main routes in one trie.
+    pub has_own_rules: bool,
+    /// `net.ipv4.conf.all.ignore_routes_with_linkdown`.
+    pub ipv4_ignores_linkdown: bool,
 }
 
 impl View {
-    pub fn read(socket: &Socket) -> io::Result<Self> {
-        let rules = read_rules(socket)?;
-        let routing = Routing { links: read_links(socket)?, tables: read_tables(socket, &rules)?, rules };
-        Ok(Self { routing: Arc::new(routing), neighbours: index_neighbours(read_neighbours(socket)?)? })
+    pub fn new() -> io::Result<Self> {
+        let (links, tables, rules, has_own_rules, ipv4_ignores_linkdown) = Default::default();
+        Ok(Self {
+            links,
+            tables,
+            rules,
+            neighbours: Neighbours::new()?,
+            has_own_rules,
+            ipv4_ignores_linkdown,
+        })
     }
 
-    pub fn with_new_neighbours(&self, socket: &Socket) -> io::Result<Self> {
-        Ok(Self { routing: self.routing.clone(), neighbours: index_neighbours(read_neighbours(socket)?)? })
+    /// The device and the table of the VRF that a device is or belongs to.
+    pub fn vrf_of(&self, device: u32) -> Option<(u32, u32)> {
+        let as_vrf = |device| Some((device, self.links.get(&device)?.vrf_table?));
+        as_vrf(device).or_else(|| as_vrf(self.links.get(&device)?.master))
     }
 
-    pub fn mtu(&self, device: u32) -> Option<u32> {
-        self.routing.links.get(&device).map(|link| link.mtu[0])
-    }
-
-    pub(super) fn neighbour(&self, device: u32, address: Address) -> Option<[u8; 6]> {
-        read(&self.neighbours, &neighbour_key(device, address))
-    }
-
-    /// Whether the kernel would check on a neighbour, if it sent to it.
-    pub(super) fn is_stale(&self, device: u32, address: Address) -> bool {
-        read(&self.neighbours, &neighbour_key(device, address)).is_some_and(|[.., stale]: [u8; 7]| stale != 0)
+    /// The addresses in a VRF, or outside all of them, each with its device.
+    pub fn addresses_in(&self, vrf: Option<(u32, u32)>) -> impl Iterator<Item = (u32, &LocalAddress)> {
+        let links = self.links.iter().filter(move |(device, _)| self.vrf_of(**device) == vrf);
+        links.flat_map(|(device, link)| link.addresses.iter().map(|address| (*device, address)))
     }
 }

@@ -5,14 +5,14 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use uxdp_core::Relocated;
-use uxdp_maps::{Collector, Map};
+use uxdp_maps::{Collector, Guard, Map};
 
 use super::edges::EdgeProfile;
 use super::helpers::{self, Helper};
 use super::sandbox::Sandbox;
 use super::timers::Timers;
-use crate::clock::Clock;
-use crate::network::{Cached, Network};
+use crate::clock::{Clock, now};
+use crate::network::{Network, RouteCache};
 
 /// The most tail calls for one packet.
 pub const MAX_TAIL_CALLS: u32 = 33;
@@ -27,7 +27,7 @@ pub const RANDOM_XOR: u64 = 0x8bb8_4b93_962e_acc9;
 #[derive(Default)]
 pub struct Services {
     pub(crate) timers: Arc<Timers>,
-    pub(crate) network: OnceLock<Network>,
+    pub(crate) network: OnceLock<Arc<Network>>,
     /// The CPU of each runner.
     pub(crate) runner_cpus: Mutex<Vec<u32>>,
 }
@@ -57,8 +57,8 @@ impl Services {
     /// Fires the timers that are due, for a caller that has no runner.
     pub fn run_timers(self: &Arc<Self>) -> io::Result<()> {
         let (mut env, mut participant) = (Env::new(0, self.clone())?, Collector::local()?.register()?);
-        let _pinned = participant.pin();
-        env.run_timers();
+        let time = now(libc::CLOCK_MONOTONIC);
+        while env.run_timers(&participant.pin(), time) {}
         Ok(())
     }
 
@@ -97,11 +97,14 @@ pub struct Env {
     pub random: u64,
     /// The monotonic, boot and TAI clocks.
     pub clocks: [Clock; 3],
+    /// The last reading of `bpf_jiffies64`, and how many more calls of this burst may return it.
+    pub jiffies: [u64; 2],
+    /// What this runner knows of the routes.
+    pub routes: RouteCache,
     /// Where instrumented code counts. No stored code knows of it.
     pub edges: Option<Box<EdgeProfile>>,
     pub(crate) collector: &'static Collector,
     pub(crate) services: Arc<Services>,
-    pub(crate) network: Cached,
     /// The interpreter's permissions, while it is in a helper.
     pub(crate) sandbox: Option<NonNull<Sandbox>>,
     /// The timer whose callback is running, or zero.
@@ -134,10 +137,11 @@ impl Env {
             high_half: 0,
             random: u64::from_ne_bytes(seed),
             clocks: Clock::all(),
+            jiffies: [0; 2],
+            routes: RouteCache::default(),
             edges: None,
             collector: Collector::local()?,
             services,
-            network: None,
             sandbox: None,
             running_timer: 0,
             stopped_time: None,
@@ -158,14 +162,22 @@ impl Env {
     #[inline]
     pub(crate) fn marking_stack<T>(&mut self, run: impl FnOnce(&mut Self) -> T) -> T {
         let mark = 0u8;
+        self.jiffies[1] = 0;
         self.stack_top = (&raw const mark).addr();
         let result = run(self);
         self.stack_top = 0;
         result
     }
 
-    /// Runs the callbacks of the timers that are due. The caller must be pinned.
-    pub(crate) fn run_timers(&mut self) {
-        Arc::clone(&self.services.timers).fire_due(self);
+    /// Whether any timer is waiting for a runner to fire it.
+    #[inline]
+    pub fn has_due_timers(&self) -> bool {
+        self.services.timers.is_any_due()
+    }
+
+    /// Runs some callbacks of the timers that were due at `time`, and tells if more are.
+    pub(crate) fn run_timers(&mut self, _pinned: &Guard<'_>, time: u64) -> bool {
+        self.jiffies[1] = 0;
+        Arc::clone(&self.services.timers).fire_due(self, time)
     }
 }

@@ -1,11 +1,13 @@
 //! `struct bpf_timer`. A value's timer field holds a number in this table, which the maps clear
 //! when they delete or overwrite the value. Callbacks run between bursts, like a soft interrupt.
+//!
+//! No call does more than a bounded amount of work, but for the depth of the queue, which is a tree as in the kernel.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use uxdp_maps::{Errno, Map, RawMap, Result};
+use uxdp_maps::{Errno, Map, MapDef, RawMap, Result};
 
 use crate::Env;
 use crate::clock::now;
@@ -16,6 +18,12 @@ pub(crate) type Callback = Arc<dyn Fn(&mut Env, [u64; 3]) + Send + Sync>;
 const ABSOLUTE: u64 = 1;
 const PINNED: u64 = 2;
 const NEVER: u64 = u64::MAX;
+/// How many places of the table each new timer searches for disowned ones. It must be more than one, to gain on them.
+const SWEEP: usize = 3;
+/// For how many nanoseconds a worker runs callbacks before it turns to its frames again.
+const SLICE: u64 = 500_000;
+/// How many places a thread goes through before it lets others have the table.
+const CHUNK: usize = 1024;
 
 struct Timer {
     map: Map,
@@ -36,38 +44,59 @@ impl Timer {
 struct Table {
     /// The maps that may have timers, once for each object that has them.
     maps: Vec<Map>,
-    timers: HashMap<u32, Timer>,
+    /// Timer number `n` is in place `n - 1`.
+    places: Vec<Option<Timer>>,
+    free: Vec<u32>,
     queue: BTreeSet<(u64, u32)>,
-    last_number: u32,
-    /// The size at which disowned timers are next swept out.
-    sweep_at: usize,
+    /// The place that the search for disowned timers has reached.
+    hand: usize,
 }
 
 impl Table {
-    fn all_maps(&self) -> impl Iterator<Item = Map> {
-        self.maps.iter().cloned().chain(self.maps.iter().flat_map(Map::inner_maps))
-    }
-
-    fn retain(&mut self, keep: impl Fn(u32, &Timer) -> bool) {
-        self.timers.retain(|number, timer| keep(*number, timer));
-        self.queue.retain(|(_, number)| self.timers.contains_key(number));
+    fn get(&mut self, number: u32) -> Option<&mut Timer> {
+        self.places.get_mut(number.checked_sub(1)? as usize)?.as_mut()
     }
 
     fn find(&mut self, field: &AtomicU32) -> Result<(u32, &mut Timer)> {
         let number = field.load(Acquire);
-        Ok((
-            number,
-            self.timers
-                .get_mut(&number)
-                .filter(|timer| timer.field == field.as_ptr() as usize)
-                .ok_or(Errno::INVAL)?,
-        ))
+        let timer = self.get(number).filter(|timer| timer.field == field.as_ptr() as usize);
+        Ok((number, timer.ok_or(Errno::INVAL)?))
+    }
+
+    /// The map, if it may have timers.
+    fn admitted(&self, map: RawMap<'_>) -> Option<Map> {
+        let holds_timers =
+            |outer: &Map| outer.template().is_some_and(|def| def.timer_offset != MapDef::ABSENT);
+        let inner = || Map::at(map.address()).filter(|_| self.maps.iter().any(holds_timers));
+        self.maps.iter().find(|known| known.raw() == map).cloned().or_else(inner)
+    }
+
+    fn insert(&mut self, timer: Timer) -> Result<u32> {
+        for _ in 0..SWEEP.min(self.places.len()) {
+            self.hand = (self.hand + 1) % self.places.len();
+            self.remove_unless(self.hand, Timer::is_owned);
+        }
+        let number = match self.free.pop() {
+            Some(number) => number,
+            None => u32::try_from(self.places.len() + 1).map_err(|_| Errno::NOMEM)?,
+        };
+        self.places.resize_with(self.places.len().max(number as usize), || None);
+        self.places[number as usize - 1] = Some(timer);
+        Ok(number)
+    }
+
+    fn remove_unless(&mut self, place: usize, keep: impl Fn(&Timer, u32) -> bool) {
+        let number = place as u32 + 1;
+        if self.get(number).is_some_and(|timer| !keep(timer, number)) {
+            self.arm(number, None);
+            self.places[place] = None;
+            self.free.push(number);
+        }
     }
 
     /// Sets the deadline, and tells if there was one.
     fn arm(&mut self, number: u32, deadline: Option<u64>) -> bool {
-        let old =
-            self.timers.get_mut(&number).and_then(|timer| std::mem::replace(&mut timer.deadline, deadline));
+        let old = self.get(number).and_then(|timer| std::mem::replace(&mut timer.deadline, deadline));
         if let Some(old) = old {
             _ = self.queue.remove(&(old, number));
         }
@@ -106,9 +135,22 @@ impl Timers {
             let place = table.maps.iter().position(|known| known.id() == map.id());
             place.map(|place| table.maps.swap_remove(place));
         }
-        let known: HashSet<_> = table.all_maps().map(|map| map.id()).collect();
-        table.retain(|_, timer| known.contains(&timer.map.id()));
-        self.publish(&table);
+        let (remaining, len) = (table.maps.clone(), table.places.len());
+        drop(table);
+        let with_inner = |maps: &[Map]| -> HashSet<_> {
+            maps.iter().cloned().chain(maps.iter().flat_map(Map::inner_maps)).map(|map| map.id()).collect()
+        };
+        let (known, gone) = (with_inner(&remaining), with_inner(maps));
+        let is_gone = |map: &Map| gone.contains(&map.id()) && !known.contains(&map.id());
+        for start in (0..len).step_by(CHUNK) {
+            let mut table = self.table();
+            for place in start..start + CHUNK {
+                table.remove_unless(place, |timer, _| !remaining.is_empty() && !is_gone(&timer.map));
+            }
+            self.publish(&table);
+            drop(table);
+            std::thread::yield_now();
+        }
     }
 
     #[inline]
@@ -116,11 +158,15 @@ impl Timers {
         self.next_due.load(Relaxed) != NEVER
     }
 
+    pub fn is_any_due(&self) -> bool {
+        self.any_armed() && self.next_due.load(Relaxed) < now(libc::CLOCK_MONOTONIC)
+    }
+
     pub fn init(&self, field: &AtomicU32, map: RawMap<'_>, clock: u64) -> Result<()> {
         let clocks = [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME];
         let clock = clocks.into_iter().find(|known| *known as u64 == clock).ok_or(Errno::INVAL)?;
         let mut table = self.table();
-        let map = table.all_maps().find(|known| known.raw() == map).ok_or(Errno::PERM)?;
+        let map = table.admitted(map).ok_or(Errno::PERM)?;
         let field_address = field.as_ptr() as usize;
         if field_address.wrapping_sub(map.raw().address()) as u64 >= map.raw().layout().size {
             return Err(Errno::INVAL);
@@ -128,19 +174,9 @@ impl Timers {
         if table.find(field).is_ok() {
             return Err(Errno::BUSY);
         }
-        if table.timers.len() >= table.sweep_at {
-            table.retain(|number, timer| timer.is_owned(number));
-            table.sweep_at = 2 * table.timers.len() + 64;
-        }
-        let number = (table.last_number..=u32::MAX)
-            .skip(1)
-            .chain(1..)
-            .find(|number| !table.timers.contains_key(number))
-            .ok_or(Errno::NOMEM)?;
-        table.last_number = number;
-        table
-            .timers
-            .insert(number, Timer { map, field: field_address, clock, callback: None, deadline: None });
+        let number =
+            table.insert(Timer { map, field: field_address, clock, callback: None, deadline: None })?;
+        self.publish(&table);
         field.store(number, Release);
         Ok(())
     }
@@ -175,10 +211,14 @@ impl Timers {
         Ok(was_armed)
     }
 
-    pub fn fire_due(&self, env: &mut Env) {
-        // Fixed beforehand, so that a callback that restarts itself cannot keep the worker here.
-        let time = now(libc::CLOCK_MONOTONIC);
+    /// Runs callbacks for one slice of time. Returns whether any are left that were due at `time`, which
+    /// is fixed so that a callback that restarts itself cannot keep the caller here.
+    pub fn fire_due(&self, env: &mut Env, time: u64) -> bool {
+        let end = now(libc::CLOCK_MONOTONIC) + SLICE;
         while self.next_due.load(Relaxed) < time {
+            if now(libc::CLOCK_MONOTONIC) > end {
+                return true;
+            }
             let Some((number, map, field, callback)) = self.take_due(time) else { continue };
             let value = (field - map.def().timer_offset as usize) as *const u8;
             let key = map.raw().key_of(value);
@@ -187,17 +227,15 @@ impl Timers {
             callback(env, [map.raw().address() as u64, key as u64, value as u64]);
             env.running_timer = 0;
         }
+        false
     }
 
     fn take_due(&self, time: u64) -> Option<(u32, Map, usize, Callback)> {
         let mut table = self.table();
-        let due = table.queue.first().filter(|(deadline, _)| *deadline < time).map(|(_, number)| *number);
-        if let Some(number) = due {
-            _ = table.arm(number, None);
-        }
+        let (_, number) = *table.queue.first().filter(|(deadline, _)| *deadline < time)?;
+        table.arm(number, None);
         self.publish(&table);
-        let timer =
-            table.timers.get(&due?).filter(|timer| due.is_some_and(|number| timer.is_owned(number)))?;
-        Some((due?, timer.map.clone(), timer.field, timer.callback.clone()?))
+        let timer = table.get(number).filter(|timer| timer.is_owned(number))?;
+        Some((number, timer.map.clone(), timer.field, timer.callback.clone()?))
     }
 }

@@ -3,9 +3,10 @@
 use std::ffi::CStr;
 use std::sync::atomic::AtomicU32;
 
+use bytemuck::Pod;
 use smallvec::SmallVec;
 use uxdp_core::Frame;
-use uxdp_maps::{RawMap, Result, copy_words};
+use uxdp_maps::{Errno, RawMap, Result, copy_words};
 
 use super::{Arg, Dynptr, Helper, Len};
 use crate::Env;
@@ -85,8 +86,8 @@ impl<'a> Call<'a> {
     /// A buffer's bytes. Other threads may write a map's value at any time, so all but the stack is copied.
     #[inline(always)]
     pub fn input(&self, index: usize) -> Input<'_> {
-        let (memory, here) = (self.memory(index), 0u8);
-        if ((&raw const here).addr()..self.env.stack_top).contains(&memory.addr()) {
+        let memory = self.memory(index);
+        if self.is_on_stack(memory) {
             // SAFETY: the signature vouches for the buffer, and only this thread has its stack.
             return Input::Private(unsafe { &*memory });
         }
@@ -94,6 +95,39 @@ impl<'a> Call<'a> {
         // SAFETY: the signature vouches for the buffer, and the copy is as long.
         unsafe { copy_words(memory.cast(), copy.as_mut_ptr(), memory.len()) };
         Input::Copied(copy)
+    }
+
+    #[inline(always)]
+    fn is_on_stack(&self, memory: *mut [u8]) -> bool {
+        let here = 0u8;
+        ((&raw const here).addr()..self.env.stack_top).contains(&memory.addr())
+    }
+
+    /// Has `change` work on the start of a buffer: where it is, if that is on the stack, and otherwise on a copy.
+    #[inline(always)]
+    pub fn in_place<T: Pod, R>(
+        &mut self,
+        index: usize,
+        change: impl FnOnce(&mut Env, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        assert!(matches!(self.signature[index], Arg::Out(_)));
+        let (memory, mut copy) = (self.memory(index), T::zeroed());
+        if memory.len() < size_of::<T>() {
+            return Err(Errno::INVAL);
+        }
+        let (original, copy) = (memory.cast::<T>(), &raw mut copy);
+        let is_private = self.is_on_stack(memory) && original.is_aligned();
+        // SAFETY: the signature vouches for the buffer, any bytes are a `T`, and only this thread has its stack.
+        unsafe {
+            if !is_private {
+                copy_words(original.cast(), copy.cast(), size_of::<T>());
+            }
+            let outcome = change(self.env, &mut *if is_private { original } else { copy });
+            if !is_private {
+                copy_words(copy.cast(), original.cast(), size_of::<T>());
+            }
+            outcome
+        }
     }
 
     /// Writes the start of a buffer.

@@ -9,6 +9,7 @@ mod events;
 mod maps;
 mod packet;
 mod print;
+mod support;
 mod syncookie;
 mod system;
 #[cfg(test)]
@@ -17,8 +18,9 @@ mod text;
 
 pub(crate) use dynptr::Dynptr;
 
+pub use support::{check_support, without_refused};
+use uxdp_core::Relocated;
 use uxdp_core::insn::{Op, POISON, helper_name};
-use uxdp_core::{LoadError, Relocated};
 
 use crate::Env;
 use call::Call;
@@ -255,23 +257,4 @@ impl Helper {
 /// Each call of a helper or kfunc in `program`.
 pub fn used(program: &Relocated) -> impl Iterator<Item = Result<Helper, String>> {
     program.ops().into_iter().filter_map(|op| Helper::of(op, program))
-}
-
-/// Refuses a program that calls what uxdp cannot mirror, or has an unknown instruction.
-pub fn check_support(program: &Relocated) -> Result<(), LoadError> {
-    let unsupported = |what| Err(LoadError::Unsupported { program: program.name.clone(), what });
-    let missing: std::collections::BTreeSet<_> = used(program).filter_map(Result::err).collect();
-    if !missing.is_empty() {
-        return unsupported(format!(
-            "{}, which uxdp refuses: it needs objects or state of the kernel",
-            uxdp_core::name_list(missing)
-        ));
-    }
-    match program.ops().iter().position(|op| *op == Op::Invalid) {
-        Some(pc) => unsupported(format!(
-            "an instruction that is invalid or unknown to uxdp (number {pc}, opcode {:#04x})",
-            program.insns[pc].code
-        )),
-        None => Ok(()),
-    }
 }

@@ -7,6 +7,7 @@ use uxdp_maps::Errno;
 
 use super::call::{Call, Outcome};
 use crate::clock::now;
+use crate::network::Query;
 use crate::{Code, Env, MAX_LOOPS, RANDOM_STEP, RANDOM_XOR, edges};
 
 /// These transfer control, so the compiler and the interpreter each carry them out themselves.
@@ -28,11 +29,15 @@ pub fn coarse_time(call: Call<'_>) -> Outcome {
 }
 
 /// The coarse clock advances by one jiffy at a time. The kernel starts five minutes short of 2^32.
+/// A jiffy is far longer than a burst, so compiled code returns one reading for the burst's next few calls.
 pub fn jiffies(call: Call<'_>) -> Outcome {
+    const REPEATS: u64 = 64;
     static JIFFY: LazyLock<u64> = LazyLock::new(|| {
         rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec.max(1) as u64
     });
-    Ok((1 << 32) - 300_000_000_000 / *JIFFY + coarse_time(call)? / *JIFFY)
+    let time = call.env.stopped_time.unwrap_or_else(|| now(libc::CLOCK_MONOTONIC_COARSE));
+    call.env.jiffies = [(1 << 32) - 300_000_000_000 / *JIFFY + time / *JIFFY, REPEATS];
+    Ok(call.env.jiffies[0])
 }
 
 pub fn random(call: Call<'_>) -> Outcome {
@@ -110,40 +115,29 @@ pub fn iter_destroy(mut call: Call<'_>) -> Outcome {
     Ok(0)
 }
 
+#[inline(always)]
 pub fn fib_lookup(mut call: Call<'_>) -> Outcome {
     let flags = call.args[3] as u32;
-    let mut query = bytemuck::try_pod_read_unaligned(call.input(1).get(..64).ok_or(Errno::INVAL)?)
-        .map_err(|_| Errno::INVAL)?;
-    let outcome = call
-        .env
-        .services
-        .network
-        .get()
-        .ok_or(Errno::NODEV)?
-        .view(&mut call.env.network)
-        .fib_lookup(&mut query, flags);
-    call.output(1, bytemuck::bytes_of(&query));
-    outcome.map(|verdict| verdict as u64)
+    call.in_place(1, |env, query: &mut Query| {
+        let network = env.services.network.get().ok_or(Errno::NODEV)?;
+        // SAFETY: programs run only on a thread that is pinned.
+        unsafe { env.routes.lookup(network, query, flags) }.map(|verdict| verdict as u64)
+    })
 }
 
+#[inline(always)]
 pub fn check_mtu(mut call: Call<'_>) -> Outcome {
     let [_, ifindex, _, growth, flags] = call.args;
     if flags != 0 {
         return Err(Errno::INVAL);
     }
     let ifindex = if ifindex as u32 == 0 { call.env.ingress_ifindex } else { ifindex as u32 };
-    let mtu = call
-        .env
-        .services
-        .network
-        .get()
-        .and_then(|network| network.view(&mut call.env.network).mtu(ifindex))
-        .ok_or(Errno::NODEV)?;
-    let payload = match bytemuck::pod_read_unaligned::<i32>(&call.input(2)) {
+    let network = call.env.services.network.get().ok_or(Errno::NODEV)?;
+    let mtu = call.env.routes.mtu(network, ifindex).ok_or(Errno::NODEV)?;
+    let payload = match call.in_place(2, |_, len: &mut u32| Ok(std::mem::replace(len, mtu)))? {
         0 => call.frame(0).linear_len() as i32 - MIN_FRAME as i32,
-        given => given,
+        given => given as i32,
     };
-    call.output(2, &mtu.to_ne_bytes());
     let header = MIN_FRAME as i32;
     Ok((payload.wrapping_add(header).wrapping_add(growth as i32) > mtu as i32 + header).into())
 }
