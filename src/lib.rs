@@ -76,4 +76,4 @@ pub use uxdp_io::{
     Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Polling, Port,
     PortError, Replay, Stats, Steer, SteerError, XdpMode, ZeroCopy,
 };
-pub use uxdp_vm::{CompiledFrom, Emit, Fault, Optimisation};
+pub use uxdp_vm::{CompiledFrom, Emit, Fault, HotPath, Optimisation};

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use uxdp_control::state::Catalogue;
-use uxdp_control::{Conversation, Instance, Listener, MapStatus, Message, Request, Settings, Status};
+use uxdp_control::{
+    Conversation, Instance, Listener, MapStatus, Message, Request, Settings, SideExit, Status,
+};
 use uxdp_core::Plain;
 use uxdp_dataplane::{DataPlane, Telemetry};
 use uxdp_maps::{Collector, layout, lock};
@@ -53,6 +55,7 @@ impl Instance for ObjectInstance {
         Status {
             program: program.name().into(),
             maps: program.loaded.maps().map(|map| MapStatus::new(map.name(), &map.raw)).collect(),
+            side_exits: SideExit::all(&self.executables()),
             object: Some(lock(&self.object).clone()),
             ports: Some(self.ports.clone()),
             ..Status::new(self.telemetry(), self.running.dataplane.elapsed())
@@ -135,7 +138,7 @@ impl ObjectInstance {
     fn replace(&self, path: String, settings: &Settings, parts: &[Vec<u8>]) -> Result<()> {
         let (present, (bytes, states)) =
             (self.running.program(), parts.split_first().ok_or(Error::invalid("no object came"))?);
-        let mut object = Object::from_settings(settings, bytes, Some(present.loaded.0.object.engine))?;
+        let mut object = Object::from_settings(settings, bytes, Some(&present.loaded.0.object))?;
         let name = object.choose_program(settings, Some(present.name()))?;
         self.running
             .replace(&object, &name, |loaded| states.iter().try_for_each(|state| loaded.load_state(state)))?;

@@ -11,16 +11,21 @@ use crate::{
     Action, CompileFrom, CompiledFrom, Device, Error, Frames, Needs, Object, Optimisation, Polling, Program,
     Replay, Result, Stats,
 };
-use uxdp_dataplane::{Config, DataPlane, Scope};
+use uxdp_dataplane::{Config, DataPlane, Pipeline, Scope};
+use uxdp_vm::Executable;
 
-const LEVELS: [Optimisation; 4] =
-    [Optimisation::NoInlining, Optimisation::Helpers, Optimisation::Maps, Optimisation::LookAhead];
+const LEVELS: [Optimisation; 6] = {
+    use Optimisation::*;
+    [NoInlining, Helpers, Maps, LookAhead, HotPath, Stages]
+};
 const ROUNDS: usize = 9;
 /// How long uxdp's turn should last, in whole passes over the frames.
 const TURN: Duration = Duration::from_millis(25);
 const MAX_TURN_PACKETS: u64 = 2_000_000;
 /// A greater spread, relative to the median, is too noisy to quote.
 const NOISY: f64 = 0.15;
+/// A smaller difference from the empty program cannot be measured.
+const LEAST_NS: f64 = 0.1;
 /// No real program takes less, with the copy of its frame.
 const IMPLAUSIBLE_NS: f64 = 0.5;
 
@@ -51,6 +56,8 @@ pub struct Benchmark {
     pub kernel: Measurement,
     /// uxdp's whole worker loop, with the copy of each frame.
     pub uxdp: Measurement,
+    /// That less the time of an empty program, which is how the kernel's is taken.
+    pub program: Measurement,
     /// uxdp at each level of optimisation, from bytecode, if that was asked for.
     pub ablation: Vec<(Optimisation, Measurement)>,
     /// The same from IR, if the object is [set](Object::compile_from) to use it and can. The last
@@ -67,23 +74,28 @@ impl Benchmark {
     pub fn speedup(&self) -> f64 {
         self.kernel.nanoseconds / self.uxdp.nanoseconds
     }
+
+    /// The kernel's time over uxdp's, for the program alone on both sides.
+    pub fn program_speedup(&self) -> f64 {
+        self.kernel.nanoseconds / self.program.nanoseconds
+    }
 }
 
-/// One instance of the program in uxdp.
+/// One instance of a program in uxdp.
 pub(super) struct Side {
-    program: Program,
     dataplane: DataPlane,
     samples: Vec<f64>,
 }
 
 impl Side {
-    pub fn new(program: Program, cpu: u32) -> Result<Self> {
+    pub fn new(pipeline: Pipeline, cpu: u32) -> Result<Self> {
         let config = Config { cpus: vec![cpu], polling: Polling::Busy, ..Config::default() };
-        Ok(Self {
-            dataplane: DataPlane::new(config, Scope::All, (&program).into())?,
-            program,
-            samples: Vec::new(),
-        })
+        Ok(Self { dataplane: DataPlane::new(config, Scope::All, pipeline)?, samples: Vec::new() })
+    }
+
+    /// A program that only drops, so that its time is that of the worker's loop and the frames' copies.
+    fn empty(cpu: u32) -> Result<Self> {
+        Self::new(Pipeline::new(Executable::dropping(), Arc::default()), cpu)
     }
 
     /// Runs some passes through the worker's own loop, and returns the time for each packet.
@@ -105,15 +117,15 @@ impl Comparison<'_> {
         uxdp_dataplane::cpus::on_cpu(self.cpu, || self.measure(ablate))
     }
 
-    /// The sides to time, of which the last is the object as it is set.
-    fn sides(&self, ablate: bool) -> Result<Vec<Side>> {
-        let side = |object: &Object| Side::new(self.instantiate(object, Controls::default())?, self.cpu);
+    /// The instances to time, of which the last is the object as it is set.
+    fn instances(&self, ablate: bool) -> Result<Vec<Program>> {
+        let side = |object: &Object| self.instantiate_trained(object, Controls::default(), true);
         let whole = side(&self.object)?;
-        let is_from_ir = whole.program.compiled_from() == Some(CompiledFrom::Ir);
+        let is_from_ir = whole.compiled_from() == Some(CompiledFrom::Ir);
         let origins = [CompileFrom::Bytecode].into_iter().chain(is_from_ir.then_some(CompileFrom::Ir));
         let mut variants: Vec<_> =
             origins.flat_map(|from| LEVELS.map(|level| (from, level))).filter(|_| ablate).collect();
-        variants.pop_if(|_| self.object.optimisation == Optimisation::LookAhead);
+        variants.pop_if(|_| self.object.optimisation == Optimisation::default());
         let variant = |(compile_from, optimisation)| {
             side(&Object { compile_from, optimisation, ..self.object.clone() })
         };
@@ -127,10 +139,12 @@ impl Comparison<'_> {
     }
 
     fn measure(&self, ablate: bool) -> Result<Benchmark> {
-        let mut sides = self.sides(ablate)?;
+        let (programs, mut empty) = (self.instances(ablate)?, Side::empty(self.cpu)?);
+        let mut sides =
+            programs.iter().map(|program| Side::new(program.into(), self.cpu)).collect::<Result<Vec<_>>>()?;
         let (last, frames) = (sides.len() - 1, self.frames.len() as u64);
-        let reference = KernelReference::of(&sides[last].program)?;
-        let mut stopwatch = self.stopwatch(&sides[last].program)?;
+        let reference = KernelReference::of(&programs[last])?;
+        let mut stopwatch = self.stopwatch(&programs[last])?;
 
         let (mut kernel, mut kernel_actions, mut passes) = (Vec::new(), [0; 5], 1);
         // The first rounds warm up, and find how many passes fill a turn.
@@ -139,13 +153,15 @@ impl Comparison<'_> {
             kernel_actions.iter_mut().zip(timing.actions).for_each(|(total, count)| *total += count);
             let times =
                 sides.iter().map(|side| side.turn(&self.frames, passes)).collect::<Result<Vec<_>>>()?;
+            let overhead = empty.turn(&self.frames, passes)?;
             let wanted = ((TURN.as_nanos() as f64 / times[last]) as u64).min(MAX_TURN_PACKETS) / frames;
             if kernel.is_empty() && (wanted > 2 * passes || kernel_actions == timing.actions) {
                 passes = wanted.clamp(1, 64 * passes);
-                sides.iter().for_each(|side| side.program.loaded.tidy());
+                programs.iter().for_each(|program| program.loaded.tidy());
                 continue;
             }
             kernel.push(timing.nanoseconds);
+            empty.samples.push((times[last] - overhead).max(LEAST_NS));
             sides.iter_mut().zip(times).for_each(|(side, time)| side.samples.push(time));
         }
 
@@ -162,7 +178,7 @@ impl Comparison<'_> {
             .find(|own| *own != kernel_actions)
         {
             warnings.push(format!("the verdicts differ, so the sides did different work: (aborted, drop, pass, tx, redirect) were {kernel_actions:?} in the kernel and {own:?} in uxdp"));
-        } else if Variation::possible(&sides[last].program.loaded.executables()).is_empty()
+        } else if Variation::possible(&programs[last].loaded.executables()).is_empty()
             && let Some(difference) = reference.compare_maps()?
         {
             warnings.push(format!(
@@ -183,6 +199,7 @@ impl Comparison<'_> {
         Ok(Benchmark {
             kernel,
             uxdp,
+            program: Measurement::of(empty.samples),
             ablation: ablations.next().unwrap_or_default(),
             ir_ablation: ablations.next().unwrap_or_default(),
             stats: stats[last].clone(),

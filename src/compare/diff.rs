@@ -56,8 +56,11 @@ impl Comparison<'_> {
     pub fn diff(&self) -> Result<Verdict> {
         uxdp_dataplane::cpus::on_cpu(self.cpu, || {
             let attempt = |removed: &[Variation]| {
-                let program =
-                    self.instantiate(&self.object, Controls::without(removed, self.frames.len()))?;
+                let program = self.instantiate_trained(
+                    &self.object,
+                    Controls::without(removed, self.frames.len()),
+                    false,
+                )?;
                 Ok::<_, Error>((
                     self.first_difference(&program)?,
                     Variation::possible(&program.loaded.executables()),

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use crate::spec::Controls;
 pub use crate::spec::Variation;
-use crate::{Frames, Loaded, Object, Program, Result};
+use crate::{Frames, HotPath, Loaded, Object, Program, Result};
 
 type Setup<'a> = Box<dyn Fn(&Loaded) -> Result<()> + Sync + 'a>;
 
@@ -24,6 +24,7 @@ pub struct Comparison<'a> {
     frames: Arc<Frames>,
     setup: Setup<'a>,
     cpu: u32,
+    training: Option<Arc<Frames>>,
 }
 
 impl<'a> Comparison<'a> {
@@ -37,6 +38,7 @@ impl<'a> Comparison<'a> {
             frames: frames.into(),
             setup: Box::new(|_| Ok(())),
             cpu: uxdp_dataplane::cpus::first(),
+            training: None,
         }
     }
 
@@ -50,11 +52,27 @@ impl<'a> Comparison<'a> {
         Self { cpu, ..self }
     }
 
+    /// Has uxdp's hot path [trained](Program::train) on these frames. Without them a benchmark trains on the
+    /// compared frames, and so does a diff with [`HotPath::On`].
+    pub fn train(self, frames: impl Into<Arc<Frames>>) -> Self {
+        Self { training: Some(frames.into()), ..self }
+    }
+
     /// A fresh instance in its starting state.
     fn instantiate(&self, object: &Object, controls: Controls) -> Result<Program> {
         let loaded = Object { controls: Some(controls), ..object.clone() }.load()?;
         (self.setup)(&loaded)?;
         loaded.program(&self.program)
+    }
+
+    /// The same with a hot path, if it can have one and that is asked for or `is_timed`.
+    fn instantiate_trained(&self, object: &Object, controls: Controls, is_timed: bool) -> Result<Program> {
+        let program = self.instantiate(object, controls)?;
+        let own = (is_timed || object.hot_path == HotPath::On).then_some(&self.frames);
+        if let Some(frames) = self.training.as_ref().or(own).filter(|_| program.can_train()) {
+            program.train(frames, Some(self.cpu))?;
+        }
+        Ok(program)
     }
 }
 

@@ -22,7 +22,7 @@ impl Comparison<'_> {
     #[doc(hidden)]
     pub fn timer(&self, cpus: &[u32]) -> Result<Timer> {
         let program = self.instantiate(&self.object, Controls::default())?;
-        let lane = |cpu: &u32| Ok((*cpu, self.stopwatch(&program)?, Side::new(program.clone(), *cpu)?));
+        let lane = |cpu: &u32| Ok((*cpu, self.stopwatch(&program)?, Side::new((&program).into(), *cpu)?));
         Ok(Timer {
             reference: KernelReference::of(&program)?,
             frames: self.frames.clone(),

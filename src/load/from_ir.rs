@@ -6,12 +6,16 @@ use uxdp_core::{ObjectFile, Plain, Relocated, Verified};
 use uxdp_jit::{Compiler, Source, trial};
 use uxdp_vm::{CodeSource, Form};
 
-use crate::{CompileFrom, Error, Object, Result};
+use crate::{CompileFrom, Error, HotPath, Object, Optimisation, Result};
 
 /// The compiler for a program, as the object is set.
 pub(super) fn compiler(object: &Object, program: Verified) -> Result<Compiler> {
-    let plain =
-        Compiler { level: object.optimisation, cpu: object.target_cpu.clone(), ..Compiler::new(program) };
+    let most = if object.hot_path == HotPath::Off { Optimisation::LookAhead } else { Optimisation::Stages };
+    let plain = Compiler {
+        level: object.optimisation.min(most),
+        cpu: object.target_cpu.clone(),
+        ..Compiler::new(program)
+    };
     let name = Plain(&plain.program.name);
     match (object.compile_from != CompileFrom::Bytecode).then(|| attempt(object, &plain)) {
         None => Ok(plain),

@@ -59,8 +59,7 @@ impl Object {
     ///
     /// The code is for x86-64 level 1 to 4, or for the highest that this processor has.
     pub fn compile(&self, cpu_level: Option<u8>) -> Result<Vec<u8>> {
-        let loaded = Self { stored: None, pin_folder: None, ..self.clone() }.load()?;
-        self.pack(loaded.executables(), cpu_level.unwrap_or_else(arch::host_cpu_level))
+        Self { stored: None, pin_folder: None, ..self.clone() }.load()?.compile(cpu_level)
     }
 }
 
@@ -118,6 +117,12 @@ impl Loaded {
             loaded.map(&spec.name)?.fill_slots(slots)?;
         }
         Ok(loaded)
+    }
+
+    /// Like [`Object::compile`], with the hot path of each program that has been [trained](Program::train).
+    /// The file holds no map state.
+    pub fn compile(&self, cpu_level: Option<u8>) -> Result<Vec<u8>> {
+        self.0.object.pack(self.executables(), cpu_level.unwrap_or_else(arch::host_cpu_level))
     }
 
     /// Puts new pinned files in place.

@@ -6,9 +6,13 @@ use std::sync::Arc;
 use uxdp_core::{LoadError, Relocated, kernel};
 use uxdp_dataplane::{Pipeline, cpus};
 use uxdp_maps::lock;
-use uxdp_vm::{CodeSource, Executable, Form};
+use uxdp_vm::{CodeSource, Env, Executable};
 
-use crate::{CompiledFrom, Emit, Engine, Error, Loaded, Object, Result, Runner};
+use crate::{CompiledFrom, Emit, Engine, Error, Frames, Loaded, Object, Result, Runner};
+
+/// How many runs of frames a training takes, and their length. Flows show only in frames that are near each other.
+const TRAINING_RUNS: usize = 20;
+const TRAINING_RUN: usize = 1000;
 
 /// A program that is ready to run. It clones cheaply; each thread takes a [`Runner`] from it.
 #[derive(Clone)]
@@ -63,9 +67,27 @@ impl Program {
         self.executable.program().maps.iter().map(|spec| spec.name.as_str())
     }
 
-    /// Compiles it again, to text.
+    /// Compiles it again to text, or gives its plan. After a [training](Self::train), the code is the hot path's.
     pub fn emit(&self, what: Emit) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.executable.source()?.make(Form::Text(what), None)?).into_owned())
+        self.executable.emit(what)
+    }
+
+    /// Compiles the [hot path](crate::HotPath) for frames like these now, instead of waiting for traffic.
+    ///
+    /// The frames run as on CPU `cpu`, or on the first that this thread has. They see the maps as they are, and one
+    /// another's changes, which stay in a scratch copy. Of more than 20,000, twenty evenly spaced runs are used.
+    pub fn train(&self, frames: &Frames, cpu: Option<u32>) -> Result<()> {
+        let services = self.loaded.0.services.clone();
+        let mut env = Env::new(cpu.unwrap_or_else(cpus::first), services)
+            .map_err(Error::system("train the program"))?;
+        let period = frames.len().div_ceil(TRAINING_RUNS).max(TRAINING_RUN);
+        let chosen = frames.iter().enumerate().filter(|(index, _)| index % period < TRAINING_RUN);
+        self.executable.train(chosen.map(|(_, frame)| frame), &mut env)
+    }
+
+    /// Whether it can compile a hot path: it is not interpreted or from a compiled file, and that is not turned off.
+    pub fn can_train(&self) -> bool {
+        self.executable.can_specialise()
     }
 
     /// A runner for the calling thread. If the thread is pinned to a CPU, the runner counts as
@@ -146,7 +168,7 @@ impl Loaded {
         } else {
             let source = code_source(object, &program, &maps)?;
             // SAFETY: the source is the compiler with the verified program, or a file that the user has vouched for.
-            unsafe { Executable::native(program, maps, source) }
+            unsafe { Executable::native(program, maps, source, object.hot_path, object.optimisation) }
         }?;
         self.0
             .services

@@ -58,6 +58,11 @@ impl Runner {
         self.inner.pin().run(burst)
     }
 
+    /// How many packets of the last burst finished on the program's [hot path](crate::HotPath).
+    pub fn hot_packets(&self) -> usize {
+        self.inner.hot_packets()
+    }
+
     /// Fires the timers that are due, for a runner that has no packets to run.
     pub fn run_timers(&mut self) {
         self.inner.run_timers();

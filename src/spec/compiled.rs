@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uxdp_core::{MapSpec, Plain, Relocated};
 use uxdp_maps::{Map, MapDef, MapKind};
 
-use uxdp_vm::{CodeSource, Executable, Form, Probed, arch};
+use uxdp_vm::{CodeSource, Executable, Form, Outline, Probed, Specialised, arch};
 
 use crate::{CompiledFrom, Error, Object, Optimisation, Result};
 
@@ -60,6 +60,15 @@ struct ProgramRecord {
     lines: Part,
     burst: Part,
     callee: Part,
+    #[serde(default)]
+    hot_path: Option<HotRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HotRecord {
+    outline: Outline,
+    side_exits: Vec<String>,
+    code: Part,
 }
 
 #[derive(Clone)]
@@ -67,6 +76,7 @@ pub(crate) struct StoredCode {
     burst: Arc<[u8]>,
     /// Empty if the object has no program array.
     callee: Arc<[u8]>,
+    hot_path: Option<Specialised>,
     layout_version: u32,
 }
 
@@ -85,7 +95,7 @@ impl CodeSource for StoredCode {
 
     fn make(&self, form: Form, _: Option<&str>) -> Result<Vec<u8>> {
         match form {
-            Form::Burst => Ok(self.burst.to_vec()),
+            Form::Burst | Form::Quick => Ok(self.burst.to_vec()),
             Form::Callee => Ok(self.callee.to_vec()),
             Form::Text(_) => {
                 Err(Error::invalid("a compiled file has only machine code; give its object instead"))
@@ -95,6 +105,10 @@ impl CodeSource for StoredCode {
 
     fn instrument(&self, _: Form, _: usize) -> Result<Probed> {
         Err(Error::invalid("a compiled file cannot be instrumented; run its object instead"))
+    }
+
+    fn stored_hot_path(&self) -> Option<Specialised> {
+        self.hot_path.clone()
     }
 }
 
@@ -201,6 +215,12 @@ impl Manifest {
         }
         let program = |record: ProgramRecord| {
             let map = |name: &String| file.maps.iter().find(|spec| spec.name == *name).cloned();
+            let hot_path = match record.hot_path {
+                Some(HotRecord { outline, side_exits, code }) => {
+                    Some(Specialised { outline, side_exits, object: part(code)?.into() })
+                }
+                None => None,
+            };
             let program = Relocated {
                 attach_type: file.attach_type(&record.name)?,
                 maps: record.maps.iter().map(map).collect::<Option<_>>()?,
@@ -218,6 +238,7 @@ impl Manifest {
                 StoredCode {
                     burst: part(record.burst)?.into(),
                     callee: part(record.callee)?.into(),
+                    hot_path,
                     layout_version: self.layout_version,
                 },
             ))
@@ -253,6 +274,13 @@ impl Object {
                 lines: add(bytemuck::cast_slice(&source.lines)),
                 burst: add(&make(Form::Burst)?),
                 callee: add(&if has_tail_calls { make(Form::Callee)? } else { Vec::new() }),
+                hot_path: executable.trained(Form::Burst, Some(&cpu))?.map(
+                    |Specialised { outline, side_exits, object }| HotRecord {
+                        outline,
+                        side_exits,
+                        code: add(&object),
+                    },
+                ),
             });
         }
         let map = |spec: &MapSpec| MapRecord {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use uxdp_core::{Global, ObjectFile};
 
-use crate::{Error, Optimisation, Pod, Result};
+use crate::{Error, HotPath, Optimisation, Pod, Result};
 
 /// What runs the programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,7 @@ pub struct Object {
     pub(crate) file: ObjectFile,
     pub(crate) engine: Engine,
     pub(crate) optimisation: Optimisation,
+    pub(crate) hot_path: HotPath,
     pub(crate) target_cpu: Option<String>,
     pub(crate) compile_from: CompileFrom,
     /// What its IR compiles to, or why nothing.
@@ -86,6 +87,7 @@ impl Object {
             file: ObjectFile::parse(bytes)?,
             engine,
             optimisation: Optimisation::default(),
+            hot_path: HotPath::default(),
             target_cpu: None,
             compile_from: CompileFrom::default(),
             #[cfg(feature = "jit")]
@@ -220,6 +222,12 @@ impl Object {
     /// Holds the JIT back, to measure what each level is worth.
     pub fn set_optimisation(&mut self, optimisation: Optimisation) -> &mut Self {
         self.optimisation = optimisation;
+        self
+    }
+
+    /// Chooses whether the code is specialised on the paths that its traffic takes. The default is [`HotPath::Auto`].
+    pub fn set_hot_path(&mut self, hot_path: HotPath) -> &mut Self {
+        self.hot_path = hot_path;
         self
     }
 

@@ -6,14 +6,17 @@ use crate::{CompileFrom, Engine, Object, Result};
 
 #[doc(hidden)]
 impl Object {
-    /// Parses a file, and applies all but the choice of program. `engine` is the default.
-    pub fn from_settings(settings: &Settings, bytes: &[u8], engine: Option<Engine>) -> Result<Object> {
+    /// Parses a file, and applies all but the choice of program. The engine and the hot path are by default as in `running`.
+    pub fn from_settings(settings: &Settings, bytes: &[u8], running: Option<&Object>) -> Result<Object> {
         let mut object = match settings.trust && super::compiled::is_compiled(bytes) {
             // SAFETY: with `--trust` the operator vouches for the file.
             true => unsafe { Object::from_compiled(bytes) }?,
             false => Object::from_bytes(bytes)?,
         };
-        object.engine = engine.unwrap_or(object.engine);
+        if let Some(running) = running {
+            (object.engine, object.hot_path) = (running.engine, running.hot_path);
+        }
+        object.hot_path = settings.hot_path.unwrap_or(object.hot_path);
         if let Some(insists) = settings.insists_on_ir {
             // SAFETY: with `--from` the operator vouches for the source.
             unsafe { object.compile_from(if insists { CompileFrom::Ir } else { CompileFrom::Auto }) };

@@ -78,22 +78,24 @@ fn typed_handles_steer_a_running_program() {
 #[test]
 fn packets_cost_no_allocation() {
     needs_root!();
-    let loaded = Object::from_bytes(&clang::example("nat"))
-        .unwrap()
-        .set_max_entries("connections", 20_000)
-        .unwrap()
-        .load()
-        .unwrap();
-    let (mut runner, mut buffer) =
-        (loaded.program("nat").unwrap().runner().unwrap(), uxdp::BurstBuffer::new());
-    let traffic = workloads::generate("churn", 64_000, 64).unwrap().frames;
-    let mut allocations = traffic.chunks(64).map(|burst| {
-        buffer.clear();
-        burst.iter().for_each(|frame| buffer.push(frame).unwrap());
-        assert_eq!(runner.run_burst(buffer.burst()).count(Action::Tx), 64);
-        ALLOCATIONS.get()
-    });
-    assert_eq!(allocations.nth(10), allocations.last());
+    let mut object = Object::from_bytes(&clang::example("nat")).unwrap();
+    object.set_max_entries("connections", 5000).unwrap();
+    // Taking a profile allocates, so this traffic ends before the first.
+    let traffic = workloads::generate("churn", 16_000, 64).unwrap().frames;
+    for hot_path in [uxdp::HotPath::Auto, uxdp::HotPath::Off] {
+        let program = object.set_hot_path(hot_path).load().unwrap().program("nat").unwrap();
+        if program.can_train() {
+            program.train(&frames(&traffic), None).unwrap();
+        }
+        let (mut runner, mut buffer) = (program.runner().unwrap(), uxdp::BurstBuffer::new());
+        let mut allocations = traffic.chunks(64).map(|burst| {
+            buffer.clear();
+            burst.iter().for_each(|frame| buffer.push(frame).unwrap());
+            assert_eq!(runner.run_burst(buffer.burst()).count(Action::Tx), 64);
+            ALLOCATIONS.get()
+        });
+        assert_eq!(allocations.nth(10), allocations.last());
+    }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use uxdp_testkit::{clang, needs_root, packets};
 use crate::open_compiled;
 
 /// `uxdp compile firewall.o --cpu x86-64 --set drop_fragments=1 --max-entries blocked=100`, in hex,
-/// as each release with a new format or layout wrote it.
-const RELEASED: [&str; 1] = [include_str!("../compiled/v1.txt")];
+/// as each release with a new format or layout wrote it. The second has a hot path.
+const RELEASED: [&str; 2] = [include_str!("../compiled/v1.txt"), include_str!("../compiled/v2.txt")];
 
 fn firewall() -> Object {
     let mut object = Object::from_bytes(&clang::example("firewall")).unwrap();
@@ -45,7 +45,7 @@ fn released_files_run() {
     for text in RELEASED {
         let file = hex_simd::decode_to_vec(text.replace('\n', "")).unwrap();
         let loaded = open_compiled(&file).unwrap().load().unwrap();
-        try_out(&loaded);
+        assert_eq!(try_out(&loaded), CompiledFrom::File);
         assert_eq!(loaded.map("blocked").unwrap().max_entries(), 100);
     }
 }
@@ -61,7 +61,7 @@ fn code_that_no_longer_fits_is_compiled_again() {
         CompiledFrom::Bytecode
     );
     for version in ["layout_version\":", "interface_version\":"] {
-        let older = edited(&file, &format!("{version}1"), &format!("{version}0"));
+        let older = edited(&file, &format!("{version}2"), &format!("{version}0"));
         assert_eq!(origin(&open_compiled(&older).unwrap()), CompiledFrom::Bytecode);
     }
     let mut lenient = open_compiled(&file).unwrap();

@@ -5,7 +5,6 @@
 
 use uxdp_core::{ObjectFile, Verified};
 use uxdp_jit::Compiler;
-use uxdp_testkit::clang;
 use uxdp_vm::{CodeSource, Emit, Form};
 
 #[test]
@@ -15,9 +14,7 @@ fn each_case_compiles_as_its_comments_say() {
     assert!(!paths.is_empty());
     for path in paths {
         let source = std::fs::read_to_string(&path).unwrap();
-        let object =
-            ObjectFile::parse(&clang::compile(&format!("#include \"test.h\"\n{source}"), &[crate::INCLUDE]))
-                .unwrap();
+        let object = ObjectFile::parse(&crate::compile(&source, &[])).unwrap();
         // SAFETY: the code is only read.
         let compiler = Compiler::new(unsafe { Verified::assume(object.relocate("test").unwrap().unwrap()) });
         let ir =

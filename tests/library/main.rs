@@ -7,6 +7,7 @@ mod compiled;
 mod compiler;
 mod faults;
 mod from_ir;
+mod hot_path;
 mod layers;
 mod maps;
 mod objects;
@@ -16,23 +17,45 @@ mod pins;
 mod programs;
 mod random;
 mod routing;
+mod scale;
 #[cfg(feature = "af-xdp")]
 mod sockets;
 mod state;
 
 use uxdp::compare::{Comparison, Verdict};
-use uxdp::{CompileFrom, CompiledFrom, Engine, Frames, Loaded, Object, Optimisation};
+use uxdp::{CompileFrom, CompiledFrom, Engine, Frames, HotPath, Loaded, Object, Optimisation};
+use uxdp_core::ObjectFile;
+use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
 use uxdp_testkit::clang;
 
 const INCLUDE: &str = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
-/// The object for C source that comes after the tests' header.
+/// The object file for C source that comes after the tests' header.
+fn compile(source: &str, flags: &[&str]) -> Vec<u8> {
+    clang::compile(&format!("#include \"test.h\"\n{source}"), &[&[INCLUDE], flags].concat())
+}
+
 fn object(source: &str, flags: &[&str]) -> Object {
-    Object::from_bytes(&clang::compile(
-        &format!("#include \"test.h\"\n{source}"),
-        &[&[INCLUDE], flags].concat(),
-    ))
-    .unwrap()
+    Object::from_bytes(&compile(source, flags)).unwrap()
+}
+
+/// The program `test` of such source, in the kernel with maps of its own.
+struct InKernel(KernelProgram);
+
+impl InKernel {
+    fn new(source: &str) -> Self {
+        let program = ObjectFile::parse(&compile(source, &[])).unwrap().relocate("test").unwrap().unwrap();
+        let btf = KernelBtf::load(program.btf.as_deref());
+        let maps: Vec<_> =
+            program.maps.iter().map(|spec| KernelMap::create(spec, btf.as_ref()).unwrap()).collect();
+        Self(KernelProgram::load(&program, &maps, btf.as_ref()).unwrap())
+    }
+
+    /// The return value, and the frame afterwards.
+    fn run(&self, frame: &[u8]) -> (u32, Vec<u8>) {
+        let mut after = Vec::new();
+        (self.0.run(frame, &mut after).unwrap(), after)
+    }
 }
 
 /// The bytes of such an object with its IR.
@@ -94,12 +117,13 @@ fn other_origins(object: &Object, program: &str) -> Vec<Object> {
     }
 }
 
-/// Asserts that every engine gives exactly the kernel's results. An object with IR is also run
+/// Asserts that every engine gives exactly the kernel's results, and so does the hot path. An object with IR is also run
 /// from that, and through a compiled file.
 #[track_caller]
 fn agree(object: &Object, program: &str, state: &str, list: &[Vec<u8>]) {
     let others = if object.has_ir() { other_origins(object, program) } else { Vec::new() };
-    for (index, object) in engines(object).iter().chain(&others).enumerate() {
+    let on_hot_path = object.clone().set_hot_path(HotPath::On).clone();
+    for (index, object) in engines(object).iter().chain([&on_hot_path]).chain(&others).enumerate() {
         match Comparison::new(object, program, frames(list)).setup(|loaded| loaded.load_state(state)).diff() {
             Ok(Verdict::Same) => {}
             Ok(Verdict::Different(first) | Verdict::Explained(first, _)) => {

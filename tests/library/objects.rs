@@ -111,6 +111,23 @@ fn what_needs_the_kernel_is_refused_by_name() {
 }
 
 #[test]
+fn a_helper_that_a_constant_turns_off_does_not_count() {
+    needs_root!();
+    let source = r#"
+        const volatile int uses_sockets;
+        PROGRAM(test) {
+            struct bpf_sock_tuple tuple = {};
+            struct bpf_sock *socket = uses_sockets ? bpf_sk_lookup_udp(ctx, &tuple, sizeof(tuple.ipv4), -1, 0) : NULL;
+            return socket ? bpf_sk_release(socket) : XDP_TX;
+        }"#;
+    let mut object = object(source, &[]);
+    crate::agree(&object, "test", "{}", &crate::noise(10, 64..65));
+    let refusal =
+        object.set_global("uses_sockets", 1u32).unwrap().load().and_then(|loaded| loaded.program("test"));
+    assert!(refusal.unwrap_err().to_string().contains("sk_lookup_udp"));
+}
+
+#[test]
 fn a_rejection_has_its_source_line() {
     needs_root!();
     let Err(Error::Rejected(rejection)) =

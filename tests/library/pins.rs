@@ -39,7 +39,7 @@ fn files_of_every_version_open_whole() {
     };
     let expected = object.set_engine(Engine::Checked).load().unwrap();
     expected.load_state(STATE).unwrap();
-    for listing in [include_str!("../pins/v1.txt")] {
+    for listing in [include_str!("../pins/v1.txt"), include_str!("../pins/v2.txt")] {
         let (folder, mut file) = (tempfile::tempdir().unwrap(), None);
         for (first, second) in listing.lines().filter_map(|line| line.split_once(' ')) {
             if let Ok(offset) = first.parse() {

@@ -71,7 +71,8 @@ fn timers_and_cookies() {
 #[test]
 fn examples_on_every_instruction_set() {
     needs_root!();
-    for name in ["macswap", "counter", "ping", "firewall", "balancer", "nat", "router", "digest"] {
+    for name in ["macswap", "counter", "ping", "firewall", "conntrack", "balancer", "nat", "router", "digest"]
+    {
         let workload = workloads::generate(name, 300, if name == "digest" { 1500 } else { 64 }).unwrap();
         let traffic = [workload.frames, packets::mixed(1000, 1)].concat();
         // Before v3 there is no atomic that returns a value.

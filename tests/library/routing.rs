@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use uxdp_testkit::{enter_new_network, needs_root, shell};
 
-use crate::{agree, object};
+use crate::{InKernel, agree, object};
 
 /// The frame is the query, then the flags. The answer replaces the query.
 const SOURCE: &str = "
@@ -105,6 +105,80 @@ fn the_mirror_follows_netlink() {
         while runner.try_run(&mut query(2, 20, [[0, 5], [9, 1]], 0)) != Ok(expected) {
             assert!(Instant::now() < deadline, "the mirror missed `{change}`");
             std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+#[test]
+fn the_mirror_equals_the_kernel_after_random_changes() {
+    needs_root!();
+    enter_new_network();
+    shell(NETWORK);
+    let (kernel, mut runner) = (
+        InKernel::new(SOURCE),
+        object(SOURCE, &[]).load().unwrap().program("test").unwrap().runner().unwrap(),
+    );
+    let queries: Vec<_> = (0..2 * 3 * 4 * 4)
+        .map(|n| query([2, 10][n % 2], 20, [[0, 5], [9 + n as u8 / 2 % 3, n as u8 / 6 % 4]], n as u32 / 24))
+        .collect();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut change = |_| {
+        let (net, host, side, v6) = (rng.u8(9..12), rng.u8(..4), rng.u8(..2), rng.bool());
+        let (prefix, gateway) = match v6 {
+            true => (
+                [
+                    format!("fd{net:02x}::/16"),
+                    format!("fd{net:02x}::{host}/128"),
+                    "fd08::/14".into(),
+                    "::/0".into(),
+                ],
+                format!("fd0{side}::2"),
+            ),
+            false => (
+                [
+                    format!("10.{net}.0.0/16"),
+                    format!("10.{net}.0.{host}/32"),
+                    "10.8.0.0/14".into(),
+                    "0.0.0.0/0".into(),
+                ],
+                format!("10.{side}.0.2"),
+            ),
+        };
+        let (prefix, id, metric) = (&prefix[rng.usize(..4)], 1 + u8::from(v6), rng.u8(1..4));
+        match rng.u8(..12) {
+            0 => format!("nexthop replace id {id} via {gateway} dev {}", ["a", "b"][usize::from(side)]),
+            1 => format!("nexthop delete id {id}"),
+            2 | 3 => format!("route replace {prefix} nhid {id} metric {metric}"),
+            4 => format!(
+                "route replace {} {prefix} metric {metric}",
+                ["blackhole", "prohibit"][usize::from(side)]
+            ),
+            5..9 => format!("route delete {prefix} metric {metric}"),
+            // IPv6 would make another hop of a second route, and the choice among hops is not the kernel's.
+            _ => format!(
+                "route {} {prefix} via {gateway} metric {metric}",
+                if v6 { "replace" } else { ["replace", "append", "prepend"][rng.usize(..3)] }
+            ),
+        }
+    };
+    for round in 0..60 {
+        let batch = (0..8).map(&mut change).collect::<Vec<_>>().join("\n");
+        // Some of the changes are refused, such as the deletion of a route that is not there.
+        shell(&format!(
+            "echo {} > /proc/sys/net/ipv4/nexthop_compat_mode; echo '{batch}' | ip -force -batch - 2>/dev/null || true",
+            round / 30
+        ));
+        let deadline = Instant::now() + Duration::from_secs(20);
+        for (query, (code, answer)) in queries.iter().map(|query| (query, kernel.run(query))) {
+            let mut frame = query.clone();
+            while runner.try_run(&mut frame) != Ok(code) || frame != answer {
+                assert!(
+                    Instant::now() < deadline,
+                    "{query:?} gives {frame:?}, not {code} and {answer:?}, after:\n{batch}\n{}",
+                    shell("ip route; ip -6 route")
+                );
+                frame.clone_from(query);
+            }
         }
     }
 }

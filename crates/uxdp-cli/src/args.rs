@@ -148,6 +148,33 @@ pub enum XdpMode {
     Generic,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum HotPath {
+    /// While it measures faster
+    Auto,
+    /// Always
+    On,
+    /// Never
+    Off,
+}
+
+impl From<HotPath> for uxdp::HotPath {
+    fn from(hot_path: HotPath) -> Self {
+        match hot_path {
+            HotPath::Auto => Self::Auto,
+            HotPath::On => Self::On,
+            HotPath::Off => Self::Off,
+        }
+    }
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Training {
+    /// Compile the hot path for the frames of this capture, before the first packet. They change no map
+    #[arg(long, value_name = "CAPTURE")]
+    pub train: Option<PathBuf>,
+}
+
 /// How kernel interfaces give uxdp their frames.
 #[derive(Args)]
 pub struct Modes {
@@ -226,7 +253,8 @@ impl std::ops::Deref for Source {
 }
 
 /// The flags of [`Loading`] that mean nothing without an object.
-pub const OF_OBJECT: [&str; 7] = ["program", "maps", "set", "max_entries", "engine", "from", "trust"];
+pub const OF_OBJECT: [&str; 8] =
+    ["program", "maps", "set", "max_entries", "engine", "from", "trust", "hot_path"];
 
 #[derive(Args, Clone)]
 pub struct Loading {
@@ -248,6 +276,9 @@ pub struct Loading {
     /// What to compile. IR is safe only if the source has no undefined behaviour [default: bytecode]
     #[arg(long)]
     pub from: Option<Origin>,
+    /// When to run code that is specialised on the paths that the traffic takes [default: auto]
+    #[arg(long, value_name = "MODE")]
+    pub hot_path: Option<HotPath>,
     /// Allow PROG to be a file from `uxdp compile`, whose native code nothing can verify
     #[arg(long)]
     pub trust: bool,
@@ -261,6 +292,8 @@ pub struct Loading {
 pub struct Run {
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub training: Training,
     /// Read frames from a pcap or pcapng file, or from - for standard input
     #[arg(long, value_name = "IN", conflicts_with_all = ["iface", "dpdk", "zero_copy", "xdp_mode", "mtu"])]
     pub pcap: Option<PathBuf>,
@@ -324,18 +357,28 @@ pub struct Run {
     pub eal: Vec<String>,
 }
 
+impl Run {
+    pub fn first_cpu(&self) -> Option<u32> {
+        self.cpus.as_ref().map(|cpus| cpus.0[0])
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Emit {
     /// The optimised LLVM IR
     LlvmIr,
     /// The assembly
     Asm,
+    /// The hot paths and their stages. It needs --train
+    Plan,
 }
 
 #[derive(Args)]
 pub struct Check {
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub training: Training,
     /// Print the compiled code instead
     #[arg(long, conflicts_with = "json")]
     pub emit: Option<Emit>,
@@ -376,6 +419,8 @@ pub enum Cpu {
 pub struct Compile {
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub training: Training,
     /// The file to write
     #[arg(long, short, value_name = "OUT")]
     pub output: PathBuf,
@@ -388,6 +433,8 @@ pub struct Compile {
 pub struct Compared {
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub training: Training,
     /// The frames: a pcap or pcapng file, or - for standard input
     #[arg(long, value_name = "IN")]
     pub pcap: PathBuf,
@@ -398,13 +445,15 @@ pub struct Compared {
 
 #[derive(Args)]
 #[command(override_usage = "uxdp bench [OPTIONS] PROG --pcap IN\n       uxdp bench [OPTIONS] --helpers")]
-#[command(group(ArgGroup::new("of_object").multiple(true).args(OF_OBJECT).args(["object", "pcap", "ablate"]).conflicts_with("helpers")))]
+#[command(group(ArgGroup::new("of_object").multiple(true).args(OF_OBJECT).args(["object", "pcap", "ablate", "train"]).conflicts_with("helpers")))]
 pub struct Bench {
     /// The BPF object
     #[arg(value_name = "PROG", required_unless_present = "helpers")]
     pub object: Option<PathBuf>,
     #[command(flatten)]
     pub loading: Loading,
+    #[command(flatten)]
+    pub training: Training,
     /// The frames: a pcap or pcapng file, or - for standard input
     #[arg(long, value_name = "IN", required_unless_present = "helpers")]
     pub pcap: Option<PathBuf>,

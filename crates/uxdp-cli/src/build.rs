@@ -87,13 +87,27 @@ pub fn build(args: &Build) -> Result<ExitCode> {
 }
 
 pub fn compile(args: &Compile) -> Result<ExitCode> {
-    if !args.source.maps.is_empty() {
-        bail!("a compiled file holds no map state; give --maps to `uxdp run`");
+    if !args.source.maps.is_empty() && args.training.train.is_none() {
+        bail!(
+            "a compiled file holds no map state, so here --maps only serves --train; give it to `uxdp run`"
+        );
     }
     let mut object: Object = args.source.open()?;
     args.source.program.iter().for_each(|name| _ = object.select([name]));
     let level = (!matches!(args.cpu, Cpu::Native)).then_some(args.cpu as u8);
-    let size = write_whole(&args.output, &args.source.object, || Ok(object.compile(level)?))?;
+    let make = || {
+        if args.training.train.is_none() {
+            return Ok(object.compile(level)?);
+        }
+        let loaded = object.load()?;
+        args.source.state()?.apply(&loaded)?;
+        let is_chosen = |name: &&str| args.source.program.as_deref().is_none_or(|chosen| chosen == *name);
+        let programs = object.interface_programs().filter(is_chosen).map(|name| loaded.program(name));
+        args.training.apply(&programs.collect::<uxdp::Result<Vec<_>>>()?, None)?;
+        Ok(loaded.compile(level)?)
+    };
+    files::check_distinct(&[&args.output], &Vec::from_iter(args.training.train.as_deref()))?;
+    let size = write_whole(&args.output, &args.source.object, make)?;
     if args.source.json && !files::is_stream(&args.output) {
         writeln!(io::stdout(), "{}", json!({ "output": args.output, "bytes": size }))?;
     } else {

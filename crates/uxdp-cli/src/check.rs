@@ -24,6 +24,10 @@ pub fn check(args: &Check) -> Result<ExitCode> {
         .map_or_else(|| object.programs().map(String::from).collect(), |name| vec![name]);
     let programs: Vec<Checked> =
         names.into_iter().map(|name| (name.clone(), loaded.program(&name))).collect();
+    if args.training.train.is_some() {
+        args.source.state()?.apply(&loaded)?;
+        args.training.apply(programs.iter().flat_map(|(_, program)| program), None)?;
+    }
     let mut out = io::stdout().lock();
     match args.emit {
         _ if programs.iter().any(|(_, program)| {
@@ -31,10 +35,10 @@ pub fn check(args: &Check) -> Result<ExitCode> {
         }) => {}
         Some(form) => {
             for program in programs.iter().flat_map(|(_, program)| program) {
-                let (comment, form) = if matches!(form, Emit::Asm) {
-                    ('#', uxdp::Emit::Assembly)
-                } else {
-                    (';', uxdp::Emit::LlvmIr)
+                let (comment, form) = match form {
+                    Emit::Asm => ('#', uxdp::Emit::Assembly),
+                    Emit::LlvmIr => (';', uxdp::Emit::LlvmIr),
+                    Emit::Plan => ('#', uxdp::Emit::Plan),
                 };
                 write!(out, "{comment} program {}\n{}", Plain(program.name()), program.emit(form)?)?;
             }
@@ -47,7 +51,9 @@ pub fn check(args: &Check) -> Result<ExitCode> {
     let last = errors.pop();
     errors.iter().for_each(|error| log::error!("{error}"));
     last.map_or(Ok(()), Err)?;
-    args.source.state()?.apply(&loaded)?;
+    if args.training.train.is_none() {
+        args.source.state()?.apply(&loaded)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -18,6 +18,7 @@ fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, us
     let frames = input::read_frames(&args.pcap, object.takes_fragments(&name))?;
     let (count, state) = (frames.len(), args.source.state()?);
     let comparison = Comparison::new(&object, &name, frames).setup(move |loaded| state.apply(loaded));
+    let comparison = args.training.frames()?.into_iter().fold(comparison, Comparison::train);
     Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count))
 }
 
@@ -60,7 +61,9 @@ fn level_name(level: Optimisation) -> &'static str {
         Optimisation::NoInlining => "no inlining",
         Optimisation::Helpers => "+ helpers",
         Optimisation::Maps => "+ maps",
-        _ => "+ look-ahead",
+        Optimisation::LookAhead => "+ look-ahead",
+        Optimisation::HotPath => "+ hot path",
+        _ => "+ stages",
     }
 }
 
@@ -80,6 +83,8 @@ fn to_json(result: &Benchmark) -> Value {
         "uxdp_ns": result.uxdp.nanoseconds,
         "kernel_ns": result.kernel.nanoseconds,
         "speedup": result.speedup(),
+        "program_ns": result.program.nanoseconds,
+        "program_speedup": result.program_speedup(),
         "uxdp_spread_ns": result.uxdp.spread,
         "kernel_spread_ns": result.kernel.spread,
         "ablation": result.ablation.iter().map(level).collect::<Value>(),
@@ -94,8 +99,12 @@ fn to_json(result: &Benchmark) -> Value {
 pub fn bench(args: &Bench) -> Result<ExitCode> {
     args.perf.start()?;
     let (object, pcap) = (args.object.clone().unwrap_or_default(), args.pcap.clone().unwrap_or_default());
-    let compared =
-        Compared { source: Source { object, loading: args.loading.clone() }, pcap, cpus: args.cpus.clone() };
+    let compared = Compared {
+        source: Source { object, loading: args.loading.clone() },
+        training: args.training.clone(),
+        pcap,
+        cpus: args.cpus.clone(),
+    };
     let result = prepare(&compared, args.ablate)?.0.bench(args.ablate)?;
     result.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let mut out = io::stdout().lock();
@@ -112,6 +121,7 @@ pub fn bench(args: &Bench) -> Result<ExitCode> {
         .into_iter()
         .chain(levels)
         .chain((!args.ablate).then(|| ("uxdp".into(), result.uxdp)))
+        .chain([("uxdp, program alone".into(), result.program)])
     {
         writeln!(
             out,

@@ -9,7 +9,7 @@ use clap::Args;
 use uxdp_core::Plain;
 use uxdp_exec::{LaunchError, Options};
 
-use crate::args::{Cpus, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list, listening_address};
+use crate::args::{Cpus, HotPath, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list, listening_address};
 use crate::perf::PerfFiles;
 
 #[derive(Args)]
@@ -28,6 +28,9 @@ pub struct Exec {
     on_exit: Option<OnExit>,
     #[command(flatten)]
     modes: Modes,
+    /// When to run code that is specialised on the paths that the traffic takes [default: auto]
+    #[arg(long, value_name = "MODE")]
+    hot_path: Option<HotPath>,
     /// Serve the counters to Prometheus at this address and port
     #[arg(long, value_name = "ADDR", value_parser = listening_address)]
     metrics: Option<std::net::SocketAddr>,
@@ -57,6 +60,7 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
     let options = Options {
         dpdk: args.dpdk,
         metrics: args.metrics,
+        hot_path: args.hot_path.map(Into::into),
         cpus: args.cpus.clone().map(|cpus| cpus.0),
         polling: args.polling.map(Into::into),
         fails_closed: args.on_exit.map(|on_exit| matches!(on_exit, OnExit::Closed)),

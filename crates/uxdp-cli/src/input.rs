@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use uxdp::{Action, Attachment, Capture, CaptureWriter, Frames, Loaded, Packet, PortError, Program, Replay};
 use uxdp_control::state::EventLines;
 
-use crate::args::Run;
+use crate::args::{HotPath, Run};
 use crate::{files, progress, report};
 
 type Output = BufWriter<Box<dyn Write + Send>>;
@@ -117,6 +117,9 @@ pub fn from_capture(args: &Run, path: &Path, loaded: &Loaded, program: &Program)
     let mut frames = Frames::new();
     let damage = capture.read_into(&mut frames, program.takes_fragments());
     line.finish_and_clear();
+    if args.source.hot_path == Some(HotPath::On) && args.training.train.is_none() && program.can_train() {
+        program.train(&frames, args.first_cpu())?;
+    }
     let (line, replay) = (
         progress::line(Some(passes.saturating_mul(frames.len() as u64))),
         Replay::new(frames, if damage.is_ok() { passes } else { 1 }),

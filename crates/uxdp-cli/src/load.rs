@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use uxdp::{Loaded, Object};
+use anyhow::{Context, Result, ensure};
+use uxdp::{Frames, Loaded, Object, Program};
 use uxdp_control::Settings;
 use uxdp_control::state::StateFile;
 
-use crate::args::{Engine, Origin, Source};
+use crate::args::{Engine, Origin, Source, Training};
 
 pub struct State(Vec<(PathBuf, StateFile)>);
 
@@ -26,6 +26,23 @@ impl State {
     }
 }
 
+impl Training {
+    pub fn frames(&self) -> Result<Option<Frames>> {
+        let read = |path: &PathBuf| {
+            let frames = crate::input::read_frames(path, true)?;
+            ensure!(!frames.is_empty(), "{} has no frame to train on", path.display());
+            Ok(frames)
+        };
+        self.train.as_ref().map(read).transpose()
+    }
+
+    /// Trains each of the programs, if that was asked for.
+    pub fn apply<'a>(&self, programs: impl IntoIterator<Item = &'a Program>, cpu: Option<u32>) -> Result<()> {
+        let Some(frames) = self.frames()? else { return Ok(()) };
+        Ok(programs.into_iter().try_for_each(|program| program.train(&frames, cpu))?)
+    }
+}
+
 impl Source {
     pub fn settings(&self, reset: &[String]) -> Settings {
         Settings {
@@ -36,6 +53,7 @@ impl Source {
             checked: self.engine.map(|engine| matches!(engine, Engine::Checked)),
             insists_on_ir: self.from.filter(|from| *from != Origin::Bytecode).map(|from| from == Origin::Ir),
             trust: self.trust,
+            hot_path: self.hot_path.map(Into::into),
         }
     }
 

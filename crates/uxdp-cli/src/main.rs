@@ -72,7 +72,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "af-xdp")]
         Command::Serve(args) => exec::serve(args),
     };
-    outcome.unwrap_or_else(|error| {
+    let status = outcome.unwrap_or_else(|error| {
         // A reader that has seen enough, such as `head`, is no news to anyone.
         let cause = match error.downcast_ref() {
             Some(Error::System { error, .. }) => Some(error),
@@ -83,7 +83,12 @@ fn main() -> ExitCode {
             _ = explain(&error, cli.verifier_log, &mut std::io::stderr().lock());
         }
         ExitCode::FAILURE
-    })
+    });
+    // Returning would wait for a hot path that nothing is left to run.
+    if uxdp_vm::is_compiling() && std::io::stdout().flush().is_ok() {
+        signal_hook::low_level::exit((status != ExitCode::SUCCESS).into());
+    }
+    status
 }
 
 /// Each map takes a descriptor, and the usual soft limit is low.

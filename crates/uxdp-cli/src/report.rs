@@ -120,6 +120,7 @@ pub fn summary(counts: &Counts, saturated: bool, out: &mut dyn Write) -> io::Res
     }?;
     writeln!(out, "verdicts  {}\nsent      {}", named(&counts.actions), HumanCount(counts.sent))?;
     let others = [
+        ("hot path", counts.hot_packets),
         ("passed", counts.passed),
         ("copies", counts.copies),
         ("from host", counts.from_host),

@@ -71,7 +71,12 @@ fn outputs(args: &Run) -> impl Iterator<Item = &Path> {
 }
 
 fn check_files(args: &Run) -> Result<()> {
-    let inputs: Vec<&Path> = [&args.source.object].into_iter().chain(&args.pcap).map(AsRef::as_ref).collect();
+    let inputs: Vec<&Path> = [&args.source.object]
+        .into_iter()
+        .chain(&args.pcap)
+        .chain(&args.training.train)
+        .map(AsRef::as_ref)
+        .collect();
     files::check_distinct(&outputs(args).collect::<Vec<_>>(), &inputs)?;
     // Only the dump may replace a state file.
     let streamed: Vec<&Path> = args.out.iter().chain(&args.results).map(AsRef::as_ref).collect();
@@ -87,6 +92,7 @@ fn prepare(args: &Run) -> Result<(String, Input)> {
     state.apply(&loaded)?;
     drop(state);
     let program = loaded.program(&name)?;
+    args.training.apply([&program], args.first_cpu())?;
     let input = match &args.pcap {
         Some(path) => input::from_capture(args, path, &loaded, &program),
         None => input::from_devices(args, &program),

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use uxdp_io::Activity;
 
-use crate::{Counts, Status, WorkerStatus};
+use crate::{Counts, SideExit, Status, WorkerStatus};
 
 /// The counts of an interval, for all workers or for one.
 #[derive(Clone, Default)]
@@ -12,6 +12,8 @@ pub struct Change {
     pub counts: Counts,
     /// Each worker's CPU and part.
     pub workers: Vec<(u32, Change)>,
+    /// The side exits that were taken, the most taken first.
+    pub side_exits: Vec<SideExit>,
 }
 
 impl Counts {
@@ -26,6 +28,7 @@ impl Counts {
         };
         Self {
             packets: rise(|counts| counts.packets),
+            hot_packets: rise(|counts| counts.hot_packets),
             sent: rise(|counts| counts.sent),
             passed: rise(|counts| counts.passed),
             copies: rise(|counts| counts.copies),
@@ -51,11 +54,23 @@ impl Change {
                 *cpu,
                 Self {
                     counts: counts.since(earlier.map_or(&unborn, |earlier| &earlier.counts)),
-                    workers: Vec::new(),
+                    ..Self::default()
                 },
             )
         };
+        // A count that has fallen is that of a new hot path.
+        let rise = |exit: &SideExit| {
+            let same = before
+                .side_exits
+                .iter()
+                .find(|old| (&old.program, &old.place) == (&exit.program, &exit.place));
+            let packets = same.and_then(|old| exit.packets.checked_sub(old.packets)).unwrap_or(exit.packets);
+            (packets > 0).then(|| SideExit { packets, ..exit.clone() })
+        };
+        let mut side_exits: Vec<_> = after.side_exits.iter().filter_map(rise).collect();
+        side_exits.sort_by_key(|exit| std::cmp::Reverse(exit.packets));
         Self {
+            side_exits,
             counts: after.counts.since(&before.counts),
             workers: after.workers.iter().map(worker).collect(),
         }

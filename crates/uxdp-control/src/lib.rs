@@ -21,6 +21,6 @@ pub use metrics::Metrics;
 pub use protocol::{FOLDER_VARIABLE, Request, Settings};
 pub use server::{Conversation, Instance, Listener, Server};
 pub use status::{
-    Counts, InterfaceStatus, Jitter, MapStatus, ProgramStatus, QUANTILES, Status, WorkerStatus,
+    Counts, InterfaceStatus, Jitter, MapStatus, ProgramStatus, QUANTILES, SideExit, Status, WorkerStatus,
 };
 pub use wire::Message;

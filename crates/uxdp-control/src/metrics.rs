@@ -59,6 +59,7 @@ impl Families {
         let cpu = ("cpu", &*cpu.to_string());
         for (name, count, help) in [
             ("packets_total", counts.packets, "Packets that the program ran on."),
+            ("hot_packets_total", counts.hot_packets, "Packets that finished on a hot path."),
             ("sent_total", counts.sent, "Frames that left through a port."),
             ("passed_total", counts.passed, "Frames that were handed to the host."),
             ("copies_total", counts.copies, "Further frames that broadcasts made."),

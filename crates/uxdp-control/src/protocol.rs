@@ -25,6 +25,8 @@ pub struct Settings {
     pub insists_on_ir: Option<bool>,
     /// Whether the file may be a compiled one.
     pub trust: bool,
+    #[serde(default)]
+    pub hot_path: Option<uxdp_vm::HotPath>,
 }
 
 /// What a client asks.

@@ -2,6 +2,7 @@
 
 #![allow(missing_docs)]
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use uxdp_core::Action;
 use uxdp_dataplane::Telemetry;
 use uxdp_io::{Activity, DropReason, Histogram, Stats};
+use uxdp_vm::Executable;
 
 /// The quantiles of burst times that are reported.
 pub const QUANTILES: [f64; 4] = [0.5, 0.99, 0.999, 1.0];
@@ -25,6 +27,9 @@ pub struct Status {
     pub workers: Vec<WorkerStatus>,
     pub program: String,
     pub maps: Vec<MapStatus>,
+    /// Where packets have left the present hot paths, the most taken first.
+    #[serde(default)]
+    pub side_exits: Vec<SideExit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub object: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +47,8 @@ pub struct Status {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Counts {
     pub packets: u64,
+    #[serde(default)]
+    pub hot_packets: u64,
     pub sent: u64,
     pub passed: u64,
     pub copies: u64,
@@ -96,6 +103,25 @@ pub struct MapStatus {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
+pub struct SideExit {
+    pub program: String,
+    pub place: String,
+    pub packets: u64,
+}
+
+impl SideExit {
+    pub fn all(executables: &[Arc<Executable>]) -> Vec<Self> {
+        let mut all = Vec::new();
+        for executable in executables {
+            let exit = |(place, packets)| Self { program: executable.program().name.clone(), place, packets };
+            all.extend(executable.side_exits().into_iter().map(exit));
+        }
+        all.sort_by_key(|exit| std::cmp::Reverse(exit.packets));
+        all
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ProgramStatus {
     pub id: u32,
     pub name: String,
@@ -129,6 +155,7 @@ impl From<&Stats> for Counts {
         let drops = DropReason::ALL.iter().map(|reason| (reason.name().into(), stats.drops(*reason)));
         Self {
             packets: stats.packets,
+            hot_packets: stats.hot_packets,
             sent: stats.sent,
             passed: stats.passed,
             copies: stats.copies,

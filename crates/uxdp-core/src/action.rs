@@ -55,6 +55,18 @@ impl Tally {
     #[doc(hidden)]
     pub const INVALID: u32 = 5;
 
+    /// A hot path adds this for each frame that leaves it.
+    #[doc(hidden)]
+    pub const SIDE_EXIT: u64 = 1 << 56;
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_side_exits(&mut self) -> usize {
+        let count = self.0 / Self::SIDE_EXIT;
+        self.0 %= Self::SIDE_EXIT;
+        count as usize
+    }
+
     #[doc(hidden)]
     pub fn add(&mut self, code: u32) {
         self.0 += 1 << (8 * code.min(Self::INVALID));

@@ -23,6 +23,9 @@ pub struct Options {
     /// Where the metrics are served.
     #[serde(default)]
     pub metrics: Option<std::net::SocketAddr>,
+    /// Whether programs are specialised on their traffic.
+    #[serde(default)]
+    pub hot_path: Option<uxdp_vm::HotPath>,
 }
 
 impl Options {
@@ -51,6 +54,7 @@ impl Options {
             ("--on-exit", differs(&self.fails_closed, &wanted.fails_closed)),
             ("--zero-copy", wanted.zero_copy.is_some() && wanted.zero_copy != self.zero_copy),
             ("--xdp-mode", wanted.is_generic.is_some() && wanted.is_generic != self.is_generic),
+            ("--hot-path", differs(&self.hot_path, &wanted.hot_path)),
             ("--metrics", wanted.metrics.is_some() && wanted.metrics != self.metrics),
         ];
         flags.into_iter().find_map(|(flag, differs)| differs.then_some(flag))

@@ -151,6 +151,7 @@ impl uxdp_control::Instance for Front {
                     .collect(),
             ),
             interfaces: Some(interfaces),
+            side_exits: uxdp_control::SideExit::all(&self.executables()),
             ..Status::new(&shared.telemetry, instance.began.elapsed())
         };
         status.workers.sort_by_key(|worker| worker.cpu);

@@ -124,6 +124,7 @@ uxdp_core::opaque_debug!(Buckets);
 #[repr(align(128))]
 pub struct Counters {
     actions: [Count; 5],
+    hot: Count,
     sent: Count,
     passed: Count,
     copies: Count,
@@ -144,6 +145,12 @@ impl Counters {
             .iter()
             .zip(Action::ALL)
             .for_each(|(count, action)| count.add(tally.count(*action) as u64));
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn add_hot(&self, packets: usize) {
+        self.hot.add(packets as u64);
     }
 
     /// Counts frames that left through a port.
@@ -218,6 +225,8 @@ impl Counters {
 pub struct Stats {
     /// Packets that the program ran on.
     pub packets: u64,
+    /// Those of them that finished on a hot path.
+    pub hot_packets: u64,
     /// Packets that left through a port.
     pub sent: u64,
     /// Packets that were handed to the host.
@@ -244,10 +253,13 @@ impl Stats {
     pub fn sum<'a>(workers: impl Iterator<Item = &'a Counters> + Clone, elapsed: Duration) -> Self {
         let total =
             |count: &dyn Fn(&Counters) -> &Count| workers.clone().map(|worker| count(worker).get()).sum();
+        // It is added to after the verdicts, so reading it first keeps it within them.
+        let hot_packets = total(&|worker| &worker.hot);
         let actions: [u64; 5] = std::array::from_fn(|index| total(&|worker| &worker.actions[index]));
         let drops = std::array::from_fn(|index| total(&|worker| &worker.drops[index]));
         Self {
             packets: actions.iter().sum(),
+            hot_packets,
             sent: total(&|worker| &worker.sent),
             passed: total(&|worker| &worker.passed),
             copies: total(&|worker| &worker.copies),

@@ -1,8 +1,8 @@
 //! Tells LLVM which memory cannot overlap, as a tree of type-based alias classes.
 //!
 //! ```text
-//! stack   packet   frame   env   profile   maps ┬ index
-//!                                               └ values ─ one for each shape ─ one for each named map
+//! stack  packet  frame  env  hints  profile  maps ┬ index
+//!                                                 └ values ─ one for each shape ─ one for each named map
 //! ```
 //!
 //! An inner map may be any map of its shape, so its values get the shape's class.
@@ -48,6 +48,11 @@ impl<'a, 'c> Aliases<'a, 'c> {
     /// A part of what instrumented code counts in.
     pub fn profile(&self, part: &str) -> Tag<'c> {
         self.class(&["profile", part])
+    }
+
+    /// What early stages leave for later ones.
+    pub fn hints(&self) -> Tag<'c> {
+        self.class(&["hints"])
     }
 
     /// Everything in any map.

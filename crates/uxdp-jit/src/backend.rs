@@ -1,19 +1,24 @@
 //! Optimisation and code generation.
 
 use inkwell::OptimizationLevel;
+use inkwell::llvm_sys::support::LLVMParseCommandLineOptions;
 use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::{
     CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
 };
 use uxdp_vm::{Emit, Form};
 
-use crate::CompileError;
+use crate::analysis::Effort;
 use crate::forwarding::{relax_copies, split_stalling_loads};
 use crate::ir::Ir;
+use crate::{CompileError, isolation};
 
 /// The lifter keeps each register both as a number and as a pointer. The unused forms must go
 /// before the usual pipeline, or they would make the stack look as if it escaped.
-const PIPELINE: &str = "function(mem2reg,adce),default<O2>";
+const THOROUGH: &str = "function(mem2reg,adce),default<O2>";
+/// Only what puts the stack in registers and folds constants, each pass in time linear in the code.
+const QUICK: &str = "function(mem2reg,adce,sroa,early-cse,simplifycfg),always-inline,globaldce,\
+    function(jump-threading,early-cse<memssa>,sccp,instcombine<no-verify-fixpoint>,simplifycfg,sroa,dse,adce)";
 
 fn failed(error: impl ToString) -> CompileError {
     CompileError(error.to_string())
@@ -21,7 +26,14 @@ fn failed(error: impl ToString) -> CompileError {
 
 pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> {
     static INITIALISE: std::sync::Once = std::sync::Once::new();
-    INITIALISE.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
+    INITIALISE.call_once(|| {
+        Target::initialize_x86(&InitializationConfig::default());
+        // With AVX-512 that pass takes time quadratic in a function's length, and finds nothing in such code.
+        let options = [c"uxdp".as_ptr(), c"-disable-x86-domain-reassignment".as_ptr()];
+        // SAFETY: these are that many C strings, and no other thread of uxdp's is in LLVM yet.
+        unsafe { LLVMParseCommandLineOptions(options.len() as i32, options.as_ptr(), c"".as_ptr()) };
+        isolation::wait_for_llvm_at_exit();
+    });
     let triple = TargetTriple::create("x86_64-unknown-linux-gnu");
     let host = || {
         (TargetMachine::get_host_cpu_name().to_string(), TargetMachine::get_host_cpu_features().to_string())
@@ -39,15 +51,21 @@ pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> 
     machine.ok_or_else(|| failed(format!("LLVM cannot compile for {cpu}")))
 }
 
-pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, form: Form) -> Result<Vec<u8>, CompileError> {
+pub fn emit(
+    ir: &Ir<'_>,
+    machine: &TargetMachine,
+    form: Form,
+    effort: Effort,
+) -> Result<Vec<u8>, CompileError> {
     let module = &ir.module;
     module.verify().map_err(|error| failed(format!("uxdp made invalid IR, which is a bug: {error}")))?;
     let options = PassBuilderOptions::create();
     options.set_loop_vectorization(true);
     // Its wide loads of header fields that were just stored stall on store forwarding.
     options.set_loop_slp_vectorization(false);
-    module.run_passes(PIPELINE, machine, options).map_err(failed)?;
-    if split_stalling_loads(ir) {
+    let pipeline = if effort == Effort::Quick { QUICK } else { THOROUGH };
+    module.run_passes(pipeline, machine, options).map_err(failed)?;
+    if effort == Effort::Thorough && split_stalling_loads(ir) {
         module
             .run_passes(
                 "function(early-cse<memssa>,instcombine<no-verify-fixpoint>)",
@@ -60,7 +78,7 @@ pub fn emit(ir: &Ir<'_>, machine: &TargetMachine, form: Form) -> Result<Vec<u8>,
     let file_type = match form {
         Form::Text(Emit::LlvmIr) => return Ok(module.to_string().into_bytes()),
         Form::Text(_) => FileType::Assembly,
-        Form::Burst | Form::Callee => FileType::Object,
+        Form::Burst | Form::Quick | Form::Callee => FileType::Object,
     };
     let buffer = machine.write_to_memory_buffer(module, file_type).map_err(failed)?;
     let bytes = buffer.as_slice();

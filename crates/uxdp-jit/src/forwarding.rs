@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use inkwell::values::{BasicValue, InstructionOpcode, InstructionValue};
 
+use crate::alias::Aliases;
 use crate::ir::{Block, Built, Ir, Load, Ptr, Value};
 
 /// How far back a store may still be in flight, in instructions.
@@ -136,20 +137,32 @@ pub fn split_stalling_loads(ir: &Ir<'_>) -> bool {
 /// Lets shared bytes that are only copied be loaded together, as a MAC address from a map is. A
 /// value with one use, a store, cannot be checked and then loaded again. Only code generation may follow.
 pub fn relax_copies(ir: &Ir<'_>) {
-    let instructions = ir
-        .module
-        .get_functions()
-        .flat_map(|function| function.get_basic_blocks())
-        .flat_map(|block| block.get_instructions());
-    for load in instructions
-        .filter(|insn| insn.get_opcode() == InstructionOpcode::Load && insn.get_type().is_int_type())
-    {
-        let only_use = load.get_first_use().filter(|first| first.get_next_use().is_none());
-        if only_use
-            .and_then(|only| InstructionValue::try_from(only.get_user()).ok())
-            .is_some_and(|user| user.get_opcode() == InstructionOpcode::Store)
-        {
-            load.set_volatile(false).built();
+    let (aliases, tbaa) = (Aliases::new(ir), ir.context.get_kind_id("tbaa"));
+    for block in ir.module.get_functions().flat_map(|function| function.get_basic_blocks()) {
+        // Stores to the packet wait behind such loads, because only neighbours are merged.
+        let mut waiting = Vec::<InstructionValue<'_>>::new();
+        for insn in Vec::from_iter(block.get_instructions()) {
+            let (tag, is_relaxed) = (insn.get_metadata(tbaa), is_shared_copy(insn));
+            if is_relaxed {
+                insn.set_volatile(false).built();
+            }
+            match insn.get_opcode() {
+                InstructionOpcode::Store if tag == aliases.packet() => waiting.push(insn),
+                // A shared load with an alias class is from a map.
+                InstructionOpcode::Load if is_relaxed && tag.is_some() => {}
+                InstructionOpcode::GetElementPtr => {}
+                _ if waiting.len() < 2 => waiting.clear(),
+                _ => waiting.drain(..).for_each(|store| ir.move_before(store, insn)),
+            }
         }
     }
+}
+
+fn is_shared_copy(load: InstructionValue<'_>) -> bool {
+    let only_use = load.get_first_use().filter(|first| first.get_next_use().is_none());
+    let user = only_use.and_then(|only| InstructionValue::try_from(only.get_user()).ok());
+    load.get_opcode() == InstructionOpcode::Load
+        && load.get_volatile().built()
+        && load.get_type().is_int_type()
+        && user.is_some_and(|user| user.get_opcode() == InstructionOpcode::Store)
 }

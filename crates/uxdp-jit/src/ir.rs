@@ -68,6 +68,30 @@ pub enum Odds {
     Unknown,
     Rare,
     Usual,
+    /// The weights of taking it and of not taking it.
+    Weights(u32, u32),
+}
+
+impl Odds {
+    /// From how often a profile has each outcome.
+    pub fn measured(taken: usize, not_taken: usize) -> Self {
+        let weight = |count: usize| (2000 * count / (taken + not_taken).max(1)).max(1) as u32;
+        Self::Weights(weight(taken), weight(not_taken))
+    }
+
+    fn weights(self) -> Option<[u32; 2]> {
+        match self {
+            Self::Unknown => None,
+            Self::Rare => Some([1, 2000]),
+            Self::Usual => Some([2000, 1]),
+            Self::Weights(taken, not_taken) => Some([taken, not_taken]),
+        }
+    }
+
+    /// Those of the opposite condition.
+    pub fn inverse(self) -> Self {
+        self.weights().map_or(self, |[taken, not_taken]| Self::Weights(not_taken, taken))
+    }
 }
 
 pub struct Ir<'c> {
@@ -261,8 +285,14 @@ impl<'c> Ir<'c> {
         self.builder.build_memmove(to, 1, from, 1, len.typed(self.int_type(64))).built();
     }
 
+    pub fn fill(&self, to: Ptr<'c>, byte: u8, len: impl IntOrConstant<'c>) {
+        self.builder
+            .build_memset(to, 1, u64::from(byte).typed(self.int_type(8)), len.typed(self.int_type(64)))
+            .built();
+    }
+
     pub fn zero(&self, to: Ptr<'c>, len: impl IntOrConstant<'c>) {
-        self.builder.build_memset(to, 1, self.int_type(8).const_zero(), len.typed(self.int_type(64))).built();
+        self.fill(to, 0, len);
     }
 
     fn current_block(&self) -> Block<'c> {
@@ -299,16 +329,27 @@ impl<'c> Ir<'c> {
     }
 
     /// Has `build` add instructions to the start of a block that already has some.
-    pub fn at_start_of(&self, block: Block<'c>, build: impl FnOnce()) {
+    pub fn at_start_of<T>(&self, block: Block<'c>, build: impl FnOnce() -> T) -> T {
         let (here, location) = (self.current_block(), self.builder.get_current_debug_location());
         if let Some(first) = block.get_first_instruction() {
             self.builder.position_before(&first);
         }
-        build();
+        let built = build();
         self.enter(here);
         if let Some(location) = location {
             self.builder.set_current_debug_location(location);
         }
+        built
+    }
+
+    /// Moves an instruction, with its debug location.
+    pub fn move_before(&self, instruction: InstructionValue<'c>, next: InstructionValue<'c>) {
+        // A builder that has no location of its own leaves the instruction's.
+        let builder = self.context.create_builder();
+        builder.position_before(&next);
+        builder.unset_current_debug_location();
+        instruction.remove_from_basic_block();
+        builder.insert_instruction(&instruction, None);
     }
 
     /// A new block, which `build` fills and ends. The builder then returns to where it was.
@@ -336,13 +377,16 @@ impl<'c> Ir<'c> {
 
     pub fn branch(&self, condition: Int<'c>, then: Block<'c>, otherwise: Block<'c>, odds: Odds) {
         let branch = self.builder.build_conditional_branch(condition, then, otherwise).built();
-        let weight = |heavy: bool| self.int_type(32).const_int(if heavy { 2000 } else { 1 }, false).into();
-        let weights = [
-            self.context.metadata_string("branch_weights").into(),
-            weight(odds == Odds::Usual),
-            weight(odds == Odds::Rare),
-        ];
-        self.annotate(branch, "prof", (odds != Odds::Unknown).then(|| self.context.metadata_node(&weights)));
+        let node = |weights: [u32; 2]| {
+            let [taken, not_taken] =
+                weights.map(|weight| self.int_type(32).const_int(weight.into(), false).into());
+            self.context.metadata_node(&[
+                self.context.metadata_string("branch_weights").into(),
+                taken,
+                not_taken,
+            ])
+        };
+        self.annotate(branch, "prof", odds.weights().map(node));
     }
 
     /// Goes to `target` if `condition` holds, and otherwise carries on in a new block.

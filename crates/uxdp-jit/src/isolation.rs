@@ -21,6 +21,18 @@ pub(crate) fn use_llvm() -> RwLockReadGuard<'static, ()> {
     LLVM.read().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// LLVM's own exit handlers free what a compile in the background still uses. This one runs before them.
+pub(crate) fn wait_for_llvm_at_exit() {
+    extern "C" fn wait() {
+        // LLVM itself exits on a fatal error, and would then wait for its own thread.
+        if std::thread::current().name() != Some(crate::THREAD) {
+            std::mem::forget(LLVM.write());
+        }
+    }
+    // SAFETY: the handler is a plain function, which lives as long as the process.
+    unsafe { libc::atexit(wait) };
+}
+
 fn limit_child(complaints: &File) {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let data =

@@ -2,6 +2,7 @@
 //!
 //! [`analysis`] finds what each register points to, [`lift`] turns the program and its helpers
 //! into IR with that knowledge, and [`backend`] optimises the IR and emits an object file.
+//! [`plan`] finds the hot paths in a profile, which are lifted beside the general code.
 //! [`source`] reads the IR that a program was built from, which is then lifted in its place.
 //!
 //! This crate is an implementation detail of `uxdp`.
@@ -15,18 +16,21 @@ mod forwarding;
 mod ir;
 mod isolation;
 mod lift;
+mod plan;
 mod source;
 pub mod trial;
 
 use std::sync::Arc;
 
+use analysis::Effort;
 use inkwell::context::Context;
 pub use source::{Source, regenerate};
 use uxdp_core::{Error, Plain, Result, Verified};
-use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Probed};
+use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Outline, Probed, Profile, Specialised};
 
 /// LLVM recurses along chains of dependent instructions, so it gets a thread of its own with this much stack.
 const STACK_SIZE: usize = 256 << 20;
+const THREAD: &str = "uxdp-compile";
 
 /// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
 #[derive(Clone)]
@@ -56,6 +60,7 @@ impl Compiler {
     fn build<T: Send>(
         &self,
         form: Form,
+        effort: Effort,
         cpu: Option<&str>,
         lift: impl FnOnce(&ir::Ir<'_>) -> Result<T, CompileError> + Send,
     ) -> Result<(Vec<u8>, T)> {
@@ -64,9 +69,9 @@ impl Compiler {
             let (machine, context) = (backend::target_machine(cpu)?, Context::create());
             let ir = ir::Ir::new(&context, &machine);
             let lifted = lift(&ir)?;
-            Ok((backend::emit(&ir, &machine, form)?, lifted))
+            Ok((backend::emit(&ir, &machine, form, effort)?, lifted))
         };
-        let thread = std::thread::Builder::new().name("uxdp-compile".into()).stack_size(STACK_SIZE);
+        let thread = std::thread::Builder::new().name(THREAD.into()).stack_size(STACK_SIZE);
         let outcome =
             std::thread::scope(|scope| match thread.spawn_scoped(scope, build).map(|thread| thread.join()) {
                 Ok(Ok(outcome)) => outcome,
@@ -85,27 +90,51 @@ impl CodeSource for Compiler {
     }
 
     fn make(&self, form: Form, cpu: Option<&str>) -> Result<Vec<u8>> {
+        // A hot path takes in the programs that it tail-calls often.
+        let is_replaced =
+            form == Form::Quick || (form == Form::Callee && self.level >= Optimisation::HotPath);
+        let effort = if is_replaced && self.source.is_none() { Effort::Quick } else { Effort::Thorough };
         let lift = |ir: &ir::Ir<'_>| {
-            exports::build(
-                lift::Shared::new(ir, &self.program, self.level, None),
+            exports::general(
+                lift::Shared::new(ir, &self.program, self.level, effort),
                 form,
                 self.source.as_deref(),
             )
         };
-        Ok(self.build(form, cpu.or(self.cpu.as_deref()), lift)?.0)
+        Ok(self.build(form, effort, cpu.or(self.cpu.as_deref()), lift)?.0)
     }
 
     fn instrument(&self, form: Form, first_probe: usize) -> Result<Probed> {
-        let (object, lookups) = self.build(form, None, |ir| {
+        let (object, lookups) = self.build(form, Effort::Thorough, None, |ir| {
             let probes = lift::Probes { first: first_probe, lookups: Default::default() };
-            exports::build(
-                lift::Shared::new(ir, &self.program, Optimisation::Maps, Some(&probes)),
-                form,
-                None,
-            )?;
+            let shared = lift::Shared::new(ir, &self.program, Optimisation::Maps, Effort::Thorough);
+            exports::general(shared.with_probes(&probes), form, None)?;
             Ok(probes.lookups.take())
         })?;
         let lookups = lookups.into_iter().map(|(pc, maps)| (pc, maps.names(&self.program)));
         Ok(Probed { object, lookups: lookups.collect() })
+    }
+
+    fn stack_size(&self) -> Option<usize> {
+        Some(self.program.stack_size())
+    }
+
+    fn specialise(
+        &self,
+        profile: &Profile,
+        form: Form,
+        cpu: Option<&str>,
+        is_wanted: &(dyn Fn(&Outline) -> bool + Sync),
+    ) -> Result<Option<Specialised>> {
+        let Some((plan, code)) = plan::Plan::new(profile) else { return Ok(None) };
+        let outline = plan.outline(&code);
+        if !is_wanted(&outline) {
+            return Ok(None);
+        }
+        let (object, exits) = self.build(form, Effort::Thorough, cpu.or(self.cpu.as_deref()), |ir| {
+            exports::hot_path(lift::Shared::of_code(ir, code, profile.stack_size, self.level), &plan)
+        })?;
+        let side_exits = exits.into_iter().map(|pc| plan::place(&profile.program, pc)).collect();
+        Ok(Some(Specialised { outline, side_exits, object }))
     }
 }

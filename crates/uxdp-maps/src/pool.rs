@@ -201,6 +201,10 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     fn pop(&self, stack: &Stack) -> Option<u32> {
         let next =
             |top| (top as u32 != 0).then(|| Stack::with_top(top, (self.link)(top as u32).load(Relaxed)));
-        stack.0.fetch_update(SeqCst, SeqCst, next).ok().map(|top| top as u32)
+        let index = stack.0.fetch_update(SeqCst, SeqCst, next).ok()? as u32;
+        // The next writer will read that link, and fill the entry that it lies in.
+        let link: *const AtomicU32 = (self.link)(stack.0.load(Relaxed) as u32);
+        [0, 8].into_iter().for_each(|words| crate::prefetch(link.wrapping_add(words)));
+        Some(index)
     }
 }

@@ -84,6 +84,11 @@ pub struct Compiled {
     pub unwinding: Vec<u8>,
 }
 
+/// Whether a native function is a prefetch pass, or an early stage of a hot path.
+fn looks_ahead(name: &str) -> bool {
+    [symbol::BUCKET_PREFETCH, symbol::ENTRY_PREFETCH].contains(&name) || name.starts_with(symbol::STAGE)
+}
+
 fn failed(error: impl ToString) -> Error {
     Error::Debug(error.to_string())
 }
@@ -157,9 +162,7 @@ impl Compiled {
         let mut flow = FlowControl::Return;
         for instruction in instructions {
             let function = self.functions.iter().find(|(_, range)| range.contains(&instruction.ip()));
-            let is_look_ahead = function.is_some_and(|(name, _)| {
-                [symbol::BUCKET_PREFETCH, symbol::ENTRY_PREFETCH].contains(&&**name)
-            });
+            let is_look_ahead = function.is_some_and(|(name, _)| looks_ahead(name));
             let (mut found, mut frames) =
                 (context.find_frames(instruction.ip()).skip_all_loads().map_err(failed)?, Vec::new());
             while let Some(frame) = found.next().map_err(failed)? {
@@ -168,7 +171,9 @@ impl Compiled {
                     .as_ref()
                     .map(|function| function.name.to_string_lossy())
                     .unwrap_or_default();
-                if !["", symbol::BURST, symbol::BUCKET_PREFETCH, symbol::ENTRY_PREFETCH].contains(&&*name) {
+                if !["", symbol::BURST, symbol::STAGED, symbol::LAST_STAGE].contains(&&*name)
+                    && !looks_ahead(&name)
+                {
                     frames.insert(0, self.frame(name.into(), frame.location));
                 }
             }

@@ -142,6 +142,12 @@ impl JitDump {
                 symbol::BURST | symbol::ENTRY => compiled.source.name.clone(),
                 symbol::BUCKET_PREFETCH => format!("{}:look-ahead", compiled.source.name),
                 symbol::ENTRY_PREFETCH => format!("{}:look-ahead:follow", compiled.source.name),
+                symbol::STAGED | symbol::LAST_STAGE => {
+                    format!("{}:hot-path", compiled.source.name)
+                }
+                stage if stage.starts_with(symbol::STAGE) => {
+                    format!("{}:hot-path:look-ahead", compiled.source.name)
+                }
                 _ => format!("{}:{outermost}", compiled.source.name),
             };
             self.functions += 1;

@@ -8,8 +8,8 @@ use crate::hex;
 use crate::packets::Flow;
 
 /// Every workload's name. All but `churn` (for `nat`) and `xdpfilt` are also their example's.
-pub const NAMES: [&str; 9] =
-    ["macswap", "counter", "ping", "firewall", "balancer", "nat", "churn", "router", "xdpfilt"];
+pub const NAMES: [&str; 10] =
+    ["macswap", "counter", "ping", "firewall", "conntrack", "balancer", "nat", "churn", "router", "xdpfilt"];
 const RING_SIZE: usize = 4099;
 
 /// A state, and frames for it.
@@ -95,7 +95,22 @@ fn router(flows: &mut [Flow], rng: &mut Rng) -> String {
     ])
 }
 
+/// An index below `count`, by Zipf's law: the `n`th is drawn in proportion to `1 / n`.
+pub fn zipf(count: usize, rng: &mut Rng) -> usize {
+    (((count + 1) as f64).powf(rng.f64()) as usize - 1).min(count - 1)
+}
+
+/// Four open services, and a thousand denied networks.
+fn conntrack(rng: &mut Rng) -> String {
+    let network = |_| ([24, 0, 0, 0, rng.u8(..), rng.u8(..), rng.u8(..), 0], [1]);
+    state(&[
+        ("services", entries((1..=4).map(|host| ([203, 0, 113, host, 0, 80, 6, 0], [1])))),
+        ("denied", entries((0..1000).map(network).collect::<BTreeSet<_>>())),
+    ])
+}
+
 /// The workload `name`: `count` flows, rules or prefixes, each with one frame of `size` bytes.
+/// For `conntrack` the frames are drawn from the flows by Zipf's law instead.
 pub fn generate(name: &str, count: usize, size: usize) -> Option<Workload> {
     let rng = &mut Rng::with_seed(1);
     let mut flows: Vec<_> = (0..count).map(|_| Flow::to([203, 0, 113, rng.u8(1..=4)], rng)).collect();
@@ -105,6 +120,10 @@ pub fn generate(name: &str, count: usize, size: usize) -> Option<Workload> {
         // Every packet is from a blocked source, as in an attack.
         "firewall" => state(&[("blocked", rules(0))]),
         "xdpfilt" => state(&[("filter_ipv4", rules(1))]),
+        "conntrack" => {
+            flows = (0..count).map(|_| flows[zipf(count, rng)]).collect();
+            conntrack(rng)
+        }
         "balancer" => balancer(&flows, rng),
         "nat" => state(&[(
             "connections",

@@ -13,9 +13,12 @@ mod network;
 mod runner;
 mod runtime;
 
-pub use checked::{Fault, INSTRUCTION_BUDGET, Interpreter};
+pub use checked::{Event, Fault, INSTRUCTION_BUDGET, Interpreter, Search, Trace};
 pub use code::{Code, Image, Line, Listing, image_after, on_new_image};
-pub use executable::{CodeSource, CompiledFrom, Emit, Executable, Form, Optimisation, Probed};
+pub use executable::{
+    CodeSource, CompiledFrom, Emit, Executable, Form, HotPath, Optimisation, Outline, Probed, Profile,
+    Specialised, is_compiling,
+};
 pub use network::{NextHop, RouteCache, Routes};
 pub use runner::{PinnedRunner, Runner};
 pub use runtime::{Env, MAX_LOOPS, MAX_TAIL_CALLS, RANDOM_STEP, RANDOM_XOR, Services, edges, helpers};

@@ -27,6 +27,9 @@ const _: () = assert!(offset_of!(Env, jiffies) == 240 && offset_of!(Env, routes)
 const _: () =
     assert!(size_of::<PrefetchState>() == 24 && size_of::<Element>() == 32 && size_of::<LoopBudget>() == 16);
 
+/// The most side exits that a hot path counts apart.
+pub const MAX_SIDE_EXITS: usize = 512;
+
 /// The prefetch passes of one program.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
@@ -88,7 +91,7 @@ pub(crate) extern "C" fn next_element(map: RawMap<'_>, element: &mut Element, cp
 
 /// Binds an object file to its program's maps and to the helpers. Profilers are told of it if `program` is given.
 pub fn link(object: Vec<u8>, maps: &[Map], program: Option<&Relocated>) -> Result<Arc<Code>> {
-    Code::load(object, maps, program, |name| import(name, maps))
+    Code::load(object, maps, program, |name| import(name, maps), None)
 }
 
 /// The burst loop of linked code, and its prefetch passes if it has any.
@@ -113,7 +116,7 @@ pub unsafe fn passes(code: &Code) -> Result<(RunBurst, Option<PrefetchPasses>)> 
     }
 }
 
-fn import(name: &str, maps: &[Map]) -> Option<usize> {
+pub(crate) fn import(name: &str, maps: &[Map]) -> Option<usize> {
     if let Some(index) = name.strip_prefix(symbol::MAP) {
         return Some(maps.get(index.parse::<usize>().ok()?)?.raw().address());
     }

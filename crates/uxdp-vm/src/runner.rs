@@ -6,7 +6,7 @@ use uxdp_core::{Burst, Error, Result, Tally};
 use uxdp_maps::{Collector, Guard, Participant, lock};
 
 use crate::clock::now;
-use crate::executable::Autotuner;
+use crate::executable::Tuner;
 use crate::{Env, Executable, Fault, Services};
 
 /// An executable, with the state that one thread needs to run it.
@@ -18,8 +18,15 @@ pub struct Runner {
 struct State {
     executable: Arc<Executable>,
     env: Box<Env>,
-    autotuner: Autotuner,
+    tuner: Option<Tuner>,
     fault: Option<Box<Fault>>,
+}
+
+impl State {
+    #[inline]
+    fn hot_packets(&self) -> usize {
+        self.tuner.as_ref().map_or(0, |tuner| tuner.hot_packets)
+    }
 }
 
 /// A runner inside a burst. Nothing that its programs find in a map is freed while this exists.
@@ -39,10 +46,7 @@ impl Runner {
             Box::new(Env::new(cpu.or_else(least_used).unwrap_or(0), services.clone()).map_err(&failed)?);
         let participant = Collector::local().and_then(Collector::register).map_err(&failed)?;
         taken.push(env.cpu);
-        Ok(Self {
-            state: State { executable, env, autotuner: Autotuner::default(), fault: None },
-            participant,
-        })
+        Ok(Self { state: State { tuner: executable.tuner(), executable, env, fault: None }, participant })
     }
 
     /// The CPU that its programs see.
@@ -60,6 +64,11 @@ impl Runner {
     #[inline]
     pub fn pin(&mut self) -> PinnedRunner<'_> {
         PinnedRunner { guard: self.participant.pin(), state: &mut self.state }
+    }
+
+    /// How many packets of the last burst finished on a hot path.
+    pub fn hot_packets(&self) -> usize {
+        self.state.hot_packets()
     }
 
     /// Fires the timers that are due, for a runner that has no packets to run.
@@ -93,9 +102,15 @@ impl PinnedRunner<'_> {
     #[inline]
     pub fn run(&mut self, burst: &mut Burst) -> Tally {
         self.run_timers();
-        let State { executable, env, autotuner, fault } = &mut *self.state;
+        let State { executable, env, tuner, fault } = &mut *self.state;
         // SAFETY: `self` holds the guard.
-        env.marking_stack(|env| unsafe { executable.run(burst, env, Some(autotuner), fault) })
+        env.marking_stack(|env| unsafe { executable.run(burst, env, tuner.as_mut(), fault) })
+    }
+
+    /// See [`Runner::hot_packets`].
+    #[inline]
+    pub fn hot_packets(&self) -> usize {
+        self.state.hot_packets()
     }
 
     /// Runs the program of a `DEVMAP` or `CPUMAP` entry.

@@ -32,11 +32,20 @@ const MIX: Operand = Imm(0x0100_0193);
 const VALUE_SIZE: i16 = 16;
 const RESULTS: usize = 0;
 pub const HASH: usize = 1;
+pub const LRU: usize = 5;
 pub const OUTER: usize = 7;
 const QUEUE: usize = 8;
 const KEYED: std::ops::Range<usize> = 1..7;
 
-fn maps(rng: &mut Rng) -> Vec<MapSpec> {
+/// What a program mostly does.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Anything,
+    /// It starts with some lookups whose keys may depend on each other.
+    Lookups,
+}
+
+fn maps(rng: &mut Rng, shape: Shape) -> Vec<MapSpec> {
     let def = |kind, key, entries| MapDef::new(kind, key, VALUE_SIZE as u32, entries);
     // A large one brings in the prefetching pass, and a small one fills up.
     let hash = def(MapKind::Hash, [1, 4, 6, 12, 16][rng.usize(..5)], [3, 8, 8192][rng.usize(..3)])
@@ -44,7 +53,7 @@ fn maps(rng: &mut Rng) -> Vec<MapSpec> {
     let defs = [
         MapDef::new(MapKind::Array, 4, 8, 1),
         hash,
-        def(MapKind::Array, 4, 3),
+        def(MapKind::Array, 4, if shape == Shape::Lookups { 2048 } else { 3 }),
         def(MapKind::PerCpuArray, 4, 3),
         def(MapKind::PerCpuHash, 4, 3),
         def(MapKind::LruHash, 8, 1024),
@@ -59,11 +68,17 @@ fn maps(rng: &mut Rng) -> Vec<MapSpec> {
     defs.into_iter().enumerate().map(spec).collect()
 }
 
-pub fn program(seed: u64) -> Relocated {
+pub fn program(seed: u64, shape: Shape) -> Relocated {
     let mut rng = Rng::with_seed(seed);
-    let maps = maps(&mut rng);
-    let mut generator =
-        Generator { rng, code: Assembler::default(), pending: Vec::new(), calls_left: 2, is_main: true };
+    let maps = maps(&mut rng, shape);
+    let mut generator = Generator {
+        rng,
+        shape,
+        code: Assembler::default(),
+        pending: Vec::new(),
+        calls_left: 2,
+        is_main: true,
+    };
     let mut starts = vec![0];
     generator.function(false);
     while let Some((label, is_callback)) = generator.pending.pop() {
@@ -86,6 +101,7 @@ pub fn program(seed: u64) -> Relocated {
 
 struct Generator {
     rng: Rng,
+    shape: Shape,
     code: Assembler,
     /// Functions that are called and not yet written, and whether each is a callback.
     pending: Vec<(Label, bool)>,
@@ -158,6 +174,9 @@ impl Generator {
         for offset in (0..AREA_SIZE).step_by(8) {
             let source = self.operand();
             self.code.store(memory(FP, AREA + offset, 8), source);
+        }
+        if self.shape == Shape::Lookups {
+            (0..self.rng.u8(..if self.is_main { 5 } else { 2 })).for_each(|_| self.chained_lookup());
         }
         // Most are small, because compiling takes nearly all of the time.
         let most = if self.is_main { self.pick(&[1, 2, 2, 2, 3, 3, 3, 9]) } else { 2 };
@@ -312,6 +331,26 @@ impl Generator {
             self.arithmetic();
             self.code.load(POINTER, memory(FP, SPILL, 8));
         }
+    }
+
+    /// Inserts a key that is missing. Otherwise its value goes into later keys.
+    fn chained_lookup(&mut self) {
+        let ([missing, done], map, reg) =
+            ([(); 2].map(|()| self.code.label()), self.rng.usize(KEYED), self.pick(&[7, 8]));
+        self.block(1, 2);
+        self.key();
+        self.code.map(1, map);
+        self.lookup(missing);
+        self.spill_and_fill();
+        self.code.load(1, memory(POINTER, 0, 8)).alu(Alu::Xor, reg, Reg(1)).jump(done).place(missing);
+        self.code
+            .map(1, map)
+            .address(2, FP, KEY.into())
+            .address(3, FP, AREA.into())
+            .set(4, 0)
+            .helper(Helper::MapUpdate.number());
+        self.refill_numbers();
+        self.code.place(done);
     }
 
     /// Accesses through a pointer that is to a value on one path and to a stack on the other.

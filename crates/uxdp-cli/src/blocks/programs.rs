@@ -34,7 +34,7 @@ const HELPERS: &[(&str, &str, u32)] = &[
     ("ringbuf_output", "result = bpf_ringbuf_output(&ring, &key, sizeof(key), NO_WAKEUP)", 1),
     (
         "ringbuf_reserve",
-        "u64 *record = bpf_ringbuf_reserve(&ring, 8, 0); if (record) { *record = key.index; bpf_ringbuf_submit(record, NO_WAKEUP); }",
+        "u64 *record = (u64 *)bpf_ringbuf_reserve(&ring, 8, 0); if (record) { *record = key.index; bpf_ringbuf_submit(record, NO_WAKEUP); }",
         1,
     ),
     ("spin_lock", "bpf_spin_lock(&lock); bpf_spin_unlock(&lock)", 1),
@@ -222,7 +222,8 @@ impl Block {
         }
         let frames = std::sync::Arc::new(frames);
         let timer = |table: Table, statement| {
-            let object = Object::from_bytes(&compile(&table.source(statement))?)?;
+            let mut object = Object::from_bytes(&compile(&table.source(statement))?)?;
+            object.set_hot_path(uxdp::HotPath::Off);
             let comparison =
                 Comparison::new(&object, "test", frames.clone()).setup(|loaded| table.fill(loaded));
             comparison.timer(cpus.get(..self.threads).unwrap_or(cpus))

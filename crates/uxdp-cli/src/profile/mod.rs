@@ -26,7 +26,7 @@ use crate::run::{TICK, interruption};
 use crate::{input, progress};
 
 const DURATION: Duration = Duration::from_secs(3);
-/// For caches to fill, and the look-ahead to find its plan.
+/// For caches to fill, and the workers to choose their code.
 const WARM_UP: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
@@ -173,6 +173,9 @@ fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> 
         return Ok((None, coverage));
     }
 
+    if program.can_train() {
+        program.train(&frames, Some(cpu))?;
+    }
     let replay = Replay::new(frames, args.repeat.unwrap_or(u64::MAX));
     let mut workers = program.attach(replay).cpus(cpus.iter().copied()).start()?;
     workers.wait(if args.repeat.is_some() { WARM_UP / 100 } else { WARM_UP });

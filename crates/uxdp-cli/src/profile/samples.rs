@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
+use uxdp_control::SideExit;
 use uxdp_io::Histogram;
 use uxdp_profile::{HotLine, Listed, NativeLine, Part, Profile};
 
@@ -106,6 +107,20 @@ fn show_bursts(bursts: &Histogram, out: &mut dyn Write) -> io::Result<()> {
     table([">UP TO", ">BURSTS", ""], (first..=last).filter_map(row), out)
 }
 
+fn show_side_exits(profile: &Profile, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    let (counts, exits) = (&profile.change.counts, &profile.change.side_exits);
+    let share = |packets: u64| percent(packets as f64 / counts.packets.max(1) as f64);
+    if counts.hot_packets > 0 || !exits.is_empty() {
+        writeln!(out, "\nhot path  {} of the packets finished on it", share(counts.hot_packets))?;
+    }
+    if exits.is_empty() {
+        return Ok(());
+    }
+    let row = |exit: &SideExit| [share(exit.packets), exit.program.clone(), exit.place.clone()];
+    table([">PACKETS", "PROGRAM", "SIDE EXIT"], exits.iter().take(limit).map(row), out)?;
+    note_rest(exits.len(), limit, out)
+}
+
 fn show_instructions(hot: &HotLine<'_>, scale: Scale, out: &mut dyn Write) -> io::Result<()> {
     let share = |time: f64| if time > 0.0 { percent(scale.share(time)) } else { String::new() };
     writeln!(out, "\n{:>6}  {}  {}", share(hot.time), hot.line.label(), hot.line.text)?;
@@ -173,6 +188,7 @@ pub fn show(profile: &Profile, args: &super::Profile, out: &mut dyn Write) -> io
         }?;
     }
     show_bursts(&change.counts.jitter.times(), out)?;
+    show_side_exits(profile, args.limit, out)?;
     if args.annotates() { show_lines(profile, args, out) } else { Ok(()) }
 }
 
@@ -210,6 +226,8 @@ pub fn to_json(profile: &Profile, args: &super::Profile) -> Value {
         "headroom": 1.0 - change.peak_load(),
         "capacity_pps": capacity(profile),
         "jitter": change.counts.jitter,
+        "hot_packets": change.counts.hot_packets,
+        "side_exits": change.side_exits,
     });
     if args.annotates() {
         json["lines"] = profile.lines().iter().map(|hot| line_json(hot, scale, args.instructions)).collect();

@@ -35,7 +35,7 @@ fn a_built_object_is_an_ordinary_one_with_ir() {
     let inputs = "--maps maps.json --pcap in.pcap --json";
     assert_eq!(workspace.run(&format!("diff prog.o --from ir {inputs}")).json()["outcome"], "same");
     let bench = workspace.run(&format!("bench prog.o --ablate {inputs}")).json();
-    assert_eq!(["ablation", "ir_ablation"].map(|key| bench[key].as_array().unwrap().len()), [4, 4]);
+    assert_eq!(["ablation", "ir_ablation"].map(|key| bench[key].as_array().unwrap().len()), [6, 6]);
 }
 
 #[test]

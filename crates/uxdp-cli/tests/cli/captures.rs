@@ -169,7 +169,8 @@ fn check_diff_and_bench_report_on_the_load_balancer() {
     assert_eq!(workspace.run("diff balancer.o --pcap in --maps state --json").json()["outcome"], "same");
 
     let bench = workspace.run("bench balancer.o --pcap in --maps state --ablate --json").json();
-    assert_eq!(bench["ablation"][3]["ns"], bench["uxdp_ns"]);
+    assert_eq!(bench["ablation"][5]["ns"], bench["uxdp_ns"]);
+    assert!(bench["program_ns"].is_f64() && bench["program_speedup"].is_f64());
     assert!(
         bench["actions"]["tx"].as_u64() > Some(0) && !bench["warnings"].to_string().contains("differ"),
         "{bench}"

@@ -266,7 +266,7 @@ fn pinned_maps_survive_stops_and_crashes() {
     let flip = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
     let damages = [
         (flip(0), "not a uxdp map"),
-        (flip(8), "format version 3"),
+        (flip(9), "format version 514"),
         (flip(24), "header"),
         (flip(9000), "checksum"),
         (whole[..8192].to_vec(), "size"),

@@ -63,7 +63,7 @@ impl Kind {
 }
 
 /// A parsed `.BTF` section. Ids and string offsets that are out of range read as `void` and "".
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Btf {
     /// Every type's record, `void`'s first.
     words: Vec<u32>,

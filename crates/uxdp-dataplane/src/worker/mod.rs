@@ -249,6 +249,7 @@ impl Worker {
         let mut pinned = runner.pin();
         let mut tally = pinned.run(burst);
         counters.add_verdicts(tally);
+        counters.add_hot(pinned.hot_packets());
         if let Some(arrivals) = arrivals {
             marker.set(Phase::Dump);
             arrivals.after(burst);

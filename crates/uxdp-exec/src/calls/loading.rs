@@ -151,8 +151,12 @@ impl Call<'_> {
         // SAFETY: the kernel has accepted these instructions with these maps, and what was frozen
         // then was read from it afterwards.
         let verified = unsafe { Verified::accepted(program, statistics) };
-        let executable = compile(verified, maps.iter().map(|map| map.raw.clone()).collect())
-            .map_err(|why| failed(&why))?;
+        let executable = compile(
+            verified,
+            maps.iter().map(|map| map.raw.clone()).collect(),
+            self.instance().shared.options.hot_path.unwrap_or_default(),
+        )
+        .map_err(|why| failed(&why))?;
 
         let finish = || {
             let steering = namespace.dispatch.steering(attr)?;
@@ -184,7 +188,11 @@ impl Call<'_> {
 
 /// Compiles a program, with one of `maps` for each of its own.
 #[cfg_attr(not(feature = "jit"), allow(unused_variables))]
-fn compile(program: Verified, maps: Vec<uxdp_maps::Map>) -> uxdp_core::Result<Arc<uxdp_vm::Executable>> {
+fn compile(
+    program: Verified,
+    maps: Vec<uxdp_maps::Map>,
+    hot_path: uxdp_vm::HotPath,
+) -> uxdp_core::Result<Arc<uxdp_vm::Executable>> {
     // SAFETY: the source is the compiler, with the verified program.
     #[cfg(feature = "jit")]
     return unsafe {
@@ -192,6 +200,8 @@ fn compile(program: Verified, maps: Vec<uxdp_maps::Map>) -> uxdp_core::Result<Ar
             Relocated::clone(&program),
             maps,
             Box::new(uxdp_jit::Compiler::new(program)),
+            hot_path,
+            Default::default(),
         )
     };
     #[cfg(not(feature = "jit"))]

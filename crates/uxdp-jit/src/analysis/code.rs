@@ -11,20 +11,42 @@ use uxdp_core::Relocated;
 use uxdp_core::insn::Op;
 use uxdp_vm::helpers::Helper;
 
-/// The most instructions in one native function.
-const MAX_FUNCTION: usize = 4000;
+/// How much time the compiler spends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// For code that is needed at once, and is replaced if it is used much.
+    Quick,
+    Thorough,
+}
+
+impl Effort {
+    /// The most instructions in one native function.
+    fn max_function(self) -> usize {
+        if self == Self::Quick { 4000 } else { 6000 }
+    }
+
+    /// A program with more calls of `bpf_map_lookup_elem` has them stay calls.
+    fn max_inlined_lookups(self) -> usize {
+        if self == Self::Quick { 96 } else { 192 }
+    }
+}
+
 /// The instructions in each region of a longer function.
 const REGION: usize = 400;
 /// How many instructions repeated expansions may add to the whole program.
 const EXPANSION_BUDGET: usize = 6000;
-/// A program with more calls of `bpf_map_lookup_elem` has them stay calls.
-const MAX_INLINED_LOOKUPS: usize = 96;
+
+/// An operation, and the helper that it calls.
+pub type Instruction = (Op, Option<Helper>);
 
 pub struct Code<'a> {
     pub program: &'a Relocated,
-    pub ops: Vec<(Op, Option<Helper>)>,
+    pub ops: Vec<Instruction>,
     /// Whether there are few enough lookups to inline them.
     pub inlines_lookups: bool,
+    max_function: usize,
+    /// The tail calls that are expanded for a target: their positions, each with the target's.
+    tail_calls: BTreeSet<(usize, usize)>,
     /// Where each function starts, and the program's end.
     starts: BTreeSet<usize>,
     leaders: HashSet<usize>,
@@ -33,10 +55,20 @@ pub struct Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    pub fn new(program: &'a Relocated) -> Self {
+    pub fn new(program: &'a Relocated, effort: Effort) -> Self {
+        Self::with_callees(program, effort, &BTreeSet::new(), BTreeSet::new())
+    }
+
+    /// For a program that is followed by others, which start at `callees`.
+    pub fn with_callees(
+        program: &'a Relocated,
+        effort: Effort,
+        callees: &BTreeSet<usize>,
+        tail_calls: BTreeSet<(usize, usize)>,
+    ) -> Self {
         let ops: Vec<_> =
             program.ops().into_iter().map(|op| (op, Helper::of(op, program).and_then(Result::ok))).collect();
-        let (mut starts, mut leaders) = (BTreeSet::from([0, ops.len()]), HashSet::new());
+        let (mut starts, mut leaders) = (callees | &BTreeSet::from([0, ops.len()]), HashSet::new());
         for (op, _) in &ops {
             match *op {
                 Op::Call { start } | Op::Function { start, .. } => _ = starts.insert(start),
@@ -47,11 +79,13 @@ impl<'a> Code<'a> {
             }
         }
         let lookups = ops.iter().filter(|(_, helper)| *helper == Some(Helper::MapLookup)).count();
-        let (inlines_lookups, expanded) = (lookups <= MAX_INLINED_LOOKUPS, RefCell::default());
+        let (inlines_lookups, expanded) = (lookups <= effort.max_inlined_lookups(), RefCell::default());
         let mut code = Self {
             program,
             ops,
             inlines_lookups,
+            max_function: effort.max_function(),
+            tail_calls,
             starts,
             leaders,
             expanded,
@@ -63,12 +97,35 @@ impl<'a> Code<'a> {
     }
 
     /// The instruction at `pc`. Dead code may run past the end.
-    pub fn at(&self, pc: usize) -> (Op, Option<Helper>) {
+    pub fn at(&self, pc: usize) -> Instruction {
         self.ops.get(pc).copied().unwrap_or((Op::Invalid, None))
     }
 
-    pub fn is_leader(&self, pc: usize) -> bool {
-        self.leaders.contains(&pc)
+    /// The position of the instruction that ends the block at `pc`, and that instruction. Without one the block
+    /// runs into the next, which starts at that position.
+    pub fn end_of_block(&self, mut pc: usize) -> (usize, Option<Instruction>) {
+        loop {
+            let (op, helper) = self.at(pc);
+            let transfers = match op {
+                Op::Helper { .. } | Op::Kfunc { .. } => {
+                    matches!(helper, None | Some(Helper::TailCall | Helper::Loop | Helper::ForEach))
+                }
+                Op::Jump { .. } | Op::Branch { .. } | Op::MayGoto { .. } | Op::Call { .. } => true,
+                _ => matches!(op, Op::Exit | Op::Continuation | Op::Invalid),
+            };
+            if transfers {
+                return (pc, Some((op, helper)));
+            }
+            pc += op.slots();
+            if self.leaders.contains(&pc) {
+                return (pc, None);
+            }
+        }
+    }
+
+    /// Where the programs start that the tail call at `pc` is expanded for.
+    pub fn callees(&self, pc: usize) -> impl Iterator<Item = usize> {
+        self.tail_calls.range((pc, 0)..(pc + 1, 0)).map(|(_, start)| *start)
     }
 
     /// The functions whose address is taken.
@@ -87,7 +144,8 @@ impl<'a> Code<'a> {
     /// The parts of the function at `start`, or none if it is compiled whole.
     pub fn regions(&self, start: usize) -> Vec<Range<usize>> {
         let whole = self.function(start);
-        let is_instruction = |pc: &usize| whole.len() > MAX_FUNCTION && self.at(*pc).0 != Op::Continuation;
+        let is_instruction =
+            |pc: &usize| whole.len() > self.max_function && self.at(*pc).0 != Op::Continuation;
         let first_of = |pc: usize| (pc..whole.end).take(2).find(is_instruction);
         let bounds: Vec<_> = whole.clone().step_by(REGION).filter_map(first_of).chain([whole.end]).collect();
         bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
@@ -97,6 +155,6 @@ impl<'a> Code<'a> {
     pub(super) fn may_expand(&self, start: usize, size: usize) -> bool {
         let len = self.function(start).len();
         let is_affordable = || self.budget.get().checked_sub(len).map(|left| self.budget.set(left)).is_some();
-        size + len <= MAX_FUNCTION && (self.expanded.borrow_mut().insert(start) || is_affordable())
+        size + len <= self.max_function && (self.expanded.borrow_mut().insert(start) || is_affordable())
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use uxdp_core::insn::{MAX_CALL_DEPTH, Op};
 use uxdp_vm::helpers::Helper;
 
-use super::{Abstract, Code, Detail, State};
+use super::{Abstract, Code, Detail, Instruction, State};
 
 /// An instruction in one expansion of its function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +29,8 @@ pub struct Activation {
     pub caller: Option<Point>,
     pub start: usize,
     pub depth: usize,
+    /// Whether it is another program, which returns in its caller's place.
+    is_tail_call: bool,
 }
 
 pub struct Graph {
@@ -45,7 +47,7 @@ pub struct Graph {
 impl Graph {
     pub fn build(code: &Code<'_>, start: usize, state: State) -> Self {
         let entry = Point { activation: 0, pc: start };
-        let activations = vec![Activation { caller: None, start, depth: 0 }];
+        let activations = vec![Activation { caller: None, start, depth: 0, is_tail_call: false }];
         let mut graph = Self {
             activations,
             blocks: BTreeMap::from([(entry, state)]),
@@ -55,7 +57,16 @@ impl Graph {
         };
         let mut pending = BTreeSet::from([entry]);
         while let Some(block) = pending.pop_first() {
-            for (next, state) in graph.successors(code, block) {
+            let (here, state, last) = graph.walk(code, block, &graph.blocks[&block], |_, _| {});
+            let callees = match (last, state.reg(2).detail) {
+                (Some((Op::Call { start }, _)), _)
+                | (Some((_, Some(Helper::Loop | Helper::ForEach))), Detail::Function { start }) => {
+                    vec![start]
+                }
+                _ => code.callees(here.pc).filter(|_| last.is_some()).collect(),
+            };
+            callees.into_iter().for_each(|start| graph.expand(code, here, start));
+            for (next, state) in graph.successors(code, here, state, last) {
                 graph.edges.insert((block, next));
                 if graph.blocks.get_mut(&next).is_none_or(|known| known.absorb(&state)) {
                     graph.blocks.entry(next).or_insert(state);
@@ -71,64 +82,74 @@ impl Graph {
         Some(Point { activation: (*self.expansions.get(&(call, start))?)?, pc: start })
     }
 
-    fn expand(&mut self, code: &Code<'_>, call: Point, start: usize) -> Option<Point> {
-        let depth = self.activations[call.activation].depth + 1;
+    fn expand(&mut self, code: &Code<'_>, call: Point, start: usize) {
+        let (depth, is_tail_call) =
+            (self.activations[call.activation].depth + 1, code.at(call.pc).1 == Some(Helper::TailCall));
         self.expansions.entry((call, start)).or_insert_with(|| {
             (depth < MAX_CALL_DEPTH && code.may_expand(start, self.size)).then(|| {
                 self.size += code.function(start).len();
-                self.activations.push(Activation { caller: Some(call), start, depth });
+                self.activations.push(Activation { caller: Some(call), start, depth, is_tail_call });
                 self.activations.len() - 1
             })
         });
-        self.expansion(call, start)
     }
 
-    /// Calls `visit` for each instruction of a block up to the one that ends it, and returns that
-    /// one, or none where the block runs into the next, with its state.
+    /// The call that an activation returns to, and the activation that this call made. They differ after a tail call.
+    pub fn caller(&self, activation: usize) -> Option<(Point, usize)> {
+        let Activation { caller, is_tail_call, .. } = self.activations[activation];
+        if is_tail_call { self.caller(caller?.activation) } else { Some((caller?, activation)) }
+    }
+
+    /// The blocks that `block` leads to, or that lead to it, by way of blocks that pass `test`.
+    pub fn reachable(&self, block: Point, forwards: bool, test: impl Fn(Point) -> bool) -> BTreeSet<Point> {
+        let mut neighbours = HashMap::<_, Vec<_>>::new();
+        for (from, to) in self.edges.iter().map(|&(from, to)| if forwards { (from, to) } else { (to, from) })
+        {
+            neighbours.entry(from).or_default().extend(test(to).then_some(to));
+        }
+        let (mut found, mut pending) = (BTreeSet::new(), vec![block]);
+        while let Some(block) = pending.pop() {
+            pending
+                .extend(neighbours.remove(&block).into_iter().flatten().filter(|next| found.insert(*next)));
+        }
+        found
+    }
+
+    /// Calls `visit` for each instruction of a block that starts with `state`, up to the one that ends it.
+    /// Returns what [`Code::end_of_block`] does, and the state there.
     pub fn walk(
         &self,
         code: &Code<'_>,
         block: Point,
+        state: &State,
         mut visit: impl FnMut(Point, &State),
-    ) -> (Point, State, Option<(Op, Option<Helper>)>) {
-        let (mut here, mut state) = (block, self.blocks[&block].clone());
-        loop {
+    ) -> (Point, State, Option<Instruction>) {
+        let (mut here, mut state, (end, last)) = (block, state.clone(), code.end_of_block(block.pc));
+        while here.pc < end {
             let (op, helper) = code.at(here.pc);
-            let transfers = match op {
-                Op::Helper { .. } | Op::Kfunc { .. } => {
-                    matches!(helper, None | Some(Helper::TailCall | Helper::Loop | Helper::ForEach))
-                }
-                Op::Jump { .. }
-                | Op::Branch { .. }
-                | Op::MayGoto { .. }
-                | Op::Call { .. }
-                | Op::Exit
-                | Op::Continuation
-                | Op::Invalid => true,
-                _ => false,
-            };
-            if transfers {
-                return (here, state, Some((op, helper)));
-            }
             visit(here, &state);
             state.step(op, helper, code.program);
             here.pc += op.slots();
-            if code.is_leader(here.pc) {
-                return (here, state, None);
-            }
         }
+        (here, state, last)
     }
 
-    fn successors(&mut self, code: &Code<'_>, block: Point) -> Vec<(Point, State)> {
-        let (here, state, end) = self.walk(code, block, |_, _| {});
+    /// The blocks that may follow the end of one, with their states.
+    pub fn successors(
+        &self,
+        code: &Code<'_>,
+        here: Point,
+        state: State,
+        last: Option<Instruction>,
+    ) -> Vec<(Point, State)> {
         let next = here.at(here.pc + 1);
-        match end {
+        match last {
             None => vec![(here, state)],
             Some((Op::Jump { target }, _)) => vec![(here.at(target), state)],
             Some((Op::Branch { target, .. } | Op::MayGoto { target }, _)) => {
                 vec![(here.at(target), state.clone()), (next, state)]
             }
-            Some((Op::Call { start }, _)) => match self.expand(code, here, start) {
+            Some((Op::Call { start }, _)) => match self.expansion(here, start) {
                 Some(entry) => vec![(entry, state.clone().entering(&state.args()))],
                 None => vec![(
                     next,
@@ -137,11 +158,13 @@ impl Graph {
             },
             Some((Op::Exit, _)) => self.returns(code, here, state),
             Some((_, Some(Helper::TailCall))) => {
+                let entries = code.callees(here.pc).filter_map(|start| self.expansion(here, start));
+                let callees = entries.map(|entry| (entry, state.clone().entering(&[state.reg(1)]))).collect();
                 let state = state.returning(Abstract::NUMBER);
-                [vec![(next, state.clone())], self.returns(code, here, state)].concat()
+                [callees, vec![(next, state.clone())], self.returns(code, here, state)].concat()
             }
             Some((_, Some(helper))) => match state.reg(2).detail {
-                Detail::Function { start } if self.expand(code, here, start).is_some() => {
+                Detail::Function { start } if self.expansion(here, start).is_some() => {
                     self.iterations(here, start, helper, state)
                 }
                 _ => vec![(next, state.after_unknown_call(Abstract::NUMBER))],
@@ -156,6 +179,9 @@ impl Graph {
         };
         let (result, high_half) = (state.reg(0), state.reg(2));
         match code.at(call.pc) {
+            (_, Some(Helper::TailCall)) => {
+                self.returns(code, call, state.leaving().returning(Abstract::NUMBER))
+            }
             (_, Some(helper)) => self.iterations(call, start, helper, state.leaving()),
             _ => vec![(call.at(call.pc + 1), state.leaving().returning(result).with_high_half(high_half))],
         }

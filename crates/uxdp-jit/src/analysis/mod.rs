@@ -9,10 +9,10 @@ mod graph;
 mod state;
 mod value;
 
-pub use code::Code;
+pub use code::{Code, Effort, Instruction};
 pub use graph::{Activation, Graph, Point};
 pub use state::State;
-pub use value::{Abstract, Detail, Kinds, Maps};
+pub use value::{Abstract, Detail, Kinds, Maps, common_shape};
 
 #[cfg(test)]
 mod tests {
@@ -36,7 +36,8 @@ mod tests {
             maps: vec![MapSpec::new("map", def); 2],
             ..Relocated::default()
         };
-        Graph::build(&Code::new(&program), 0, State::of_program()).blocks[&Point { activation: 0, pc }]
+        Graph::build(&Code::new(&program, Effort::Quick), 0, State::of_program()).blocks
+            [&Point { activation: 0, pc }]
             .clone()
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use uxdp_core::Relocated;
 use uxdp_core::insn::{Access, Alu, Atomic, FRAME_POINTER, Op, Operand, Reg};
-use uxdp_vm::helpers::{Helper, Returns};
+use uxdp_vm::helpers::{Helper, Len, Returns};
 
 use super::{Abstract, Detail, Kinds, Maps};
 
@@ -57,6 +57,20 @@ impl State {
 
     pub fn address(&self, access: Access) -> Abstract {
         self.reg(access.base).moved(Some(access.offset.into()))
+    }
+
+    /// How many bytes a buffer of the helper that is being called has, if that is known.
+    pub fn known_len(&self, len: Len, program: &Relocated) -> Option<u32> {
+        let of_maps = |size: fn(uxdp_maps::MapDef) -> u32| {
+            let mut sizes = self.reg(1).maps.definitions(program).map(size);
+            sizes.next().filter(|first| sizes.all(|size| size == *first))
+        };
+        match len {
+            Len::Key => of_maps(|def| def.key_size),
+            Len::Value => of_maps(|def| def.value_size),
+            Len::Fixed(len) => Some(len),
+            Len::Arg(index) => self.reg(index + 1).constant().map(|len| len as u32),
+        }
     }
 
     fn set(&mut self, reg: Reg, value: Abstract) {
@@ -140,6 +154,9 @@ impl State {
             (4, _) if address.pointees() == Kinds::CONTEXT && from.offset >= 12 => Abstract::NUMBER,
             (4, _) if address.pointees() == Kinds::CONTEXT && from.offset == 4 => {
                 Abstract::exact(Detail::PacketEnd)
+            }
+            (4, _) if address.pointees() == Kinds::CONTEXT && from.offset == 0 => {
+                Abstract::exact(Detail::Packet { offset: 0 })
             }
             (4, _) if address.pointees().has(Kinds::CONTEXT) => Abstract::pointer(Kinds::PACKET),
             (8, Detail::Stack { depth, offset }) => {

@@ -1,7 +1,11 @@
 //! What is known of one value.
 
 use uxdp_core::Relocated;
-use uxdp_maps::MapDef;
+use uxdp_maps::layout::Layout;
+use uxdp_maps::{MapDef, Storage};
+
+/// The longest prefix that fits an integer of LLVM's and is walked inline.
+const MAX_TRIE_KEY: u32 = 4 + 16;
 
 /// A set of the things that a value may be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +39,7 @@ impl Kinds {
 }
 
 /// A set of maps, as bits for the program's map indices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Maps {
     /// These maps.
     pub named: u64,
@@ -70,6 +74,19 @@ impl Maps {
     }
 }
 
+/// The definition that all of `maps` share but for their capacity, if lookups in it can be inlined.
+pub fn common_shape(maps: Maps, program: &Relocated) -> Option<MapDef> {
+    let shape = |def: &MapDef| (def.kind, def.key_size, def.value_size, Layout::of(def).stride);
+    let mut defs = maps.definitions(program);
+    let first = defs.next().filter(|first| defs.all(|def| shape(&def) == shape(first)))?;
+    let longest_key = match first.kind.storage() {
+        Storage::Array | Storage::Table => uxdp_maps::hash::BLOCK as u32,
+        Storage::Trie => MAX_TRIE_KEY,
+        _ => return None,
+    };
+    (first.key_size <= longest_key).then_some(first)
+}
+
 /// An exact value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
@@ -85,6 +102,10 @@ pub enum Detail {
     },
     /// An offset into the context, which only the source has. Instructions must keep it at zero.
     Context {
+        offset: i64,
+    },
+    /// An offset from `data`.
+    Packet {
         offset: i64,
     },
     /// `data_end`.
@@ -114,7 +135,7 @@ impl Abstract {
             Detail::Stack { .. } => Kinds::STACK,
             Detail::Function { .. } => Kinds::FUNCTION,
             Detail::Context { .. } => Kinds::CONTEXT,
-            Detail::PacketEnd => Kinds::PACKET,
+            Detail::Packet { .. } | Detail::PacketEnd => Kinds::PACKET,
             Detail::Unknown | Detail::Constant(_) => Kinds::NONE,
         };
         Self { detail, ..Self::pointer(kinds) }
@@ -160,6 +181,7 @@ impl Abstract {
             (Detail::Stack { depth, offset }, Some(by)) => {
                 Detail::Stack { depth, offset: offset.wrapping_add(by) }
             }
+            (Detail::Packet { offset }, Some(by)) => Detail::Packet { offset: offset.wrapping_add(by) },
             (Detail::Context { offset }, Some(by)) => Detail::Context { offset: offset.wrapping_add(by) },
             _ => Detail::Unknown,
         };

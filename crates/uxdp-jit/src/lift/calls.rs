@@ -3,7 +3,7 @@
 //! A buffer on the stack is passed as a copy. Otherwise its address would escape, and the whole
 //! stack would have to stay in memory.
 
-use uxdp_vm::helpers::{Arg, Helper, Len};
+use uxdp_vm::helpers::{Arg, Helper};
 
 use super::Lifter;
 use crate::analysis::{Kinds, State};
@@ -13,27 +13,16 @@ use crate::ir::{Int, Load, Ptr, result};
 const MAX_COPY: u64 = 512;
 
 impl<'c> Lifter<'_, 'c> {
-    fn known_len(&self, state: &State, len: Len) -> Option<u64> {
-        let of_maps = |size: fn(uxdp_maps::MapDef) -> u32| {
-            let mut sizes = state.reg(1).maps.definitions(self.program()).map(size);
-            sizes.next().filter(|first| sizes.all(|size| size == *first))
-        };
-        let len = match len {
-            Len::Key => of_maps(|def| def.key_size),
-            Len::Value => of_maps(|def| def.value_size),
-            Len::Fixed(len) => Some(len),
-            Len::Arg(index) => state.reg(index + 1).constant().map(|len| len as u32),
-        };
-        len.map(u64::from).filter(|len| (1..=MAX_COPY).contains(len))
-    }
-
     pub(super) fn call_out(&self, state: &State, helper: Helper) -> Int<'c> {
         let ir = self.ir;
         let (mut args, mut copies, mut all_copied) = (vec![ir.word(0).into(); 5], Vec::new(), true);
         for (index, arg) in helper.args().iter().enumerate() {
             let (known, value) = (state.reg(index + 1), self.reg(state, index + 1));
-            let copy = arg.borrows().and_then(|(len, writes)| Some((self.known_len(state, len)?, writes)));
-            let copy = copy.filter(|_| known.pointees() == Kinds::STACK);
+            let copy = arg
+                .borrows()
+                .and_then(|(len, writes)| Some((u64::from(state.known_len(len, self.program())?), writes)));
+            let copy =
+                copy.filter(|(len, _)| known.pointees() == Kinds::STACK && (1..=MAX_COPY).contains(len));
             all_copied &= copy.is_some() || arg.borrows().is_none();
             args[index] = match (arg, copy) {
                 (Arg::Context | Arg::Frame, _) => ir.int(self.frame),

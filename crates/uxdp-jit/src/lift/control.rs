@@ -53,12 +53,12 @@ impl<'c> Lifter<'_, 'c> {
                     self.condition(condition, wide, self.reg(state, left), self.operand(state, right));
                 self.count_turn(here.pc, taken);
                 self.flush();
-                ir.branch(
-                    taken,
-                    self.block(here.at(target)),
-                    self.block(next),
-                    odds(condition, state.reg(left), state.operand(right)),
-                );
+                let odds = self.measured_odds(here.at(target), next).unwrap_or(odds(
+                    condition,
+                    state.reg(left),
+                    state.operand(right),
+                ));
+                ir.branch(taken, self.block(here.at(target)), self.block(next), odds);
             }
             Some((Op::MayGoto { target }, _)) => {
                 self.count_loop(here, target);
@@ -82,14 +82,14 @@ impl<'c> Lifter<'_, 'c> {
         }
     }
 
-    fn go(&mut self, to: Point) {
+    pub(super) fn go(&mut self, to: Point) {
         self.flush();
         self.ir.jump(self.block(to));
     }
 
     fn finish(&self, value: Int<'c>) {
-        match (self.bucket_pass, &self.region) {
-            (Some(bucket_pass), _) => self.ir.jump(bucket_pass.end),
+        match (self.end_of_look_ahead(), &self.region) {
+            (Some(end), _) => self.ir.jump(end),
             (_, Some(region)) => region.finish(self.ir, value),
             _ => self.ir.ret(Some(value)),
         }
@@ -110,11 +110,11 @@ impl<'c> Lifter<'_, 'c> {
 
     /// Returns from the present activation.
     fn leave(&mut self, value: Value<'c>) {
-        let Some(call) = self.graph.activations[self.activation].caller else {
+        let Some((call, callee)) = self.graph.caller(self.activation) else {
             return self.finish(self.ir.int(value));
         };
         self.save(call.activation, 0, value);
-        let after = self.after_callback.get(&self.activation).copied();
+        let after = self.after_callback.get(&(self.version.node(), callee)).copied();
         self.ir.jump(after.unwrap_or_else(|| self.block(call.at(call.pc + 1))));
     }
 
@@ -153,7 +153,7 @@ impl<'c> Lifter<'_, 'c> {
     /// Calls a subprogram that was compiled on its own.
     fn call_function(&self, function: Ptr<'c>, args: &[Value<'c>]) -> Int<'c> {
         let ir = self.ir;
-        self.end_prefetch();
+        self.end_look_ahead();
         let regs = (0..5).map(|index| args.get(index).map_or(ir.word(0), |arg| ir.int(*arg)).into());
         self.call_address(function, &regs.chain([self.frame.into(), self.env.into()]).collect::<Vec<_>>())
     }
@@ -188,32 +188,48 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     fn tail_call(&mut self, here: Point, state: &State) {
-        let (array, index) = (self.reg(state, 2), self.reg(state, 3));
+        let ([context, array, index, ..], version) = (self.args(state), self.version);
         self.set_result(self.ir.word(0));
         self.flush();
-        self.end_prefetch();
+        if self.bucket_pass.is_some() {
+            self.end_look_ahead();
+        }
         let failed = self.ir.block("");
-        self.leave(self.call_slot(state.reg(2), array, index, failed).into());
+        let target = self.slot_target(state.reg(2), array, index, failed);
+        self.follow_tail_call(here, context, target);
+        match self.end_of_look_ahead() {
+            Some(end) => self.ir.jump(end),
+            None => self.leave(self.call_program(target).into()),
+        }
+        self.version = version;
         self.ir.enter(failed);
         self.count_fixed_turn(here.pc, Edge::No);
         self.go(here.at(here.pc + 1));
     }
 
-    /// Calls the program in a slot of an array and returns its result, or goes to `failed`.
-    pub(super) fn call_slot(
+    pub(super) fn call_program(&self, target: Ptr<'c>) -> Int<'c> {
+        self.call_address(self.variant(target), &[self.frame.into(), self.env.into()])
+    }
+
+    /// Counts a tail call and returns the program in its slot, or goes to `failed`.
+    pub(super) fn slot_target(
         &self,
         known: Abstract,
         array: Value<'c>,
         index: Value<'c>,
         failed: Block<'c>,
-    ) -> Int<'c> {
+    ) -> Ptr<'c> {
         let (ir, aliases, index) = (self.ir, &self.shared.aliases, self.ir.low_half(index));
         let (entries, array) = match self.known_map(known, array) {
             Some(map) => (self.max_entries(&map), map.base),
             None => (self.header_entries(ir.ptr(array)), ir.ptr(array)),
         };
         let calls = ir.field(self.env, offset_of!(Env, tail_calls));
-        let made = ir.load(32, calls, Load::Private, aliases.env());
+        let made = if self.runs_ahead() {
+            ir.int_type(32).const_zero()
+        } else {
+            ir.load(32, calls, Load::Private, aliases.env())
+        };
         ir.leave_if(
             ir.or(ir.compare(index, UGE, entries), ir.compare(made, UGE, u64::from(MAX_TAIL_CALLS))),
             failed,
@@ -225,8 +241,10 @@ impl<'c> Lifter<'_, 'c> {
             aliases.index(),
         );
         ir.leave_if(ir.is_null(target), failed, Odds::Unknown);
-        ir.store(calls, ir.add(made, 1), aliases.env());
-        self.call_address(self.variant(target), &[self.frame.into(), self.env.into()])
+        if !self.runs_ahead() {
+            ir.store(calls, ir.add(made, 1), aliases.env());
+        }
+        target
     }
 
     /// `bpf_loop` and `bpf_for_each_map_elem`, as a native loop around the callback.
@@ -247,7 +265,7 @@ impl<'c> Lifter<'_, 'c> {
         self.count_loop(here, here.pc);
         match expansion {
             Some(entry) => {
-                self.after_callback.insert(entry.activation, returned);
+                self.after_callback.insert((self.version.node(), entry.activation), returned);
                 self.start_activation(entry, &args);
             }
             None => {

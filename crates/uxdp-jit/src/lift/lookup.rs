@@ -3,19 +3,14 @@
 use std::mem::offset_of;
 
 use inkwell::IntPredicate::UGE;
-use uxdp_core::Relocated;
-use uxdp_maps::layout::{DATA, Header, Layout, SLOT_TARGET};
+use uxdp_maps::layout::{DATA, ENTRY_KEY, Header, Layout, SLOT_TARGET};
 use uxdp_maps::{MapDef, Storage};
-use uxdp_vm::Env;
 use uxdp_vm::helpers::Helper;
+use uxdp_vm::{Env, Optimisation, RouteCache};
 
 use super::Lifter;
-use crate::analysis::{Abstract, Maps, State};
+use crate::analysis::{Abstract, State, common_shape};
 use crate::ir::{Int, Load, Odds, Ptr, Value};
-use uxdp_vm::Optimisation;
-
-/// The longest prefix that fits an integer of LLVM's and is walked inline.
-const MAX_TRIE_KEY: u32 = 4 + 16;
 
 /// The map of one call.
 pub struct KnownMap<'c> {
@@ -25,19 +20,6 @@ pub struct KnownMap<'c> {
     /// The program's index of the map. Without one it is any map of this shape, whose capacity,
     /// and all that follows from it, must be read from its header.
     pub index: Option<usize>,
-}
-
-/// The definition that all of `maps` share but for their capacity, if lookups in it can be inlined.
-pub fn common_shape(maps: Maps, program: &Relocated) -> Option<MapDef> {
-    let shape = |def: &MapDef| (def.kind, def.key_size, def.value_size, Layout::of(def).stride);
-    let mut defs = maps.definitions(program);
-    let first = defs.next().filter(|first| defs.all(|def| shape(&def) == shape(first)))?;
-    let longest_key = match first.kind.storage() {
-        Storage::Array | Storage::Table => uxdp_maps::hash::BLOCK as u32,
-        Storage::Trie => MAX_TRIE_KEY,
-        _ => return None,
-    };
-    (first.key_size <= longest_key).then_some(first)
 }
 
 /// A number of the map's layout: a constant, or a load from the header.
@@ -109,9 +91,10 @@ impl<'c> Lifter<'_, 'c> {
     }
 
     pub(super) fn lookup(&self, state: &State) -> Option<Ptr<'c>> {
-        let map = self
-            .known_map(state.reg(1), self.reg(state, 1))
-            .filter(|_| self.shared.level >= Optimisation::Maps && self.shared.code.inlines_lookups)?;
+        let map = self.known_map(state.reg(1), self.reg(state, 1)).filter(|_| {
+            self.shared.level >= Optimisation::Maps
+                && (self.shared.code.inlines_lookups || self.node().is_some())
+        })?;
         Some(match map.def.kind.storage() {
             Storage::Array => self.array_lookup(&map, self.array_index(state)),
             Storage::Table => self.table_lookup(&map, state),
@@ -121,8 +104,26 @@ impl<'c> Lifter<'_, 'c> {
 
     /// The helper itself, for what the inlined code leaves to it.
     pub(super) fn slow_lookup(&self, state: &State) -> Ptr<'c> {
-        self.end_prefetch();
+        self.end_look_ahead();
         self.ir.ptr(self.call_out(state, Helper::MapLookup))
+    }
+
+    /// The trie that the runner's last `bpf_fib_lookup` of a family ended with. Without one, running ahead ends.
+    pub(super) fn route_trie(&self, v6: bool) -> KnownMap<'c> {
+        let (ir, known) =
+            (self.ir, offset_of!(Env, routes) + RouteCache::TRIES + size_of::<usize>() * usize::from(v6));
+        let trie = ir.load_ptr(ir.field(self.env, known), Load::Private, self.shared.aliases.env());
+        ir.when(ir.is_null(trie), Odds::Rare, || self.end_look_ahead());
+        KnownMap::like(RouteCache::trie(v6), trie)
+    }
+
+    /// Prefetches the key and the start of the value of the entry at this offset.
+    pub(super) fn prefetch_entry_lines(&self, map: &KnownMap<'c>, entry: Int<'c>) {
+        let (ir, Layout { stride, value, .. }) = (self.ir, map.layout);
+        let last = (64 % stride != 0).then(|| (stride - 1).min(value + 64 - ENTRY_KEY));
+        for offset in [Some(0), last, (stride > 72).then_some(64)].into_iter().flatten() {
+            ir.prefetch(ir.offset(map.base, ir.add(entry, offset)));
+        }
     }
 
     /// This CPU's value of element `index`, in a map that has areas.

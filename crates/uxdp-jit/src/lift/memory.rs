@@ -52,7 +52,7 @@ impl<'c> Lifter<'_, 'c> {
 
     /// How to load from memory that other workers and the control plane write.
     pub(super) fn racy(&self) -> Load {
-        if self.bucket_pass.is_some() { Load::Hint } else { Load::Shared }
+        if self.runs_ahead() { Load::Hint } else { Load::Shared }
     }
 
     pub(super) fn load_mode(&self, pointer: Abstract) -> Load {
@@ -139,13 +139,13 @@ impl<'c> Lifter<'_, 'c> {
         })
     }
 
-    /// Whether to write through `pointer`. A bucket prefetch keeps only what goes to its own stack.
+    /// Whether to write through `pointer`. Code that runs ahead keeps only what goes to its own stack.
     pub(super) fn may_write(&self, pointer: Abstract) -> bool {
-        if self.bucket_pass.is_none() || pointer.pointees() == Kinds::STACK {
+        if !self.runs_ahead() || pointer.pointees() == Kinds::STACK {
             return true;
         }
         if !pointer.pointees().is_within(Kinds::PACKET.with(Kinds::VALUE)) {
-            self.end_prefetch();
+            self.end_look_ahead();
         }
         false
     }

@@ -7,6 +7,7 @@ mod alu;
 mod calls;
 mod control;
 mod helpers;
+mod hot;
 mod lookup;
 mod memory;
 mod packet;
@@ -14,6 +15,7 @@ pub mod prefetch;
 mod probes;
 mod regions;
 mod source;
+pub mod stages;
 mod table;
 mod trie;
 
@@ -32,9 +34,12 @@ use uxdp_vm::native::symbol;
 
 use crate::CompileError;
 use crate::alias::Aliases;
-use crate::analysis::{Code, Graph, Point, State};
+use crate::analysis::{Code, Effort, Graph, Point, State};
 use crate::debug::{Debug, Place, Scope};
 use crate::ir::{Block, Int, Ir, Load, Ptr, Value};
+use crate::plan::Plan;
+use hot::Version;
+pub use hot::{HotPath, Stage};
 use prefetch::BucketPass;
 pub use probes::Probes;
 use regions::Region;
@@ -55,22 +60,26 @@ pub struct Shared<'a, 'c> {
 }
 
 impl<'a, 'c> Shared<'a, 'c> {
-    pub fn new(
-        ir: &'a Ir<'c>,
-        program: &'a Verified,
-        level: Optimisation,
-        probes: Option<&'a Probes>,
-    ) -> Self {
+    /// For the general code of a program.
+    pub fn new(ir: &'a Ir<'c>, program: &'a Verified, level: Optimisation, effort: Effort) -> Self {
+        Self::of_code(ir, Code::new(program, effort), program.stack_size(), level)
+    }
+
+    pub fn of_code(ir: &'a Ir<'c>, code: Code<'a>, stack_size: usize, level: Optimisation) -> Self {
         Self {
             ir,
             aliases: Aliases::new(ir),
-            code: Code::new(program),
-            debug: Debug::new(ir, program),
-            probes,
+            debug: Debug::new(ir, code.program),
+            code,
+            probes: None,
             level,
-            stack_size: program.stack_size() as u64,
+            stack_size: stack_size as u64,
             called: RefCell::default(),
         }
+    }
+
+    pub fn with_probes(self, probes: &'a Probes) -> Self {
+        Self { probes: Some(probes), ..self }
     }
 
     /// The subprogram at `start`, which takes five registers, the frame and the environment.
@@ -90,7 +99,7 @@ impl<'a, 'c> Shared<'a, 'c> {
             let params = self.ir.define(self.function(start), Linkage::Internal);
             let graph = Graph::build(&self.code, start, State::of_function());
             let scope = self.debug.begin(self.function(start), &self.code.program.function_name(start));
-            Lifter::new(self, &graph, scope, self.ir.ptr(params[5]), self.ir.ptr(params[6]), None)
+            Lifter::new(self, &graph, scope, self.ir.ptr(params[5]), self.ir.ptr(params[6]))
                 .lift(&params[..5])?;
         }
         Ok(())
@@ -111,6 +120,12 @@ impl<'a, 'c> Shared<'a, 'c> {
             global
         };
         ir.module.get_global(name).unwrap_or_else(declare).as_pointer_value()
+    }
+
+    /// Another address that the loader provides.
+    pub fn import(&self, name: &str) -> Ptr<'c> {
+        let declare = || self.ir.module.add_global(self.ir.int_type(8).array_type(0), None, name);
+        self.ir.module.get_global(name).unwrap_or_else(declare).as_pointer_value()
     }
 
     fn map(&self, index: usize) -> Ptr<'c> {
@@ -143,16 +158,18 @@ pub struct Lifter<'a, 'c> {
     frame: Ptr<'c>,
     env: Ptr<'c>,
     bucket_pass: Option<&'a BucketPass<'c>>,
+    hot: Option<&'a HotPath<'a, 'c>>,
     /// If this is one part of a long function.
     region: Option<Region<'c>>,
     locals: Vec<Locals<'c>>,
     /// Each activation's.
     scopes: Vec<Scope<'c>>,
-    blocks: HashMap<Point, Block<'c>>,
-    pending: Vec<Point>,
-    /// Where each callback's activation goes when it returns.
-    after_callback: HashMap<usize, Block<'c>>,
+    blocks: HashMap<(Version, Point), Block<'c>>,
+    pending: Vec<(Version, Point)>,
+    /// Where a callback goes when it returns, by the node that called it and its activation.
+    after_callback: HashMap<(Option<usize>, usize), Block<'c>>,
     /// The instruction that is being lifted.
+    version: Version,
     activation: usize,
     pc: usize,
     /// The registers that the present block has written.
@@ -166,7 +183,6 @@ impl<'a, 'c> Lifter<'a, 'c> {
         scope: Scope<'c>,
         frame: Ptr<'c>,
         env: Ptr<'c>,
-        bucket_pass: Option<&'a BucketPass<'c>>,
     ) -> Self {
         let ir = shared.ir;
         let locals = graph.activations.iter().map(|_| Locals {
@@ -188,17 +204,24 @@ impl<'a, 'c> Lifter<'a, 'c> {
             graph,
             frame,
             env,
-            bucket_pass,
+            bucket_pass: None,
+            hot: None,
             region: None,
             locals: locals.collect(),
             scopes,
             blocks,
             pending,
             after_callback,
+            version: Version::General,
             activation: 0,
             pc: 0,
             written: Default::default(),
         }
+    }
+
+    /// Has it start on a hot path.
+    pub fn on(self, hot: &'a HotPath<'a, 'c>) -> Self {
+        Self { hot: Some(hot), ..self }
     }
 
     pub fn lift(mut self, args: &[Value<'c>]) -> Result<(), CompileError> {
@@ -208,18 +231,23 @@ impl<'a, 'c> Lifter<'a, 'c> {
         if !regions.is_empty() {
             return self.lift_in_regions(&regions, args);
         }
-        self.start_activation(entry, args);
+        self.initialise(entry, args);
+        self.ir.jump(self.block_of(self.hot.map_or(Version::General, |_| Version::Hot(0)), entry));
         self.lift_pending()
     }
 
     /// Lifts the blocks that have been jumped to, and those that they lead to.
     fn lift_pending(&mut self) -> Result<(), CompileError> {
-        while let Some(block) = self.pending.pop() {
-            self.ir.enter(self.blocks[&block]);
-            self.activation = block.activation;
-            let mut outcome = Ok(());
-            let (here, state, end) = self.graph.walk(&self.shared.code, block, |here, state| {
-                if outcome.is_ok() {
+        while let Some((version, block)) = self.pending.pop() {
+            self.ir.enter(self.blocks[&(version, block)]);
+            (self.version, self.activation, self.pc) = (version, block.activation, block.pc);
+            if self.enter_kept_loop() {
+                continue;
+            }
+            let (graph, mut outcome) = (self.graph, Ok(()));
+            let start = self.node().map_or(&graph.blocks[&block], |node| &node.state);
+            let (here, state, end) = graph.walk(&self.shared.code, block, start, |here, state| {
+                if outcome.is_ok() && !self.skips(here.pc) {
                     self.attribute(here, state);
                     outcome = self.instruction(here.pc, state);
                 }
@@ -228,7 +256,9 @@ impl<'a, 'c> Lifter<'a, 'c> {
             if end.is_some() {
                 self.attribute(here, &state);
             }
-            self.end_block(here, &state, end);
+            if !self.skip_decision(here, &state, end) {
+                self.end_block(here, &state, end);
+            }
         }
         Ok(())
     }
@@ -263,10 +293,35 @@ impl<'a, 'c> Lifter<'a, 'c> {
         if let Some(exit) = self.region.as_ref().and_then(|region| region.exit_to(self.ir, point.pc)) {
             return exit;
         }
-        *self.blocks.entry(point).or_insert_with(|| {
-            self.pending.push(point);
-            self.ir.block(&format!("insn_{}", point.pc))
+        self.hot_successor(point).unwrap_or_else(|| self.block_of(Version::General, point))
+    }
+
+    fn block_of(&mut self, version: Version, point: Point) -> Block<'c> {
+        *self.blocks.entry((version, point)).or_insert_with(|| {
+            self.pending.push((version, point));
+            self.ir.block(&format!(
+                "{}_{}",
+                if version == Version::General { "insn" } else { "hot" },
+                point.pc
+            ))
         })
+    }
+
+    /// Where the work on a packet ends, if this code runs ahead of the program and so must change nothing.
+    fn end_of_look_ahead(&self) -> Option<Block<'c>> {
+        self.bucket_pass.map(|pass| pass.end).or(self.early_stage().map(|early| early.end))
+    }
+
+    fn runs_ahead(&self) -> bool {
+        self.end_of_look_ahead().is_some()
+    }
+
+    /// Ends the work on this packet, if the code runs ahead. What is lifted after this then never runs.
+    fn end_look_ahead(&self) {
+        if let Some(end) = self.end_of_look_ahead() {
+            self.ir.jump(end);
+            self.ir.enter(self.ir.block("unreached"));
+        }
     }
 
     fn start_activation(&mut self, entry: Point, args: &[Value<'c>]) {
@@ -380,4 +435,9 @@ pub fn over_frames<'c>(
     ir.attribute(function, AttributeLoc::Param(2), "align", 8);
     let params = ir.define(function, Linkage::External);
     (ir.ptr(params[0]), ir.int(params[1]), ir.ptr(params[2]), scope)
+}
+
+/// The hints of a burst's packet with this index.
+pub fn hints_of<'c>(ir: &Ir<'c>, plan: &Plan, all: Ptr<'c>, index: Int<'c>) -> Ptr<'c> {
+    ir.inside(all, ir.mul(index, (plan.hints * size_of::<u32>()) as u64))
 }

@@ -85,7 +85,7 @@ impl<'c> Lifter<'_, 'c> {
                 let (old, len) = (self.frame_pointer(META), self.distance(META, DATA));
                 self.set_in_frame(DATA, ir.offset(self.frame_pointer(DATA), by));
                 self.set_meta(ir.offset(old, by));
-                if self.bucket_pass.is_none() {
+                if !self.runs_ahead() {
                     ir.when(ir.compare(len, NE, 0), Odds::Rare, || {
                         self.move_in_packet(ir.offset(old, by), old, len)
                     });
@@ -113,7 +113,7 @@ impl<'c> Lifter<'_, 'c> {
                 self.set_meta(ir.offset(self.frame_pointer(META), by));
                 merge.give(ir.word(0));
                 ir.enter(other);
-                self.end_prefetch();
+                self.end_look_ahead();
                 self.call_out(state, Helper::AdjustMeta)
             }))
         })
@@ -127,7 +127,7 @@ impl<'c> Lifter<'_, 'c> {
             self.distance(END, CEILING),
             || {
                 let end = self.frame_pointer(END);
-                if self.bucket_pass.is_none() {
+                if !self.runs_ahead() {
                     ir.when(ir.compare(by, SGT, 0), Odds::Unknown, || ir.zero(end, by));
                 }
                 self.set_in_frame(END, ir.offset(end, by));
@@ -159,7 +159,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             merge.give(ir.word(0));
             ir.enter(outside);
-            self.end_prefetch();
+            self.end_look_ahead();
             self.call_out(state, helper)
         }))
     }

@@ -15,18 +15,18 @@ use std::mem::offset_of;
 
 use inkwell::IntPredicate::*;
 use uxdp_core::{Frame, Relocated};
-use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, ENTRY_KEY, Layout};
+use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, Layout};
 use uxdp_maps::{MapDef, Storage};
 use uxdp_vm::clock::Clock;
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::native::{GUESS, PrefetchState, symbol};
 use uxdp_vm::{Env, RouteCache};
 
-use super::lookup::{KnownMap, common_shape};
+use super::lookup::KnownMap;
 use super::table::Probe;
 use super::{Lifter, Shared};
 use crate::CompileError;
-use crate::analysis::{Graph, Kinds, Point, State};
+use crate::analysis::{Graph, Kinds, Point, State, common_shape};
 use crate::debug::Place;
 use crate::ir::{Block, Int, Load, Odds, Ptr, Value};
 
@@ -85,7 +85,7 @@ fn is_target(state: &State, helper: Option<Helper>, program: &Relocated) -> bool
 fn survey(shared: &Shared<'_, '_>, graph: &Graph) -> (usize, HashSet<Point>) {
     let mut pending = Vec::new();
     for block in graph.blocks.keys() {
-        graph.walk(&shared.code, *block, |here, state| {
+        graph.walk(&shared.code, *block, &graph.blocks[block], |here, state| {
             pending.extend(is_target(state, shared.code.at(here.pc).1, shared.code.program).then_some(*block))
         });
     }
@@ -149,8 +149,11 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
             ir.inside(frames, ir.mul(index, size_of::<Frame>() as u64)),
             size_of::<Frame>() as u64,
         );
-        outcome =
-            Lifter::new(shared, graph, program(scope), frame, env, Some(&bucket_pass)).lift(&[frame.into()]);
+        outcome = Lifter {
+            bucket_pass: Some(&bucket_pass),
+            ..Lifter::new(shared, graph, program(scope), frame, env)
+        }
+        .lift(&[frame.into()]);
         shared.debug.set(scope, Place::default());
         ir.enter(bucket_pass.end);
         shapes = bucket_pass.shapes.take();
@@ -161,7 +164,7 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
         ir.declare(symbol::ENTRY_PREFETCH, ir.signature(None, [pointer, ir.int_type(64).into(), pointer]));
     let (states, count, env, scope) = super::over_frames(shared, entry);
     ir.repeat(count, |index| {
-        Lifter::new(shared, graph, program(scope), ir.null(), env, None)
+        Lifter::new(shared, graph, program(scope), ir.null(), env)
             .prefetch_entry(saved(states, index), &shapes);
         shared.debug.set(scope, Place::default());
     });
@@ -170,14 +173,6 @@ pub fn build<'c>(shared: &Shared<'_, 'c>, graph: &Graph) -> Result<(), CompileEr
 }
 
 impl<'c> Lifter<'_, 'c> {
-    /// Ends the bucket prefetch here. What is lifted after this never runs.
-    pub(super) fn end_prefetch(&self) {
-        if let Some(bucket_pass) = self.bucket_pass {
-            self.ir.jump(bucket_pass.end);
-            self.ir.enter(self.ir.block("unreached"));
-        }
-    }
-
     /// Counts one down, and tells if it was already zero.
     fn count_down(&self, counter: Ptr<'c>) -> Int<'c> {
         let left = self.ir.load(64, counter, Load::Private, None);
@@ -203,7 +198,7 @@ impl<'c> Lifter<'_, 'c> {
                     Some(map) => self.prefetch_first_line(map, helper, state, bucket_pass),
                     None => self.prefetch_route(state, bucket_pass),
                 }
-                self.end_prefetch();
+                self.end_look_ahead();
             });
         }
         match helper {
@@ -231,7 +226,7 @@ impl<'c> Lifter<'_, 'c> {
             }
             MapUpdate | MapDelete | MapPush | StoreBytes | Random | TracePrintk | TraceVprintk
             | PerfEventOutput | RingOutput => {}
-            _ => self.end_prefetch(),
+            _ => self.end_look_ahead(),
         }
         Some(ir.word(0).into())
     }
@@ -255,12 +250,7 @@ impl<'c> Lifter<'_, 'c> {
         let (ir, family) = (self.ir, self.key_bytes(state, 0, 1));
         for (v6, number) in [(false, libc::AF_INET), (true, libc::AF_INET6)] {
             ir.when(ir.compare(family, EQ, number as u64), Odds::Unknown, || {
-                let known =
-                    offset_of!(Env, routes) + RouteCache::TRIES + size_of::<usize>() * usize::from(v6);
-                let trie = ir.load_ptr(ir.field(self.env, known), Load::Private, self.shared.aliases.env());
-                ir.leave_if(ir.is_null(trie), bucket_pass.end, Odds::Rare);
-                let map = KnownMap::like(RouteCache::trie(v6), trie);
-                self.prefetch_first_line(&map, Helper::FibLookup, state, bucket_pass);
+                self.prefetch_first_line(&self.route_trie(v6), Helper::FibLookup, state, bucket_pass);
             });
         }
     }
@@ -323,31 +313,15 @@ impl<'c> Lifter<'_, 'c> {
                 KnownMap { index: *index, ..KnownMap::like(*def, base) },
                 ir.load_ptr(field(offset_of!(PrefetchState, line)), Load::Private, None),
             );
-            let prefetch = |offset| ir.prefetch(ir.offset(base, offset));
-            let entry = if def.kind.storage() == Storage::Trie {
+            if def.kind.storage() == Storage::Trie {
                 let cell = ir.load(32, line, Load::Hint, None);
                 let entry = self.entry_offset(&map, ir.and(cell, u64::from(CELL_INDEX)));
-                ir.select(ir.compare(cell, UGE, u64::from(CELL_NODE)), self.node_offset(&map, cell), entry)
+                let is_node = ir.compare(cell, UGE, u64::from(CELL_NODE));
+                self.prefetch_entry_lines(&map, ir.select(is_node, self.node_offset(&map, cell), entry));
             } else {
-                let probe = Probe {
-                    bucket: line,
-                    tag: ir.load(32, field(offset_of!(PrefetchState, tag)), Load::Private, None),
-                };
-                let lanes = self.matching_lanes(&map, &probe);
-                // A miss fetches entry 0, which is then always at hand.
-                let index =
-                    ir.select(ir.compare(lanes, NE, 0), self.candidate(&probe, ir.or(lanes, 0x80)), 0);
-                if def.kind.is_per_cpu() {
-                    prefetch(self.cpu_value_offset(&map, ir.resize(index, 64)));
-                }
-                self.entry_offset(&map, index)
-            };
-            prefetch(entry);
-            if 64 % map.layout.stride != 0 {
-                prefetch(ir.add(entry, (map.layout.stride - 1).min(map.layout.value + 64 - ENTRY_KEY)));
-            }
-            if map.layout.stride > 72 {
-                prefetch(ir.add(entry, 64));
+                let tag = ir.load(32, field(offset_of!(PrefetchState, tag)), Load::Private, None);
+                let word = self.likely_slot(&map, &Probe { bucket: line, tag }, None);
+                self.prefetch_table_entry(&map, ir.and(word, self.index_mask(&map)));
             }
             ir.jump(done);
         }

@@ -117,7 +117,7 @@ impl<'c> Lifter<'_, 'c> {
         let scope =
             self.shared.debug.begin(function, &program.function_name(self.graph.activations[0].start));
         self.shared.debug.set(scope, Place::of(program, instructions.start));
-        let mut part = Lifter::new(self.shared, self.graph, scope, frame, env, None);
+        let mut part = Lifter::new(self.shared, self.graph, scope, frame, env);
         (part.locals[0].stack, part.locals[0].loop_budget) = (stack, loop_budget);
         for reg in 0..FRAME_POINTER {
             part.save(0, reg, ir.load(64, ir.field(registers, 8 * reg), Load::Private, None).into());

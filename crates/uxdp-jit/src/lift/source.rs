@@ -290,7 +290,7 @@ impl<'c> Lifter<'_, 'c> {
         match helper {
             Helper::TailCall => {
                 let failed = ir.block("");
-                own.give(self.call_slot(state.reg(2), args[1], args[2], failed));
+                own.give(self.call_program(self.slot_target(state.reg(2), args[1], args[2], failed)));
                 ir.enter(failed);
                 ir.word(0).into()
             }

@@ -28,16 +28,21 @@ impl<'c> Lifter<'_, 'c> {
     /// The address's cell in the root that the trie has now, and the number of bits that this root decides.
     pub(super) fn root_cell(&self, map: &KnownMap<'c>, address: Int<'c>) -> (Ptr<'c>, Int<'c>) {
         let ir = self.ir;
-        let root = match map.index {
-            Some(_) if map.layout.has_one_root() => {
-                ir.word(map.layout.root << ROOT_SHIFT | u64::from(map.layout.root_bits))
-            }
-            _ => ir.load(
+        let load = || {
+            ir.load(
                 64,
                 ir.field(map.base, offset_of!(Header, root)),
                 self.racy(),
                 self.shared.aliases.index(),
-            ),
+            )
+        };
+        let root = match (map.index, self.early_stage()) {
+            (Some(_), _) if map.layout.has_one_root() => {
+                ir.word(map.layout.root << ROOT_SHIFT | u64::from(map.layout.root_bits))
+            }
+            // A root that is replaced during the burst still serves for prefetching.
+            (Some(_), Some(early)) => ir.at_start_of(early.start, load),
+            _ => load(),
         };
         let bits = ir.and(root, 63);
         let first_word = ir.resize(ir.shr(address, u64::from(address.get_type().get_bit_width() - 32)), 64);
@@ -96,7 +101,7 @@ impl<'c> Lifter<'_, 'c> {
             merge.give_if(
                 ir.or(ir.is_zero(current()), ir.compare(wanted_len, UGT, u64::from(max_len))),
                 ir.null(),
-                Odds::Unknown,
+                self.hit_odds().inverse(),
             );
             ir.when(ir.compare(wanted_len, NE, u64::from(max_len)), Odds::Unknown, || {
                 ir.leave_if(

@@ -114,6 +114,9 @@ impl Partition<'_> {
     #[inline]
     fn visit(&self, index: u32, excess: i32, sweep: &mut Sweep) {
         let meta = self.table.meta(index);
+        prefetch(
+            self.table.entry(index).wrapping_add(SEGMENT as usize * self.table.0.layout().stride as usize),
+        );
         let change = |from, to| i32::from(meta.standing.compare_exchange(from, to, Relaxed, Relaxed).is_ok());
         let is_victim = match (meta.standing.load(Relaxed), meta.used.load(Relaxed)) {
             (FREE, _) => false,

@@ -121,6 +121,23 @@ impl<'a> RawMap<'a> {
         }
     }
 
+    /// Like [`Self::lookup`], but it does not count as a use of an LRU entry.
+    pub fn lookup_quietly(self, key: &[u8], cpu: u32) -> *mut u8 {
+        if !self.def().kind.is_lru() {
+            return self.lookup(key, cpu);
+        }
+        let table = Table(self);
+        table.find(key, table.probe(key)).map_or(null_mut(), |found| table.value(found.index).on(cpu))
+    }
+
+    /// How many entries a hash map or trie holds, or else the capacity.
+    pub fn entries(self) -> u32 {
+        match self.def().kind.storage() {
+            Storage::Table | Storage::Trie => Table(self).count(),
+            _ => self.def().max_entries,
+        }
+    }
+
     /// In a trie whose keys have `N` bytes after their length: the value for a whole address, or null.
     #[inline]
     pub fn lookup_address<const N: usize>(self, address: [u8; N]) -> *mut u8 {

@@ -151,6 +151,50 @@ fn a_held_pointer_keeps_the_old_value_and_errors_do_not_change() {
 }
 
 #[test]
+fn a_reader_that_stalls_causes_no_wrong_value_and_no_error() {
+    let (table, trie) = (map(MapKind::Hash, 4, 4, 100), map(MapKind::LpmTrie, 8, 4, 100));
+    let prefix = |net: u8| [24, 0, 0, 0, 10, 0, net, 0];
+    trie.update(&prefix(0), &[0xaa; 4], 0).unwrap();
+    let (is_pinned, mut participant) =
+        (AtomicBool::new(false), Collector::local().unwrap().register().unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let _pinned = participant.pin();
+            let held = trie.raw().lookup(&prefix(0), 0).cast::<u32>();
+            is_pinned.store(true, Relaxed);
+            std::thread::sleep(Duration::from_millis(200));
+            // SAFETY: the map is alive.
+            assert_eq!(unsafe { held.read_volatile() }, 0xaaaa_aaaa);
+        });
+        while !is_pinned.load(Relaxed) {
+            std::thread::yield_now();
+        }
+        // Far more than either has spare entries.
+        for step in 0..50_000u32 {
+            table.update(&(step % 10).to_ne_bytes(), &step.to_ne_bytes(), 0).unwrap();
+            trie.update(&prefix(step as u8 % 10), &step.to_ne_bytes(), 0).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_tries_memory_follows_its_prefixes() {
+    let trie = map(MapKind::LpmTrie, 8, 4, 1 << 20);
+    trie.update(&[0; 8], &[1; 4], 0).unwrap();
+    let key = |number: u32| [32u32.to_ne_bytes(), number.wrapping_mul(0x9e37_79b9).to_be_bytes()].concat();
+    (0..100_000).for_each(|number| assert_eq!(program_lookup(&trie, &key(number)), Some(vec![1; 4])));
+    assert!(trie.resident() < 128 << 10, "{} bytes for one prefix", trie.resident());
+    // On the way the root widens twice.
+    (0..70_000u32).for_each(|number| trie.update(&key(number), &number.to_ne_bytes(), 0).unwrap());
+    for number in 0..80_000u32 {
+        assert_eq!(
+            program_lookup(&trie, &key(number)).unwrap(),
+            if number < 70_000 { number.to_ne_bytes() } else { [1; 4] }
+        );
+    }
+}
+
+#[test]
 fn racing_writers_never_duplicate_or_lose_a_key() {
     for kind in [MapKind::Hash, MapKind::LruHash] {
         let map = map(kind, 4, 16, 12);

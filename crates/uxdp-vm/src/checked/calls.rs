@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicU32;
 
 use uxdp_maps::{Errno, MapKind, RawMap, Storage, flags};
 
-use super::{Activation, Interpreter, Machine, Sandbox, Stop};
+use super::{Activation, Callee, Event, Machine, Sandbox, Stop};
 use crate::helpers::{Arg, Dynptr, Helper, Len, Returns};
 use crate::native::{Element, next_element};
 use crate::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
-fn negated(errno: Errno) -> u64 {
+pub(super) fn negated(errno: Errno) -> u64 {
     -i64::from(errno.raw_os_error()) as u64
 }
 
@@ -40,6 +40,12 @@ fn suits(helper: Helper, map: RawMap<'_>) -> bool {
 impl Machine<'_> {
     /// Carries out a helper. Returns a value if a tail call has ended the function.
     pub(super) fn call(&mut self, this: &mut Activation<'_>, helper: Helper) -> Result<Option<u64>, Stop> {
+        if self.dry.is_some()
+            && let Some(result) = self.pretend(this, helper)?
+        {
+            this.regs[0] = result;
+            return Ok(None);
+        }
         let mut args = this.args();
         self.check_arguments(this, helper, &mut args).map_err(|stop| match stop {
             Stop::Here(cause) => Stop::Here(format!("in a call of {}, {cause}", helper.name())),
@@ -51,8 +57,8 @@ impl Machine<'_> {
                 None => 0,
                 returned => return Ok(returned),
             },
-            Helper::Loop => self.repeat(this, args)?,
-            Helper::ForEach => self.for_each(this, args)?,
+            Helper::Loop => self.muted(|machine| machine.repeat(this, args))?,
+            Helper::ForEach => self.muted(|machine| machine.for_each(this, args))?,
             Helper::TimerSetCallback => self.set_timer_callback(this, args),
             _ => {
                 self.env.sandbox = Some(NonNull::from(&self.sandbox));
@@ -170,7 +176,7 @@ impl Machine<'_> {
         self.spend(len / 8).map(|()| true)
     }
 
-    fn grant_results(&mut self, helper: Helper, args: [u64; 5], result: u64) -> Result<(), Stop> {
+    pub(super) fn grant_results(&mut self, helper: Helper, args: [u64; 5], result: u64) -> Result<(), Stop> {
         match helper.returns() {
             _ if result == 0 => {}
             Returns::Element if self.sandbox.map(args[0])?.def().kind.holds_maps() => {
@@ -203,9 +209,14 @@ impl Machine<'_> {
         [_, map, index, ..]: [u64; 5],
     ) -> Result<Option<u64>, Stop> {
         let array = this.program.maps.iter().find(|known| known.raw().address() as u64 == map);
-        let target = array
-            .and_then(|array| array.target(&(index as u32).to_ne_bytes())?.downcast::<Interpreter>().ok());
-        let Some(target) = target.filter(|_| self.env.tail_calls < MAX_TAIL_CALLS) else { return Ok(None) };
+        let target = array.and_then(|array| array.target(&(index as u32).to_ne_bytes()));
+        let target = target.filter(|_| self.env.tail_calls < MAX_TAIL_CALLS).map(Arc::downcast::<Callee>);
+        self.note(Event::TailCall(target.clone().and_then(Result::ok)));
+        let target = match target {
+            Some(Ok(native)) => native.interpreter.clone(),
+            Some(Err(other)) if let Ok(interpreter) = other.clone().downcast() => interpreter,
+            _ => return Ok(None),
+        };
         self.env.tail_calls += 1;
         // The sandbox may hold its maps' addresses, so it must outlive the burst, whatever the array does.
         self.visited.push(Arc::clone(&target));
@@ -264,7 +275,8 @@ impl Machine<'_> {
             sandbox.grant_map(raw);
             sandbox.grant_key(raw.def(), key);
             sandbox.grant_value(raw.def(), value);
-            let mut machine = Machine { sandbox, env, budget: program.budget, visited: Vec::new() };
+            let mut machine =
+                Machine { sandbox, env, budget: program.budget, visited: Vec::new(), dry: None };
             if let Err(fault) = machine.function(&program, start as usize, [map, key, value, 0, 0], 0) {
                 log::warn!("a timer's callback faulted: {fault}");
             }

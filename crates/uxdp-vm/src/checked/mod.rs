@@ -2,6 +2,9 @@
 
 mod alu;
 mod calls;
+mod dry_run;
+
+pub use dry_run::{Callee, Event, Scratch, Search, Trace};
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,6 +13,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use uxdp_core::insn::{Access, Atomic, FRAME_POINTER, MAX_CALL_DEPTH, Op, Operand, STACK_SIZE};
 use uxdp_core::{Frame, LoadError, Plain, Relocated};
 use uxdp_maps::Map;
+
+use dry_run::DryRun;
 
 use crate::Env;
 use crate::clock::LoopBudget;
@@ -61,9 +66,9 @@ impl<T: Into<String>> From<T> for Stop {
 
 /// A program, ready to interpret.
 pub struct Interpreter {
-    program: Relocated,
+    pub(crate) program: Relocated,
     ops: Vec<(Op, Option<Helper>)>,
-    maps: Vec<Map>,
+    pub(crate) maps: Vec<Map>,
     budget: u64,
 }
 
@@ -85,7 +90,7 @@ impl Interpreter {
         env.tail_calls = 0;
         // SAFETY: the caller vouches that the frame's pointers describe its buffer.
         let sandbox = unsafe { Sandbox::new(frame) };
-        let mut machine = Machine { sandbox, env, budget: self.budget, visited: Vec::new() };
+        let mut machine = Machine { sandbox, env, budget: self.budget, visited: Vec::new(), dry: None };
         machine.function(self, 0, [frame as u64, 0, 0, 0, 0], 0).map(|code| code as u32)
     }
 }
@@ -97,6 +102,7 @@ struct Machine<'a> {
     /// The programs that were tail-called. They are dropped after the sandbox.
     visited: Vec<Arc<Interpreter>>,
     budget: u64,
+    dry: Option<DryRun<'a>>,
 }
 
 /// One call of a function.
@@ -172,11 +178,9 @@ impl Machine<'_> {
                     regs[dst] = self.sandbox.grant_data(&this.program.maps[map])?.wrapping_add(offset.into())
                 }
                 Op::Load { dst, from, signed, .. } => {
-                    regs[dst] = self.sandbox.load(address(regs, from), from.bytes, signed, self.env)?
+                    regs[dst] = self.load(address(regs, from), from.bytes, signed)?
                 }
-                Op::Store { to, src, .. } => {
-                    self.sandbox.store(address(regs, to), to.bytes, value(regs, src))?
-                }
+                Op::Store { to, src, .. } => self.store(address(regs, to), to.bytes, value(regs, src))?,
                 Op::Atomic { op, fetch, at, src } => {
                     let old = self.atomic(op, address(regs, at), at.bytes, regs[src], regs[0])?;
                     if fetch {
@@ -184,16 +188,21 @@ impl Machine<'_> {
                     }
                 }
                 Op::Jump { target } => next = target,
-                Op::Branch { condition, wide, left, right, target }
-                    if alu::holds(condition, wide, regs[left], value(regs, right)) =>
-                {
-                    next = target
+                Op::Branch { target, .. } | Op::MayGoto { target } => {
+                    let is_taken = match op {
+                        Op::Branch { condition, wide, left, right, .. } => {
+                            alu::holds(condition, wide, regs[left], value(regs, right))
+                        }
+                        _ => !this.loops.step(),
+                    };
+                    self.note(Event::Branch(is_taken));
+                    next = if is_taken { target } else { next };
                 }
-                Op::MayGoto { target } if !this.loops.step() => next = target,
-                Op::Branch { .. } | Op::MayGoto { .. } => {}
                 Op::Call { start } => {
+                    self.note(Event::Call);
                     (this.regs[0], this.regs[2]) =
-                        (self.nested(this, start, this.args())?, self.env.high_half)
+                        (self.nested(this, start, this.args())?, self.env.high_half);
+                    self.note(Event::Return);
                 }
                 Op::Helper { .. } | Op::Kfunc { .. } => {
                     let helper = helper
@@ -225,6 +234,11 @@ impl Machine<'_> {
         self.sandbox.check(address, bytes.into(), true)?;
         if !address.is_multiple_of(bytes.into()) {
             return Err("an atomic operation is misaligned".into());
+        }
+        if self.dry.is_some() {
+            let (old, expected) =
+                (self.load(address, bytes, false)?, expected & u64::MAX >> (64 - 8 * bytes));
+            return Ok(self.store(address, bytes, alu::atomic(op, old, operand, expected)).map(|()| old)?);
         }
         // SAFETY: the address is writable and aligned.
         Ok(unsafe {

@@ -11,12 +11,22 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use arc_swap::ArcSwap;
 use memmap2::Mmap;
 use uxdp_core::{Relocated, Result};
-use uxdp_maps::{Map, lock};
+use uxdp_maps::{Map, Target, lock};
 
 /// The names by which compiled code and its loader find each other.
 pub mod symbol {
     /// Exported: a [`RunBurst`](crate::native::RunBurst).
     pub const BURST: &str = "uxdp_burst";
+    /// Exported by a hot path that has stages: a [`RunBurst`](crate::native::RunBurst) that uses them. Its [`BURST`] does not.
+    pub const STAGED: &str = "uxdp_staged";
+    /// The last stage of a hot path.
+    pub const LAST_STAGE: &str = "uxdp_last_stage";
+    /// An earlier stage, with its number appended.
+    pub const STAGE: &str = "uxdp_stage_";
+    /// Imported by a hot path: for each CPU, [`MAX_SIDE_EXITS`](crate::native::MAX_SIDE_EXITS) counts of 64 bits.
+    pub const SIDE_EXITS: &str = "uxdp_side_exits";
+    /// Imported by a hot path, with a position appended: the native code of the program that starts there.
+    pub const CALLEE: &str = "uxdp_callee_";
     /// Exported, if the program has lookups worth it: a [`BucketPrefetch`](crate::native::BucketPrefetch).
     pub const BUCKET_PREFETCH: &str = "uxdp_scout";
     /// Exported with [`BUCKET_PREFETCH`]: a [`EntryPrefetch`](crate::native::EntryPrefetch).
@@ -46,6 +56,8 @@ pub struct Code {
     symbols: HashMap<String, usize>,
     image: Option<Arc<Image>>,
     _maps: Vec<Map>,
+    /// What else it has the addresses of.
+    _imports: Option<Target>,
 }
 
 type Registry = Vec<(Range<usize>, Weak<Code>)>;
@@ -73,6 +85,7 @@ impl Code {
         maps: &[Map],
         program: Option<&Relocated>,
         import: impl Fn(&str) -> Option<usize>,
+        imports: Option<Target>,
     ) -> Result<Arc<Self>> {
         let (memory, symbols) = crate::arch::load(&object, import)?;
         let entry = [symbol::BURST, symbol::ENTRY].into_iter().find_map(|name| symbols.get_key_value(name));
@@ -84,7 +97,7 @@ impl Code {
         if let Some(image) = &image {
             observers.iter_mut().for_each(|observer| observer(image));
         }
-        let code = Arc::new(Self { memory, symbols, image, _maps: maps.into() });
+        let code = Arc::new(Self { memory, symbols, image, _maps: maps.into(), _imports: imports });
         let mut all = Registry::clone(&REGISTRY.load());
         all.retain(|(_, code)| code.strong_count() > 0);
         all.push((code.range(), Arc::downgrade(&code)));

@@ -1,28 +1,30 @@
 //! A program that is ready to run.
 
-mod autotuner;
 mod source;
+mod tiers;
 
-pub(crate) use autotuner::Autotuner;
-pub use source::{CodeSource, CompiledFrom, Emit, Form, Optimisation, Probed};
+pub use source::{
+    CodeSource, CompiledFrom, Emit, Form, HotPath, Optimisation, Outline, Probed, Profile, Specialised,
+};
+pub(crate) use tiers::Tuner;
+pub use tiers::is_compiling;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use uxdp_core::{Action, Burst, Error, Frame, Redirect, Relocated, Result, Tally};
-use uxdp_maps::{Map, Target};
+use tiers::Tiers;
+use uxdp_core::{Action, Burst, BurstBuffer, Error, Frame, MAX_LINEAR, Redirect, Relocated, Result, Tally};
+use uxdp_maps::{Collector, Map, Target};
 
+use crate::checked::{Callee, Scratch};
 use crate::edges::Instrumented;
-use crate::native::{self, PrefetchPasses, RunBurst, symbol};
+use crate::native::{self, RunBurst, symbol};
 use crate::{Code, Env, Fault, INSTRUCTION_BUDGET, Interpreter};
 
 struct Native {
-    source: Box<dyn CodeSource>,
-    code: Arc<Code>,
-    run: RunBurst,
-    look_ahead: Option<PrefetchPasses>,
+    tiers: Arc<Tiers>,
     /// Compiled when the program first goes into a program array.
-    callee: OnceLock<Arc<Code>>,
+    callee: OnceLock<Arc<Callee>>,
 }
 
 enum Engine {
@@ -30,6 +32,8 @@ enum Engine {
     Checked(Arc<Interpreter>),
     /// The program has run before the port got the frame, and redirected it to this map, if any.
     Upstream(Option<Map>),
+    /// There is no program, and every frame is dropped.
+    Dropping,
 }
 
 /// A program that is bound to its maps. It owns them and its code, so its `Arc` keeps all that a run needs.
@@ -57,15 +61,13 @@ impl Executable {
         program: Relocated,
         maps: Vec<Map>,
         source: Box<dyn CodeSource>,
+        hot_path: HotPath,
+        level: Optimisation,
     ) -> Result<Arc<Self>> {
-        let code = native::link(source.make(Form::Burst, None)?, &maps, Some(&program))?;
-        // SAFETY: the caller vouches for the code, which is stored beside the addresses.
-        let (run, look_ahead) = unsafe { native::passes(&code) }?;
-        Self::new(
-            program,
-            maps,
-            Engine::Native(Native { source, code, run, look_ahead, callee: OnceLock::new() }),
-        )
+        let interpreter = Arc::new(Interpreter::new(program.clone(), maps.clone(), INSTRUCTION_BUDGET)?);
+        // SAFETY: the caller's promise is the one that this needs.
+        let tiers = unsafe { Tiers::new(interpreter, source.into(), hot_path, level) }?;
+        Self::new(program, maps, Engine::Native(Native { tiers, callee: OnceLock::new() }))
     }
 
     /// Any program, in the interpreter that checks every access.
@@ -79,6 +81,11 @@ impl Executable {
         Self::new(program, maps, Engine::Upstream(sockets))
     }
 
+    /// What an empty program does, for a benchmark to subtract.
+    pub fn dropping() -> Arc<Self> {
+        Arc::new(Self { program: Relocated::default(), maps: Vec::new(), engine: Engine::Dropping })
+    }
+
     /// Its instructions and the maps' declarations.
     pub fn program(&self) -> &Relocated {
         &self.program
@@ -89,17 +96,73 @@ impl Executable {
         &self.maps
     }
 
-    /// Its burst loop, if that is native code.
+    fn tiers(&self) -> Option<&Arc<Tiers>> {
+        if let Engine::Native(native) = &self.engine { Some(&native.tiers) } else { None }
+    }
+
+    /// The burst loop that it starts with, if that is native code.
     pub fn code(&self) -> Option<&Code> {
-        if let Engine::Native(native) = &self.engine { Some(&native.code) } else { None }
+        self.tiers().map(|tiers| &*tiers.first)
+    }
+
+    pub(crate) fn tuner(&self) -> Option<Tuner> {
+        self.tiers().cloned().map(Tuner::new)
+    }
+
+    /// Whether it can compile a hot path.
+    pub fn can_specialise(&self) -> bool {
+        self.tiers().is_some_and(|tiers| tiers.can_specialise())
+    }
+
+    /// Traces dry runs of some frames, one after another, and compiles the hot path for them. No map changes.
+    pub fn train<'a>(&self, frames: impl Iterator<Item = &'a [u8]>, env: &mut Env) -> Result<()> {
+        let tiers = self.tiers().filter(|tiers| tiers.can_specialise());
+        let tiers = tiers
+            .ok_or_else(|| tiers::has_none("that needs an object, the JIT, and a setting other than off"))?;
+        let mut participant =
+            Collector::local().and_then(Collector::register).map_err(Error::system("train the program"))?;
+        let (mut buffer, mut scratch, mut traces) = (BurstBuffer::new(), Scratch::default(), Vec::new());
+        for frame in frames {
+            buffer.clear();
+            buffer.push(&frame[..frame.len().min(MAX_LINEAR)]).map_err(Error::invalid)?;
+            let _pinned = participant.pin();
+            for mut copy in buffer.burst().packets() {
+                // SAFETY: the thread has just been pinned.
+                traces.push(unsafe { tiers.interpreter.dry_run(&mut copy, env, &mut scratch) });
+            }
+        }
+        tiers.train(traces)
+    }
+
+    /// The hot path of its last training, compiled again as `form`.
+    pub fn trained(&self, form: Form, cpu: Option<&str>) -> Result<Option<Specialised>> {
+        self.tiers().map_or(Ok(None), |tiers| tiers.trained(form, cpu))
+    }
+
+    /// Its code or its plan as text. After a training, the code is the hot path's.
+    pub fn emit(&self, what: Emit) -> Result<String> {
+        let (source, form) = (self.source()?, Form::Text(what));
+        if what == Emit::Plan {
+            let plan = self.tiers().and_then(|tiers| tiers.plan());
+            return plan.ok_or_else(|| {
+                tiers::has_none("train it on frames of which many go the same way (--train)")
+            });
+        }
+        let text = self.trained(form, None)?.map_or_else(|| source.make(form, None), |hot| Ok(hot.object))?;
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
+    /// Each side exit of its present hot path that packets have taken, and how many.
+    pub fn side_exits(&self) -> Vec<(String, u64)> {
+        self.tiers().map(|tiers| tiers.side_exits()).unwrap_or_default()
     }
 
     /// What makes its native code.
     pub fn source(&self) -> Result<&dyn CodeSource> {
         match &self.engine {
-            Engine::Native(native) => Ok(&*native.source),
+            Engine::Native(native) => Ok(&*native.tiers.source),
             Engine::Checked(_) => Err(Error::invalid("the checked engine compiles nothing")),
-            Engine::Upstream(_) => {
+            Engine::Upstream(_) | Engine::Dropping => {
                 Err(Error::invalid("a program that stays in the kernel is not compiled here"))
             }
         }
@@ -113,20 +176,19 @@ impl Executable {
                 return Ok((Arc::as_ptr(interpreter) as usize, interpreter.clone()));
             }
             // Nothing here calls it.
-            Engine::Upstream(_) => return Ok((usize::MAX, Arc::new(()))),
+            Engine::Upstream(_) | Engine::Dropping => return Ok((usize::MAX, Arc::new(()))),
         };
-        let code = match native.callee.get() {
-            Some(code) => code,
-            None => {
-                let new =
-                    native::link(native.source.make(Form::Callee, None)?, &self.maps, Some(&self.program))?;
-                native.callee.get_or_init(|| new)
-            }
-        };
-        let entry = code
+        if let Some(callee) = native.callee.get() {
+            return Ok((callee.address, callee.clone()));
+        }
+        let Tiers { source, interpreter, .. } = &*native.tiers;
+        let code = native::link(source.make(Form::Callee, None)?, &self.maps, Some(&self.program))?;
+        let address = code
             .symbol(symbol::ENTRY)
             .ok_or_else(|| Error::Unsupported("the compiler made no entry".into()))?;
-        Ok((entry, code.clone()))
+        let new = Callee { address, interpreter: interpreter.clone(), stack_size: source.stack_size(), code };
+        let callee = native.callee.get_or_init(|| new.into());
+        Ok((callee.address, callee.clone()))
     }
 
     /// Adds instrumented variants of its tail-call target and, `with_burst`, of its burst loop. Returns the
@@ -142,12 +204,13 @@ impl Executable {
             ));
         };
         let (mut first_probe, mut lookups) = (None, None);
-        for (form, original) in
-            [(Form::Burst, with_burst.then_some(&native.code)), (Form::Callee, native.callee.get())]
-        {
+        for (form, original) in [
+            (Form::Burst, with_burst.then_some(&native.tiers.first)),
+            (Form::Callee, native.callee.get().map(|callee| &callee.code)),
+        ] {
             let Some(original) = original else { continue };
             let first = *first_probe.get_or_insert_with(|| all.reserve(self.program.insns.len()));
-            let probed = native.source.instrument(form, first)?;
+            let probed = native.tiers.source.instrument(form, first)?;
             // SAFETY: the source has compiled the same program in the same form, for these probes.
             unsafe { all.add(original.clone(), native::link(probed.object, &self.maps, None)?) };
             lookups = Some(probed.lookups);
@@ -158,30 +221,27 @@ impl Executable {
     /// Sets each frame's verdict. The checked engine's first fault goes in `fault`.
     ///
     /// # Safety
-    /// The calling thread must be pinned.
+    /// The calling thread must be pinned, and a tuner must be this executable's.
     #[inline]
     pub(crate) unsafe fn run(
         &self,
         burst: &mut Burst,
         env: &mut Env,
-        autotuner: Option<&mut Autotuner>,
+        tuner: Option<&mut Tuner>,
         fault: &mut Option<Box<Fault>>,
     ) -> Tally {
+        if let Some(tuner) = tuner.filter(|_| env.edges.is_none()) {
+            // SAFETY: the caller is pinned.
+            return unsafe { tuner.run(burst, env) };
+        }
         // SAFETY: programs and helpers keep each frame valid and in its place.
         let frames = unsafe { burst.frames_mut() };
         match &self.engine {
             Engine::Native(native) => {
-                let (start, count) = (frames.as_mut_ptr(), frames.len());
+                let first = native.tiers.first_run as usize;
+                let run = env.edges.as_ref().map_or(first, |edges| edges.variant(first));
                 // SAFETY: the code is verified and bound to maps that `self` keeps, and a variant is the same program.
-                unsafe {
-                    let variant = env.edges.as_ref().map(|edges| edges.variant(native.run as usize));
-                    let run =
-                        variant.map_or(native.run, |address| std::mem::transmute::<usize, RunBurst>(address));
-                    match native.look_ahead.zip(autotuner) {
-                        Some((passes, autotuner)) => autotuner.run(run, passes, start, count, env),
-                        None => run(start, count, env),
-                    }
-                }
+                unsafe { std::mem::transmute::<usize, RunBurst>(run)(frames.as_mut_ptr(), frames.len(), env) }
             }
             Engine::Checked(interpreter) => decide_each(frames, |frame| {
                 // SAFETY: the burst vouches for the frame, and the caller is pinned.
@@ -190,6 +250,7 @@ impl Executable {
                     Action::Aborted as u32
                 })
             }),
+            Engine::Dropping => decide_each(frames, |_| Action::Drop as u32),
             Engine::Upstream(sockets) => decide_each(frames, |frame| {
                 let map = sockets.as_ref().map_or(0, |map| map.raw().address() as u64);
                 frame.redirect = Redirect { map, ..Redirect::default() };

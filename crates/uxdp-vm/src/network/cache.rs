@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use uxdp_maps::{Errno, MapDef, Result};
+use uxdp_maps::{Errno, MapDef, RawMap, Result};
 
 use super::Network;
 use super::lookup::{DIRECT, MARK, OUTPUT, Query, SKIP_NEIGHBOUR, TABLE_ID, Verdict, Way};
@@ -79,6 +79,13 @@ impl RouteCache {
     fn forget(&mut self, generation: u64) {
         (self.generation, self.view, self.tries, self.last_mtu) = (generation, None, [0; 2], None);
         self.plans.clear();
+    }
+
+    /// How many prefixes the table has that the last lookup of a family ended with.
+    pub(crate) fn prefixes(&self, v6: bool) -> u32 {
+        let trie = Some(self.tries[usize::from(v6)]).filter(|address| *address != 0);
+        // SAFETY: the view that `self` holds keeps the trie mapped.
+        trie.map_or(0, |address| unsafe { RawMap::from_address(address) }.entries())
     }
 
     /// The MTU of a device.

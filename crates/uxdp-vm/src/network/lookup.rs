@@ -256,7 +256,17 @@ impl View {
             route.source.contains(flow.source) && (route.tos == 0 || route.tos == flow.tos & 0x1c)
         });
         let is_usable = |route: &&'a Route| is_error(route) || leaves_by(route, if v6 { 0 } else { output });
-        let first = candidates.find(is_usable)?;
+        // After a nexthop object that does not suit, IPv4 skips all prefixes that have the same address.
+        let address =
+            |route: &Route| u128::from_be_bytes(flow.destination.bytes) & !(u128::MAX >> route.len.min(32));
+        let mut skipped = None;
+        let first = candidates.find(|route| {
+            if skipped == Some(address(route)) {
+                return false;
+            }
+            skipped = (!v6 && route.nexthop.is_some()).then(|| address(route));
+            is_usable(route)
+        })?;
         if !v6 {
             return Some(first);
         }
@@ -332,8 +342,7 @@ impl View {
                 _ if rule.priority < from || !self.selects(rule, flow) => {}
                 RULE_TABLE => {
                     let is_kept = |route: &&Route| {
-                        route.kind != RTN_THROW
-                            && (route.len as i32 > rule.suppress || (!v6 && route.kind >= RTN_BLACKHOLE))
+                        route.len as i32 > rule.suppress || (!v6 && route.kind >= RTN_BLACKHOLE)
                     };
                     if let Some(route) = in_table(table_of(rule, flow)).filter(is_kept) {
                         return Ok(route);

@@ -114,6 +114,15 @@ impl Sandbox {
         }
     }
 
+    pub fn grant_bytes(&mut self, start: u64, len: u64) {
+        self.grant(start..start + len, Grant::Bytes { writable: true });
+    }
+
+    /// Whether the address is in a map or a record, rather than in a stack or the frame.
+    pub fn is_shared(&self, address: u64) -> bool {
+        self.granted(address, false) > 0
+    }
+
     pub fn revoke(&mut self, start: u64) {
         self.grants.remove(&start);
     }

@@ -5,6 +5,7 @@
 
 mod call;
 mod dynptr;
+mod effect;
 mod events;
 mod maps;
 mod packet;
@@ -18,6 +19,7 @@ mod text;
 
 pub(crate) use dynptr::Dynptr;
 
+pub use effect::Effect;
 pub use support::{check_support, without_refused};
 use uxdp_core::Relocated;
 use uxdp_core::insn::{Op, POISON, helper_name};

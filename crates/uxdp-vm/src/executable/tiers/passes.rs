@@ -20,7 +20,7 @@ const SAMPLES: usize = 7;
 const PAUSES: (u32, u32) = (32, 8192);
 
 #[derive(Default)]
-pub struct Autotuner {
+pub struct PassTuner {
     /// Bit `2n` runs the bucket prefetch that passes `n` large lookups and prefetches for the next. Bit
     /// `2n + 1` runs it with guesses instead.
     plan: u32,
@@ -34,7 +34,7 @@ pub struct Autotuner {
     states: Option<Box<[PrefetchState; BURST]>>,
 }
 
-impl Autotuner {
+impl PassTuner {
     /// Runs the program on `count` frames, behind the planned bucket prefetches.
     ///
     /// # Safety
@@ -148,21 +148,21 @@ impl Autotuner {
 mod tests {
     use super::*;
 
-    fn settle(autotuner: &mut Autotuner, cost: impl Fn(u32) -> u64) -> u32 {
-        (0..3 * 8 * 2 * SAMPLES).for_each(|_| autotuner.record(cost(autotuner.trial_plan()), 4));
-        autotuner.plan
+    fn settle(tuner: &mut PassTuner, cost: impl Fn(u32) -> u64) -> u32 {
+        (0..3 * 8 * 2 * SAMPLES).for_each(|_| tuner.record(cost(tuner.trial_plan()), 4));
+        tuner.plan
     }
 
     #[test]
     fn keeps_the_passes_that_pay_and_drops_them_when_they_stop() {
         let overhead = |plan: u32| 1000 + 100 * u64::from(plan.count_ones());
-        let mut autotuner = Autotuner::default();
-        assert_eq!(settle(&mut autotuner, overhead), 0);
+        let mut tuner = PassTuner::default();
+        assert_eq!(settle(&mut tuner, overhead), 0);
         // The miss of lookup 1 can be hidden only once that of lookup 2 is.
         let misses = |plan: u32| {
             overhead(plan) + [[900, 900], [500, 0]][plan as usize >> 4 & 1][plan as usize >> 2 & 1]
         };
-        assert_eq!(settle(&mut autotuner, misses), 0b1_0100);
-        assert_eq!(settle(&mut autotuner, overhead), 0);
+        assert_eq!(settle(&mut tuner, misses), 0b1_0100);
+        assert_eq!(settle(&mut tuner, overhead), 0);
     }
 }

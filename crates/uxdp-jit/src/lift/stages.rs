@@ -1,0 +1,279 @@
+//! The early stages of a hot path, each a function over the whole burst.
+//!
+//! Its first loop runs the instructions that the plan chose, on a copy of each frame's descriptor. At a search it
+//! prefetches a bucket or a trie's cell, and puts the search on a list. A loop for each list then reads those lines,
+//! prefetches the entries, and leaves the hints. Nothing else is written but the stage's own stack.
+
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+
+use inkwell::IntPredicate::*;
+use inkwell::attributes::AttributeLoc;
+use inkwell::values::FunctionValue;
+use uxdp_core::{BURST, Frame};
+use uxdp_maps::Storage;
+use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, NODE_BITS};
+use uxdp_vm::RouteCache;
+use uxdp_vm::helpers::Helper;
+
+use super::hot::{HotPath, Stage, Version};
+use super::lookup::KnownMap;
+use super::table::Probe;
+use super::{Lifter, Shared};
+use crate::CompileError;
+use crate::analysis::State;
+use crate::debug::Place;
+use crate::ir::{Block, Int, Ir, Load, Odds, Ptr};
+use crate::plan::{self, EarlyWork, Guess, Plan};
+
+/// A search whose first line is on its way.
+#[repr(C)]
+struct Waiting {
+    line: usize,
+    /// A table's tag, or the bits of an address that a trie has not yet used.
+    key: u64,
+    hint: usize,
+    /// The map, unless it is a named one.
+    map: usize,
+}
+
+/// Room for a burst's [`Waiting`] searches.
+#[derive(Clone, Copy)]
+struct List<'c> {
+    start: Ptr<'c>,
+    /// A variable that points behind the last.
+    end: Ptr<'c>,
+}
+
+impl<'c> List<'c> {
+    fn new(ir: &Ir<'c>) -> Self {
+        let (start, end) = (ir.buffer(BURST * size_of::<Waiting>()), ir.variable(ir.ptr_type()));
+        ir.store(end, start, None);
+        Self { start, end }
+    }
+
+    fn end(self, ir: &Ir<'c>) -> Ptr<'c> {
+        ir.load_ptr(self.end, Load::Private, None)
+    }
+}
+
+pub struct EarlyStage<'a, 'c> {
+    number: usize,
+    pub stage: &'a plan::Stage,
+    /// It runs once, before the first packet.
+    pub start: Block<'c>,
+    /// Where the work on one packet ends.
+    pub end: Block<'c>,
+    /// By guess.
+    lists: &'a BTreeMap<usize, List<'c>>,
+}
+
+/// Defines the function of an early stage. It takes the frames, their number, the environment and the hints.
+pub fn build<'c>(
+    shared: &Shared<'_, 'c>,
+    plan: &Plan,
+    number: usize,
+    function: FunctionValue<'c>,
+) -> Result<(), CompileError> {
+    let (ir, (frames, count, env, scope)) = (shared.ir, super::over_frames(shared, function));
+    ir.attribute(function, AttributeLoc::Function, "noinline", 0);
+    let program = || shared.debug.inline(&shared.code.program.function_name(0), scope, Place::default());
+    let is_followed = |index: &usize| {
+        plan.guesses[*index].stage == number && plan.guesses[*index].work == EarlyWork::Follow
+    };
+    let lists: BTreeMap<_, _> =
+        (0..plan.guesses.len()).filter(is_followed).map(|index| (index, List::new(ir))).collect();
+
+    let all_hints = ir.ptr(function.get_params()[3]);
+    let (frame, start, mut outcome) = (ir.buffer(size_of::<Frame>()), ir.block("start"), Ok(()));
+    ir.jump(start);
+    ir.enter(start);
+    ir.repeat(count, |index| {
+        let size = size_of::<Frame>() as u64;
+        ir.copy(frame, ir.inside(frames, ir.mul(index, size)), size);
+        let (end, hints) = (ir.block("guessed"), super::hints_of(ir, plan, all_hints, index));
+        let hot = HotPath {
+            plan,
+            hints,
+            stage: Stage::Early(EarlyStage {
+                number,
+                stage: &plan.stages[number],
+                start,
+                end,
+                lists: &lists,
+            }),
+        };
+        outcome = Lifter::new(shared, &plan.graph, program(), frame, env).on(&hot).lift(&[frame.into()]);
+        shared.debug.set(scope, Place::default());
+        ir.enter(end);
+    });
+    for (guess, list) in lists {
+        Lifter::new(shared, &plan.graph, program(), ir.null(), env).follow(&plan.guesses[guess], list);
+    }
+    ir.ret(None);
+    outcome
+}
+
+impl<'a, 'c> Lifter<'a, 'c> {
+    pub(super) fn early_stage(&self) -> Option<&'a EarlyStage<'a, 'c>> {
+        if let Stage::Early(early) = &self.hot?.stage { Some(early) } else { None }
+    }
+
+    /// Whether the instruction at `pc` is left out, because this is an early stage that does not need it.
+    pub(super) fn skips(&self, pc: usize) -> bool {
+        let Version::Hot(node) = self.version else { return false };
+        self.early_stage().is_some_and(|early| !early.stage.places.contains(&(node, pc)))
+    }
+
+    /// An early stage's version of a search. Its result is only likely, but it is null or a value of the map.
+    pub(super) fn early_search(&self, state: &State, helper: Helper) -> Option<Ptr<'c>> {
+        let (ir, early, site) = (self.ir, self.early_stage()?, self.site()?);
+        let guess = self.guess();
+        if let Some(guess) =
+            guess.filter(|guess| guess.stage == early.number && guess.work != EarlyWork::LookUp)
+        {
+            self.begin_search(state, helper, guess, site.guess.and_then(|guess| early.lists.get(&guess)));
+            return Some(ir.null());
+        }
+        let map = self
+            .known_map(state.reg(1), self.reg(state, 1))
+            .filter(|_| helper == Helper::MapLookup && site.hits() > 0);
+        let Some(map) = map else { return Some(ir.null()) };
+        Some(match map.def.kind.storage() {
+            Storage::Array => {
+                let value = self.array_lookup(&map, self.array_index(state));
+                // A program need not test the result for a key that its guards keep in range.
+                if !map.def.kind.has_slots() {
+                    ir.leave_if(ir.is_null(value), early.end, Odds::Rare);
+                }
+                value
+            }
+            Storage::Table => {
+                match self.hint().filter(|_| guess.is_some_and(|guess| guess.stage < early.number)) {
+                    Some(hint) => self.value_in_slot(&map, self.hinted_slot(&map, hint)),
+                    None => self.value_in_slot(
+                        &map,
+                        self.likely_slot(&map, &self.probe(&map, &self.key_words(&map, state)), self.hint()),
+                    ),
+                }
+            }
+            _ => self.trie_lookup(&map, state),
+        })
+    }
+
+    /// Prefetches a search's first line, and puts the search on its list.
+    fn begin_search(&self, state: &State, helper: Helper, guess: &Guess, list: Option<&List<'c>>) {
+        let ir = self.ir;
+        let (map, offset) = match helper {
+            Helper::FibLookup => {
+                (Some(self.route_trie(guess.def == RouteCache::trie(true))), RouteCache::DESTINATION)
+            }
+            _ => (self.known_map(state.reg(1), self.reg(state, 1)), 4),
+        };
+        let Some(map) = map else { return };
+        let (line, key) = match map.def.kind.storage() {
+            Storage::Array => {
+                (ir.offset(map.base, self.cpu_value_offset(&map, self.array_index(state))), ir.word(0))
+            }
+            Storage::Table => {
+                let Probe { bucket, tag } = self.probe(&map, &self.key_words(&map, state));
+                (bucket, ir.resize(tag, 64))
+            }
+            _ => {
+                let address = self.trie_address(&map, state, offset);
+                let ((cell, bits), width) =
+                    (self.root_cell(&map, address), address.get_type().get_bit_width().max(64));
+                let rest = ir.shl(
+                    ir.resize(address, width),
+                    ir.resize(ir.add(bits, u64::from(width - address.get_type().get_bit_width())), width),
+                );
+                (cell, ir.resize(ir.shr(rest, u64::from(width - 64)), 64))
+            }
+        };
+        ir.prefetch(line);
+        if let Some(list) = list {
+            self.push_waiting(*list, &map, line, key, self.hint());
+        }
+    }
+
+    fn push_waiting(
+        &self,
+        list: List<'c>,
+        map: &KnownMap<'c>,
+        line: Ptr<'c>,
+        key: Int<'c>,
+        hint: Option<Ptr<'c>>,
+    ) {
+        let (ir, waiting) = (self.ir, list.end(self.ir));
+        let fields = [
+            (offset_of!(Waiting, line), Some(line)),
+            (offset_of!(Waiting, hint), hint),
+            (offset_of!(Waiting, map), map.index.is_none().then_some(map.base)),
+        ];
+        for (offset, pointer) in fields.into_iter().filter_map(|(offset, pointer)| Some((offset, pointer?))) {
+            ir.store(ir.field(waiting, offset), pointer, self.shared.aliases.hints());
+        }
+        ir.store(ir.field(waiting, offset_of!(Waiting, key)), key, self.shared.aliases.hints());
+        ir.store(list.end, ir.field(waiting, size_of::<Waiting>()), None);
+    }
+
+    /// Prefetches the entries of a list's searches.
+    fn follow(&self, guess: &Guess, list: List<'c>) {
+        let (ir, tag) = (self.ir, self.shared.aliases.hints());
+        self.attribute_to_helper(
+            self.scopes[0],
+            Place::of(self.program(), guess.pc),
+            guess.helper,
+            &guess.state,
+        );
+        let index = guess.state.reg(1).maps.only_named().filter(|_| guess.helper != Helper::FibLookup);
+        let ([round, search, done], next) =
+            (["round", "search", "followed"].map(|name| ir.block(name)), ir.variable(ir.ptr_type()));
+        ir.jump(round);
+
+        // A trie's searches that reach a node make up the list of the next round.
+        ir.enter(round);
+        let end = ir.int(list.end(ir));
+        [list.end, next].into_iter().for_each(|variable| _ = ir.store(variable, list.start, None));
+        ir.branch(ir.compare(end, EQ, ir.int(list.start)), done, search, Odds::Unknown);
+
+        ir.enter(search);
+        let waiting = ir.load_ptr(next, Load::Private, None);
+        let pointer = |offset| ir.load_ptr(ir.field(waiting, offset), Load::Private, tag);
+        let base = index.map_or_else(|| pointer(offset_of!(Waiting, map)), |index| self.shared.map(index));
+        let (map, line) =
+            (KnownMap { index, ..KnownMap::like(guess.def, base) }, pointer(offset_of!(Waiting, line)));
+        let key = ir.load(64, ir.field(waiting, offset_of!(Waiting, key)), Load::Private, tag);
+        if guess.def.kind.storage() == Storage::Table {
+            let hint = guess.hint.map(|_| pointer(offset_of!(Waiting, hint)));
+            let word = self.likely_slot(&map, &Probe { bucket: line, tag: ir.resize(key, 32) }, hint);
+            self.prefetch_table_entry(&map, ir.and(word, self.index_mask(&map)));
+        } else {
+            self.descend(&map, line, key, list);
+        }
+        let behind = ir.field(waiting, size_of::<Waiting>());
+        ir.store(next, behind, None);
+        ir.branch(ir.compare(ir.int(behind), EQ, end), round, search, Odds::Unknown);
+        ir.enter(done);
+    }
+
+    /// Prefetches what a trie's cell leads to. If that is a node, the search stays on the list.
+    fn descend(&self, map: &KnownMap<'c>, line: Ptr<'c>, rest: Int<'c>, list: List<'c>) {
+        let (ir, cell) = (self.ir, self.ir.load(32, line, Load::Hint, self.shared.aliases.index()));
+        let [node, leaf, next] = ["node", "leaf", ""].map(|name| ir.block(name));
+        ir.branch(ir.compare(cell, UGE, u64::from(CELL_NODE)), node, leaf, Odds::Unknown);
+        ir.enter(leaf);
+        self.prefetch_entry_lines(map, self.entry_offset(map, ir.and(cell, u64::from(CELL_INDEX))));
+        ir.jump(next);
+
+        ir.enter(node);
+        let line = ir.inside(
+            map.base,
+            ir.add(self.node_offset(map, cell), ir.mul(ir.shr(rest, u64::from(64 - NODE_BITS)), 4)),
+        );
+        ir.prefetch(line);
+        self.push_waiting(list, map, line, ir.shl(rest, u64::from(NODE_BITS)), None);
+        ir.jump(next);
+        ir.enter(next);
+    }
+}
