@@ -17,7 +17,7 @@ use uxdp_core::kernel::KernelMap;
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
 use uxdp_core::{Action, MapSpec};
 use uxdp_io::DropReason;
-use uxdp_io::{PROXY_FRAME, Route};
+use uxdp_io::{PROXY_FRAME, Route, disguise_for_proxy};
 use uxdp_maps::{MapDef, MapKind, MapStore};
 
 use crate::kernel;
@@ -117,6 +117,7 @@ impl DispatchTable {
         // The device goes with the instance, whose end only its own socket shows.
         code.map(1, 0).set(2, ALIVE as i32).set(3, self.without_socket as i32).helper(REDIRECT_MAP);
         code.branch(0, NotEqual, Imm(Action::Redirect as i32), end);
+        disguise_for_proxy(&mut code);
         code.copy(1, 7).set(2, 0).helper(REDIRECT).exit();
         code.place(passed).set(0, Action::Pass as i32).exit();
         code.place(has_sockets).load(2, memory(6, QUEUE_INDEX, 4)).branch(

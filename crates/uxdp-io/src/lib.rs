@@ -31,7 +31,8 @@ pub use dpdk::{Dpdk, open_diverted};
 pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 pub use kernel::{
-    Attached, Forecast, Interface, Netlink, Occupant, PROXY_FRAME, Queues, Route, Stripping, has_multi_buffer,
+    Attached, Forecast, Interface, Netlink, Occupant, PROXY_FRAME, Queues, Route, Stripping,
+    disguise_for_proxy, has_multi_buffer,
 };
 pub use link::Link;
 pub use memory::{Frames, Replay};

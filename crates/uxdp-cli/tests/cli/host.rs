@@ -172,3 +172,27 @@ fn tcp_inside_a_tunnel_reaches_the_host() {
         assert!(count(&uxdp.interrupt()["passed"]) > 500, "{mode}");
     }
 }
+
+#[test]
+fn merged_frames_on_a_tunnel_device_are_not_lost_whatever_their_addresses() {
+    needs_root!();
+    let workspace = Workspace::with(&["counter"]);
+    for mode in ["--iface tunnel", "--dpdk --iface tunnel"] {
+        let wire = Wire::new(1);
+        give_addresses("near", &wire.far);
+        let tunnel = |own, other| {
+            format!(
+                "ip link add name tunnel up type vxlan id 1 remote 192.0.2.{other} dstport 4789
+                ip address add 10.0.0.{own}/24 dev tunnel; ip address add 2001:db8:1::{own}/64 dev tunnel nodad"
+            )
+        };
+        if shell(&format!("{{ {}; }} 2>&1 || true", tunnel(1, 2))).contains("Unknown device type") {
+            return uxdp_testkit::skip("this kernel has no VXLAN");
+        }
+        wire.far.shell(&tunnel(2, 1));
+        let uxdp = Running::data_plane(&workspace, "counter.o", mode);
+        ["10.0.0.1", "2001:db8:1::1"].into_iter().for_each(|host| transfer(&wire.far, host, 1));
+        let stats = uxdp.interrupt();
+        assert!(count(&stats["passed"]) > 1000 && stats["drops"] == json!({}), "{mode}: {stats}");
+    }
+}

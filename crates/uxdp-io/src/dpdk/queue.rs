@@ -46,6 +46,8 @@ pub struct Queue {
     /// A count must not fall, so that many of the next frames are counted as lost instead.
     sent: u64,
     failed_late: u64,
+    /// Frames that wait in an AF_XDP socket's ring, because its interface was down.
+    stranded: u64,
     shortest: usize,
     tags: Tags,
     /// Whether frames may have unfinished checksums.
@@ -92,6 +94,7 @@ impl Queue {
             socket_losses: SocketLosses::default(),
             sent: 0,
             failed_late: 0,
+            stranded: 0,
         }
     }
 
@@ -145,8 +148,12 @@ impl Queue {
         let batch = &mut self.outgoing;
         // SAFETY: only this thread uses the queue, and the driver takes over what it accepts.
         let sent = usize::from(unsafe {
+            *libc::__errno_location() = 0;
             sys::uxdp_dpdk_send(self.id, self.queue, batch.as_mut_ptr(), batch.len as u16)
         });
+        // DPDK's AF_XDP driver does not pass on the error of its system call.
+        let is_down = std::io::Error::last_os_error().raw_os_error() == Some(libc::ENETDOWN);
+        self.stranded = if is_down { self.stranded + sent as u64 } else { 0 };
         batch.free_after(sent);
         (sent as u64, (std::mem::take(&mut batch.len) - sent) as u64)
     }
@@ -369,6 +376,7 @@ impl Port for Queue {
             Host::Own(watched, _) => _ = watched.refresh(),
         }
         self.count_losses(counters);
+        self.failed_late += std::mem::take(&mut self.stranded);
         // No later frames will make up for these. What this queue cannot have sent is left to another.
         let own = self.failed_late.min(self.sent);
         counters.take_back_sent(own);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use uxdp_core::netlink::Notifications;
 
@@ -13,8 +13,8 @@ use crate::bond::{Bond, Slaves, Spread};
 use crate::link::{FRAMING, Link, Total};
 use crate::{DropReason, PortError};
 
-/// How long a worker may go on sending after it was told that the link is down.
-const LAST_BURST: Duration = Duration::from_millis(5);
+/// How long a worker that has lost its CPU may go on sending after it was told that the link is down.
+const LAST_BURST: Duration = Duration::from_millis(500);
 
 /// What a monitor is to follow.
 pub struct Subject {
@@ -40,6 +40,8 @@ struct Known {
     slaves: Vec<u32>,
     steering: [Total; LOSSES.len()],
     proxy: Total,
+    /// When a link last lost its carrier.
+    went_down: Option<Instant>,
 }
 
 pub struct Monitor {
@@ -62,8 +64,14 @@ impl Monitor {
             netlink.overruns(member).and_then(|own| Some((own, Total(netlink.read_statistic(member, own)?))))
         };
         let overruns = members.iter().map(so_far).collect();
-        let known =
-            Known { members, overruns, slaves, steering: Default::default(), proxy: Total::default() };
+        let known = Known {
+            members,
+            overruns,
+            slaves,
+            steering: Default::default(),
+            proxy: Total::default(),
+            went_down: None,
+        };
         let monitor = Arc::new(Self { subject, netlink, known: known.into(), is_gone: false.into() });
         monitor.refresh();
         let (weak, thread) = (Arc::downgrade(&monitor), std::thread::Builder::new().name("uxdp-link".into()));
@@ -96,7 +104,7 @@ impl Monitor {
         {
             match self.netlink.interface(first.index) {
                 Ok(now) => {
-                    self.update_link(link, last, &now);
+                    self.update_link(link, last, &now, &mut known.went_down);
                     self.warn_of_growth(first, last, &now);
                     if let Some((statistic, total)) = overruns
                         && let Some(count) = self.netlink.read_statistic(&now, *statistic)
@@ -126,17 +134,18 @@ impl Monitor {
         }
     }
 
-    fn update_link(&self, link: &Link, last: &Interface, now: &Interface) {
+    fn update_link(&self, link: &Link, last: &Interface, now: &Interface, went_down: &mut Option<Instant>) {
         // A veth's other end drops what is over its own MTU. A NIC sends whatever fits its buffers.
         let largest = self.netlink.peer(now).map_or(u32::MAX, |peer| peer.mtu + FRAMING);
         let can_send = if self.subject.is_dpdk { now.has_carrier() } else { now.is_up() };
         let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
-        if self.subject.is_dpdk && could_send && !can_send {
+        if could_send && !can_send {
+            *went_down = Some(Instant::now());
+        }
+        if self.subject.is_dpdk && !can_send && went_down.is_some_and(|time| time.elapsed() < LAST_BURST) {
             // The ports have counted as sent what the kernel dropped before they knew.
-            std::thread::sleep(LAST_BURST);
-            let dropped = self.netlink.interface(now.index).map_or(now.tx_dropped, |later| later.tx_dropped);
-            link.note_lost(DropReason::TxFailed, dropped.saturating_sub(last.tx_dropped));
+            link.note_lost(DropReason::TxFailed, now.tx_dropped.saturating_sub(last.tx_dropped));
         }
         // In zero-copy mode it is the NIC that drops when uxdp falls behind, and no socket hears of it.
         link.note_lost(DropReason::RxRingFull, now.missed.saturating_sub(last.missed));

@@ -15,9 +15,8 @@ use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Action, MapSpec, Relocated};
 use uxdp_maps::{MapDef, MapKind, MapStore};
 
-use super::PROXY_FRAME;
 use super::select::select;
-use super::{LICENSE, load_error};
+use super::{LICENSE, PROXY_FRAME, disguise_for_proxy, load_error};
 use crate::{DropReason, Steer};
 
 /// How a steering program is known again after its process has died.
@@ -127,6 +126,7 @@ fn assemble(steer: Option<&Steer>, target: Target<'_>, fragments: bool) -> Assem
             code.load(0, memory(6, DATA_END, 4)).load(1, memory(6, DATA, 4)).alu(Alu::Sub, 0, Reg(1));
         }
         code.branch(0, Greater, Imm(PROXY_FRAME as i32), too_large);
+        disguise_for_proxy(&mut code);
         code.set(1, entry as i32).set(2, 0).helper(REDIRECT).exit();
         count_and_drop(code.place(too_large), DropReason::TooLarge);
     } else {

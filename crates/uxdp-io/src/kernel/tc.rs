@@ -194,14 +194,17 @@ pub fn to_host(tap: u32, interface: u32, is_diverted: bool) -> Assembler {
 }
 
 /// A classifier for a proxy device's egress. Frames from the wire get the two tags of
-/// [`Tags::Enveloped`](crate::vlan::Tags). What local sockets send goes out through `wire`, or nowhere.
-pub fn envelope(wire: Option<u32>) -> Assembler {
+/// [`Tags::Enveloped`](crate::vlan::Tags), after `prepare`. What local sockets send goes out through `wire`, or nowhere.
+pub fn envelope(wire: Option<u32>, prepare: Option<impl FnOnce(&mut Assembler)>) -> Assembler {
     let mut code = Assembler::default();
     let [local, has_own] = [(); 2].map(|()| code.label());
     let push_tag = |code: &mut Assembler| {
         code.copy(1, 6).alu(Alu::Move, 2, network_order(0x8100)).copy(3, 7).helper(SKB_VLAN_PUSH);
     };
     code.copy(6, 1).load(0, memory(6, INGRESS_IFINDEX, 4)).branch(0, Equal, Imm(0), local);
+    if let Some(prepare) = prepare {
+        prepare(&mut code);
+    }
     code.load(7, memory(6, VLAN_PRESENT, 4)).branch(7, NotEqual, Imm(0), has_own);
     push_tag(&mut code);
     // This moves the other tag into the frame. It also hides IPv4 fragments, which DPDK would have
