@@ -34,13 +34,18 @@ static inline hash_sig_t hash(const struct flow *flow)
 	return rte_hash_crc_8byte(words[1], rte_hash_crc_8byte(words[0], 0));
 }
 
-static void set_up(void)
+static void set_up(int socket)
 {
 	/* A cuckoo table needs some room to take every key. */
-	struct rte_hash_parameters parameters = {.name = "connections", .entries = CAPACITY + CAPACITY / 8, .key_len = sizeof(struct flow)};
+	struct rte_hash_parameters parameters = {
+		.name = "connections",
+		.entries = CAPACITY + CAPACITY / 8,
+		.key_len = sizeof(struct flow),
+		.socket_id = socket,
+	};
 
 	connections = rte_hash_create(&parameters);
-	bindings = rte_zmalloc(NULL, parameters.entries * sizeof(*bindings), RTE_CACHE_LINE_SIZE);
+	bindings = rte_zmalloc_socket(NULL, parameters.entries * sizeof(*bindings), RTE_CACHE_LINE_SIZE, socket);
 }
 
 static void add_entry(const char *map, const uint8_t *key, const uint8_t *value)

@@ -9,7 +9,7 @@
 static struct rte_fib *routes;
 static struct rte_ether_addr next_hops[HOPS];
 
-static void set_up(void)
+static void set_up(int socket)
 {
 	struct rte_fib_conf config = {
 		.type = RTE_FIB_DIR24_8,
@@ -18,7 +18,7 @@ static void set_up(void)
 		.dir24_8 = {.nh_sz = RTE_FIB_DIR24_8_2B, .num_tbl8 = 1 << 12},
 	};
 
-	if (!(routes = rte_fib_create("routes", SOCKET_ID_ANY, &config)))
+	if (!(routes = rte_fib_create("routes", socket, &config)))
 		rte_exit(1, "cannot make the table\n");
 }
 

@@ -24,9 +24,7 @@
 #define STRIDE (4096 + 64)
 #define HEADROOM 256
 #define READ_AHEAD 32
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
+#define HEAP_SIZE (512 << 20)
 
 enum verdict { DROP, PASS, TX, VERDICTS };
 
@@ -37,7 +35,7 @@ struct frame {
 };
 
 /* The baseline's own parts. */
-static void set_up(void);
+static void set_up(int socket);
 static void add_entry(const char *map, const uint8_t *key, const uint8_t *value);
 static void process(struct frame *frames, unsigned count);
 
@@ -105,28 +103,30 @@ static size_t read_frames(FILE *file, uint8_t (**frames)[FRAME_SIZE])
 	return count;
 }
 
-/* Without reserved huge pages, it asks for transparent ones as uxdp does. */
-static int use_huge_pages(const struct rte_memseg_list *list, void *unused)
+/* A heap on transparent huge pages, which uxdp uses too, so that none need be reserved. Returns its socket. */
+static int make_heap(void)
 {
-	for (size_t offset = 0; offset < list->len; offset += RTE_PGSIZE_2M)
-		madvise(RTE_PTR_ALIGN_CEIL(RTE_PTR_ADD(list->base_va, offset), RTE_PGSIZE_2M), RTE_PGSIZE_2M, MADV_COLLAPSE);
-	return 0;
+	void *memory = aligned_alloc(RTE_PGSIZE_2M, HEAP_SIZE);
+
+	if (!memory || madvise(memory, HEAP_SIZE, MADV_HUGEPAGE) || rte_malloc_heap_create("tables") ||
+	    rte_malloc_heap_memory_add("tables", memory, HEAP_SIZE, NULL, 0, RTE_PGSIZE_2M))
+		rte_exit(1, "cannot get huge pages\n");
+	return rte_malloc_heap_get_socket("tables");
 }
 
 int main(int argc, char **argv)
 {
-	char *options[] = {argv[0], "-l0", "--no-huge", "--no-pci", "-m1024", "--no-shconf", "--no-telemetry", "--log-level=3"};
+	char *options[] = {argv[0], "-l0", "--no-huge", "--no-pci", "-m256", "--no-shconf", "--no-telemetry", "--log-level=3"};
 	uint64_t verdicts[VERDICTS] = {}, packets = 0;
 	uint8_t (*capture)[FRAME_SIZE];
 	struct frame frames[BURST];
 
 	if (argc != 3 || rte_eal_init(RTE_DIM(options), options) < 0)
 		rte_exit(2, "usage: %s WORKLOAD_DIR SECONDS\n", argv[0]);
-	set_up();
+	set_up(make_heap());
 	read_state(open_in(argv[1], "maps.json"));
 	size_t total = read_frames(open_in(argv[1], "in.pcap"), &capture);
 	uint8_t *buffers = rte_zmalloc(NULL, BURST * STRIDE, 4096);
-	rte_memseg_list_walk(use_huge_pages, NULL);
 
 	uint64_t began = rte_rdtsc(), ended = began, allowed = atof(argv[2]) * rte_get_tsc_hz();
 	for (; ended - began < allowed; ended = rte_rdtsc(), packets += total) {

@@ -25,20 +25,33 @@ impl Seeds {
     }
 
     /// The hash of a key. The high half picks the bucket, and the low half makes the tag.
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, key: &[u8]) -> u64 {
-        let mut state = 0;
-        for block in key.chunks(BLOCK) {
-            for pair in 0..block.len().div_ceil(16) {
-                let mixed = |index: usize| word(block, index) ^ self.words[index];
-                state ^= fold(mixed(2 * pair), mixed(2 * pair + 1));
+        let block = |state: u64, block: &[u8]| {
+            let (mut words, mut state) = (words(block), state);
+            for seeds in self.words.as_chunks::<2>().0 {
+                let Some(first) = words.next() else { break };
+                state ^= fold(first ^ seeds[0], words.next().unwrap_or(0) ^ seeds[1]);
             }
-            state = fold(state ^ self.finish[0], self.finish[1]);
-        }
-        state
+            fold(state ^ self.finish[0], self.finish[1])
+        };
+        if (1..=BLOCK).contains(&key.len()) { block(0, key) } else { key.chunks(BLOCK).fold(0, block) }
     }
 }
 
+/// The little-endian words of `bytes`, the last of them padded with zeros.
+#[inline(always)]
+pub(crate) fn words(mut bytes: &[u8]) -> impl Iterator<Item = u64> {
+    std::iter::from_fn(move || match bytes.split_first_chunk() {
+        Some((whole, rest)) => {
+            bytes = rest;
+            Some(u64::from_le_bytes(*whole))
+        }
+        None => (!bytes.is_empty()).then(|| word(std::mem::take(&mut bytes), 0)),
+    })
+}
+
+#[inline(always)]
 fn fold(a: u64, b: u64) -> u64 {
     let product = u128::from(a) * u128::from(b);
     product as u64 ^ (product >> 64) as u64

@@ -47,7 +47,7 @@ impl FreeList {
     }
 
     /// Moves to the next turn, if there is anything to gain and the grace period is over.
-    #[inline]
+    #[inline(never)]
     fn advance(&self, seen: u64, collector: &Collector) -> bool {
         if self.stacks.iter().all(Stack::is_empty) {
             return false;
@@ -90,7 +90,7 @@ pub(crate) struct Pool<'a, L> {
 
 impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     /// An index that no reader can still hold. `own` is a free list to try first, and `others` are to try last.
-    #[inline]
+    #[inline(always)]
     pub fn take<'f>(
         &self,
         own: Option<&FreeList>,
@@ -128,7 +128,7 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     }
 
     /// An index whose grace period is over, once the reserve has had what it is owed.
-    #[inline]
+    #[inline(always)]
     fn reuse(&self, list: &FreeList, collector: &Collector) -> Option<u32> {
         loop {
             let index = self.pop_ripe(list, collector)?;
@@ -139,7 +139,7 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_ripe(&self, list: &FreeList, collector: &Collector) -> Option<u32> {
         // Two turns bring the newest freed index round, unless a worker holds it up.
         for _ in 0..4 {
@@ -162,13 +162,13 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
     }
 
     /// Frees an index that readers can no longer find, but may still hold.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&self, index: u32) {
         self.retire_all(&self.state.freed, &[index]);
     }
 
     /// Frees several in one step. They will be reused in this order.
-    #[inline]
+    #[inline(always)]
     pub fn retire_all(&self, list: &FreeList, indices: &[u32]) {
         if let (Some(first), Some(last)) = (indices.first(), indices.last()) {
             indices.windows(2).for_each(|pair| (self.link)(pair[0]).store(pair[1], Relaxed));
@@ -188,7 +188,7 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
         handed_out.filter(|index| !in_use(*index)).for_each(|index| self.retire(index));
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&self, stack: &Stack, first: u32, last: u32) {
         // The closure always gives a value, so this cannot fail.
         _ = stack.0.fetch_update(SeqCst, SeqCst, |top| {
@@ -197,14 +197,10 @@ impl<'a, L: Fn(u32) -> &'a AtomicU32> Pool<'a, L> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&self, stack: &Stack) -> Option<u32> {
         let next =
             |top| (top as u32 != 0).then(|| Stack::with_top(top, (self.link)(top as u32).load(Relaxed)));
-        let index = stack.0.fetch_update(SeqCst, SeqCst, next).ok()? as u32;
-        // The next writer will read that link, and fill the entry that it lies in.
-        let link: *const AtomicU32 = (self.link)(stack.0.load(Relaxed) as u32);
-        [0, 8].into_iter().for_each(|words| crate::prefetch(link.wrapping_add(words)));
-        Some(index)
+        stack.0.fetch_update(SeqCst, SeqCst, next).ok().map(|top| top as u32)
     }
 }

@@ -94,9 +94,9 @@ impl Map {
         }
         for number in buckets(map, self.region()) {
             let bucket = table.bucket(number);
-            bucket
-                .lanes(|word| (1..=layout.index_mask).contains(&word))
-                .for_each(|claim| bucket.slots[claim].store(0, Relaxed));
+            let slots = bucket.snapshot();
+            let claims = slots.lanes(!layout.index_mask, 0).without(slots.holding(0));
+            claims.for_each(|claim| bucket.slots[claim].store(0, Relaxed));
             if bucket.overflow.load(Relaxed) != 0 {
                 bucket.overflow.store(overflows.get(&number).copied().unwrap_or(0), Relaxed);
             }

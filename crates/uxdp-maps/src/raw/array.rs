@@ -17,6 +17,7 @@ pub(crate) fn value(map: RawMap<'_>, index: u32) -> Option<Value<'_>> {
         .then(|| unsafe { Value::new(map, map.at(layout.cpu_areas + u64::from(index) * layout.stride)) })
 }
 
+#[inline]
 pub(crate) fn update(
     map: RawMap<'_>,
     index: u32,

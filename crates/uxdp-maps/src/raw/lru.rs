@@ -154,7 +154,8 @@ impl Partition<'_> {
         let (table, index_mask) = (self.table, self.table.0.layout().index_mask);
         let is_victim = |word| (word & index_mask == index) & (word != index);
         table.search(table.meta(index).link.load(Relaxed), |number, bucket| {
-            let lane = bucket.lanes(is_victim).next()?;
+            let slots = bucket.snapshot();
+            let lane = slots.lanes(index_mask, index).without(slots.holding(index)).next()?;
             let word = bucket.slots[lane].load(SeqCst);
             is_victim(word).then_some(Found { bucket: number, lane, word, index })
         })

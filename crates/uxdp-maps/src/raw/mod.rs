@@ -2,6 +2,7 @@
 
 pub(crate) mod array;
 pub(crate) mod bloom;
+mod bucket;
 mod lru;
 mod partition;
 pub(crate) mod queue;

@@ -47,7 +47,7 @@ impl<'a> Table<'a> {
         unsafe { std::slice::from_raw_parts(self.0.at(self.0.layout().cpu_states()).cast(), count as usize) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn partition(self, number: u32) -> Partition<'a> {
         let (count, end, quota) =
             (self.partition_count(), self.0.layout().capacity, self.0.def().max_entries);
@@ -78,8 +78,17 @@ impl<'a> Table<'a> {
         (0..self.partition_count()).map(move |number| self.partition(number))
     }
 
+    /// At least as many as there are live entries.
+    #[inline(always)]
+    pub fn places_taken(self) -> u32 {
+        match self.partition_count() {
+            1 => self.0.state().partition.places_taken.load(Relaxed),
+            _ => self.partitions().map(|partition| partition.state.places_taken.load(Relaxed)).sum(),
+        }
+    }
+
     /// The partition that an entry lies in.
-    #[inline]
+    #[inline(always)]
     pub fn partition_of(self, index: u32) -> Partition<'a> {
         self.partition(match self.partition_count() {
             1 => 0,
@@ -88,7 +97,7 @@ impl<'a> Table<'a> {
     }
 
     /// The partition that takes a caller's new key. The control plane fills them all, so that it loses nothing that fits.
-    #[inline]
+    #[inline(always)]
     pub fn partition_for(self, caller: Caller, hash: u32) -> Partition<'a> {
         match (caller, self.partition_count()) {
             (Caller::Program { cpu }, 1) => {
@@ -107,6 +116,7 @@ impl<'a> Table<'a> {
     }
 }
 
+#[inline]
 fn take_one(counter: &AtomicU32) -> bool {
     counter.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
 }
@@ -118,7 +128,7 @@ impl<'a> Partition<'a> {
         self.state.places_taken.load(Relaxed).saturating_sub(cached)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pool(&self) -> Pool<'a, impl Fn(u32) -> &'a AtomicU32 + use<'a>> {
         let table = self.table;
         Pool {
@@ -130,7 +140,7 @@ impl<'a> Partition<'a> {
     }
 
     /// Takes one of the quota's places, for a new key.
-    #[inline]
+    #[inline(always)]
     pub fn take_place(&self) -> Result<()> {
         let one_more = |taken| (taken < self.quota).then_some(taken + 1);
         for attempt in 0..self.indices.len() {
@@ -159,14 +169,14 @@ impl<'a> Partition<'a> {
         self.state.places_taken.fetch_sub(1, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take_entry(&self, collector: &Collector) -> Option<u32> {
         let others = self.caches.iter().map(|cache| &cache.freed);
         self.pool().take(self.cache.map(|cache| &cache.freed), others, collector)
     }
 
     /// Marks an entry that no slot names any more as free.
-    #[inline]
+    #[inline(always)]
     pub fn release(&self, index: u32) {
         let standing = &self.table.meta(index).standing;
         if !self.table.0.def().kind.is_lru() {

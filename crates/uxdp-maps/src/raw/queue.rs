@@ -20,7 +20,8 @@ fn set_ends(map: RawMap<'_>, oldest: u64, len: u64) {
 }
 
 fn wrap(map: RawMap<'_>, position: u64) -> u64 {
-    position % (u64::from(map.def().max_entries) + 1)
+    let places = u64::from(map.def().max_entries) + 1;
+    if position < places { position } else { position % places }
 }
 
 fn element(map: RawMap<'_>, position: u64) -> *mut u8 {

@@ -7,8 +7,8 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
 
-use crate::hash::word;
-use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, LANES, ON_PROBATION, REFERENCED};
+use crate::hash::words;
+use crate::layout::{Bucket, DATA, ENTRY_KEY, EntryMeta, Fill, ON_PROBATION, REFERENCED};
 use crate::lock::Caller;
 use crate::raw::value::Value;
 use crate::{Collector, Errno, MapDef, RawMap, Result, flags};
@@ -32,20 +32,6 @@ pub(crate) struct Found {
     pub index: u32,
 }
 
-impl Bucket {
-    /// The lanes whose word satisfies `test`, found without a branch on any of them.
-    #[inline]
-    pub(crate) fn lanes(&self, test: impl Fn(u32) -> bool) -> impl Iterator<Item = usize> {
-        let mut mask =
-            (0..LANES).fold(0u32, |mask, lane| mask | u32::from(test(self.slots[lane].load(SeqCst))) << lane);
-        std::iter::from_fn(move || {
-            let lane = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
-            mask &= mask - 1;
-            Some(lane)
-        })
-    }
-}
-
 impl<'a> Table<'a> {
     #[inline]
     pub fn bucket(self, number: u32) -> &'a Bucket {
@@ -67,6 +53,7 @@ impl<'a> Table<'a> {
         unsafe { &*self.entry(index).cast() }
     }
 
+    #[inline]
     pub fn key(self, index: u32) -> *const u8 {
         self.entry(index).wrapping_add(ENTRY_KEY as usize)
     }
@@ -90,7 +77,7 @@ impl<'a> Table<'a> {
         unsafe { Value::new(self.0, first) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn probe(self, key: &[u8]) -> Probe {
         let (hash, layout) = (self.0.header().seeds.hash(key), self.0.layout());
         Probe {
@@ -99,13 +86,13 @@ impl<'a> Table<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_key(self, index: u32, key: &[u8]) -> bool {
-        self.key_words(index).iter().enumerate().all(|(at, stored)| stored.load(Relaxed) == word(key, at))
+        self.key_words(index).iter().zip(words(key)).all(|(stored, word)| stored.load(Relaxed) == word)
     }
 
     /// The first answer of `visit` along the buckets that may hold entries of `home`.
-    #[inline]
+    #[inline(always)]
     pub fn search<T>(self, home: u32, mut visit: impl FnMut(u32, &'a Bucket) -> Option<T>) -> Option<T> {
         let mask = self.0.layout().bucket_mask;
         for distance in 0..=mask {
@@ -120,7 +107,7 @@ impl<'a> Table<'a> {
     }
 
     /// The slot's word, if it is live with this key.
-    #[inline]
+    #[inline(always)]
     fn holds(self, slot: &AtomicU32, key: &[u8], probe: Probe) -> Option<u32> {
         let index_mask = self.0.layout().index_mask;
         loop {
@@ -139,11 +126,11 @@ impl<'a> Table<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(self, key: &[u8], probe: Probe) -> Option<Found> {
         let index_mask = self.0.layout().index_mask;
         self.search(probe.home, |number, bucket| {
-            bucket.lanes(|word| word & !index_mask == probe.tag).find_map(|lane| {
+            bucket.snapshot().lanes(!index_mask, probe.tag).find_map(|lane| {
                 let word = self.holds(&bucket.slots[lane], key, probe)?;
                 Some(Found { bucket: number, lane, word, index: word & index_mask })
             })
@@ -264,8 +251,8 @@ impl<'a> Table<'a> {
             meta.standing.store(ON_PROBATION, Relaxed);
             self.key_words(index)
                 .iter()
-                .enumerate()
-                .for_each(|(at, stored)| stored.store(word(key, at), Relaxed));
+                .zip(words(key))
+                .for_each(|(stored, word)| stored.store(word, Relaxed));
             fill(index);
             let published = match old {
                 Some(old) => {
@@ -294,7 +281,7 @@ impl<'a> Table<'a> {
     pub fn note_fill(self) {
         let noted = &self.0.header().fill;
         if noted.load(Relaxed) < Fill::Dense as u32 {
-            let places: u32 = self.partitions().map(|part| part.state.places_taken.load(Relaxed)).sum();
+            let places = self.places_taken();
             let fill = match places {
                 0 => Fill::Empty,
                 _ if places > self.0.layout().bucket_mask / 3 => Fill::Dense,
@@ -306,7 +293,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(self, key: &[u8], probe: Probe, index: u32) -> bool {
         let (number, slot) = self.claim(probe.home, index);
         let word = if self.has_rival(key, probe, index) { 0 } else { probe.tag | index };
@@ -317,12 +304,12 @@ impl<'a> Table<'a> {
         published
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim(self, home: u32, index: u32) -> (u32, &'a AtomicU32) {
         let mut number = home;
         loop {
             let bucket = self.bucket(number);
-            let mut empty = bucket.lanes(|word| word == 0).map(|lane| &bucket.slots[lane]);
+            let mut empty = bucket.snapshot().holding(0).map(|lane| &bucket.slots[lane]);
             if let Some(slot) = empty.find(|slot| slot.compare_exchange(0, index, SeqCst, SeqCst).is_ok()) {
                 return (number, slot);
             }
@@ -332,12 +319,14 @@ impl<'a> Table<'a> {
     }
 
     /// Cancels other writers' claims along the key's buckets, and tells if the key is live there.
-    #[inline]
+    #[inline(always)]
     fn has_rival(self, key: &[u8], probe: Probe, own: u32) -> bool {
         let index_mask = self.0.layout().index_mask;
         let is_claim = |word: u32| (word.wrapping_sub(1) < index_mask) & (word != own);
         let rival = self.search(probe.home, |_, bucket| {
-            bucket.lanes(|word| is_claim(word) | (word & !index_mask == probe.tag)).find_map(|lane| {
+            let slots = bucket.snapshot();
+            let claims = slots.lanes(!index_mask, 0).without(slots.holding(0)).without(slots.holding(own));
+            claims.with(slots.lanes(!index_mask, probe.tag)).find_map(|lane| {
                 let slot = &bucket.slots[lane];
                 // A slot that names a live entry is left alone.
                 _ = slot.fetch_update(SeqCst, SeqCst, |word| is_claim(word).then_some(0));
@@ -364,7 +353,7 @@ impl<'a> Table<'a> {
         unlinked
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn retire(self, index: u32) {
         let partition = self.partition_of(index);
         partition.release(index);
@@ -372,6 +361,7 @@ impl<'a> Table<'a> {
     }
 
     /// Removes the entry, unless another writer changed its slot.
+    #[inline]
     pub fn remove(self, found: Found) -> bool {
         let removed = self.unlink(found);
         if removed {

@@ -57,7 +57,7 @@ impl<'a> Value<'a> {
     }
 
     /// Sets the value of an element that nobody can see yet.
-    #[inline]
+    #[inline(always)]
     pub fn initialise(self, from: &[u8], caller: Caller) {
         let def = self.map.def();
         if def.has_special_fields() || (def.kind.is_per_cpu() && caller != Caller::ControlPlane) {
@@ -70,7 +70,7 @@ impl<'a> Value<'a> {
     }
 
     /// Overwrites the value: one CPU's for a program, and every CPU's for the control plane.
-    #[inline]
+    #[inline(always)]
     pub fn write(self, from: &[u8], update_flags: u64, caller: Caller) {
         let size = self.map.stored_value_size();
         let _guard = self.lock(update_flags);
@@ -127,20 +127,26 @@ impl<'a> Value<'a> {
     }
 
     /// Copies a value's bytes, around its special fields.
-    #[inline]
+    #[inline(always)]
     unsafe fn copy(self, from: *const u8, to: *mut u8) {
-        let def = self.map.def();
-        let mut at = 0;
-        if def.has_special_fields() {
-            let mut fields = [(def.lock_offset, 4), (def.timer_offset, 16)];
-            fields.sort_unstable();
-            for (offset, size) in fields.into_iter().filter(|(offset, _)| *offset != MapDef::ABSENT) {
-                // SAFETY: the fields lie inside the value, for which the caller vouches.
-                unsafe { copy_words(from.add(at), to.add(at), (offset as usize).saturating_sub(at)) };
-                at = offset as usize + size;
-            }
+        // SAFETY: the caller vouches for two whole values, and the rest is the part after their last special field.
+        unsafe {
+            let at =
+                if self.map.def().has_special_fields() { self.copy_up_to_last_field(from, to) } else { 0 };
+            copy_words(from.add(at), to.add(at), self.map.stored_value_size() - at);
         }
-        // SAFETY: the caller vouches for two whole values, and this is the part after their last special field.
-        unsafe { copy_words(from.add(at), to.add(at), self.map.stored_value_size() - at) };
+    }
+
+    /// Returns where that field ends.
+    unsafe fn copy_up_to_last_field(self, from: *const u8, to: *mut u8) -> usize {
+        let (def, mut at) = (self.map.def(), 0);
+        let mut fields = [(def.lock_offset, 4), (def.timer_offset, 16)];
+        fields.sort_unstable();
+        for (offset, size) in fields.into_iter().filter(|(offset, _)| *offset != MapDef::ABSENT) {
+            // SAFETY: the fields lie inside the value, for which the caller vouches.
+            unsafe { copy_words(from.add(at), to.add(at), (offset as usize).saturating_sub(at)) };
+            at = offset as usize + size;
+        }
+        at
     }
 }
