@@ -106,7 +106,7 @@ impl Copier {
         for (_, value) in lock(&own.loaded.0.bloom_members).iter().filter(|(id, _)| *id == own.raw.id()) {
             kernel.update(&[], value, 0).map_err(refused(&label, &[]))?;
         }
-        if !own.kind().has_slots() {
+        if !own.kind().is_fd_map() {
             own.store
                 .copy_to(&*kernel)
                 .map_err(Error::system(format!("give the kernel map `{}`", Plain(&label))))?;
@@ -141,7 +141,7 @@ impl Copier {
 impl Pair {
     /// Whether programs can change it, and its entries can be listed.
     pub fn is_comparable(&self) -> bool {
-        !self.own.kind().has_slots() && !matches!(self.own.kind().storage(), Storage::Ring | Storage::Bloom)
+        !self.own.kind().is_fd_map() && !matches!(self.own.kind().storage(), Storage::Ring | Storage::Bloom)
     }
 
     /// The kernel's entries and uxdp's, in the same order. It empties the kernel's queue.

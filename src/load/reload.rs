@@ -54,7 +54,7 @@ impl Inheritance {
                 spec.name
             )));
         }
-        Ok(if old.kind().has_slots() { Self::Slots(old.slots()) } else { Self::Shared(old.raw) })
+        Ok(if old.kind().is_fd_map() { Self::Slots(old.slots()) } else { Self::Shared(old.raw) })
     }
 
     /// The map, or why it cannot be used, and the slots to fill once there are programs.

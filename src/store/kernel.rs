@@ -49,7 +49,7 @@ impl Backend for Kernel {
     }
 
     fn store(&self, map: &Map) -> Arc<dyn MapStore> {
-        if map.def().kind.has_slots() {
+        if map.def().kind.is_fd_map() {
             Arc::new(Mirrored(map.clone(), self.map(map)))
         } else {
             self.map(map)

@@ -55,7 +55,7 @@ struct Plan {
 impl Plan {
     fn new(def: MapDef, template: Option<MapDef>, mut details: String) -> Self {
         for MapDef { kind, key_size, value_size, flags, .. } in
-            [def].iter().filter(|def| def.kind.has_slots()).chain(&template)
+            [def].iter().filter(|def| def.kind.is_fd_map()).chain(&template)
         {
             details += &format!("{} {key_size} {value_size} {flags};", *kind as u32);
         }
@@ -70,7 +70,7 @@ impl Plan {
     }
 
     fn stored(&self) -> MapDef {
-        match self.def.kind.has_slots() {
+        match self.def.kind.is_fd_map() {
             true => MapDef::new(
                 MapKind::Hash,
                 self.def.key_size,
@@ -167,7 +167,7 @@ impl Pins {
         };
         match Pinned::inspect(file).map_err(|error| self.refused(stem, name, error))? {
             file if (*file.def(), file.purpose()) == (plan.stored(), plan.purpose) => Ok(Some(file)),
-            file if *file.def() == plan.stored() || plan.def.kind.has_slots() => Err(self.refused(
+            file if *file.def() == plan.stored() || plan.def.kind.is_fd_map() => Err(self.refused(
                 stem,
                 name,
                 "it has another shape: its variables, entries or inner maps are not the object's",
@@ -195,7 +195,7 @@ impl Pins {
         file: uxdp_maps::Map,
         plan: Plan,
     ) -> Result<uxdp_maps::Map, CreateError> {
-        let (map, records) = match plan.def.kind.has_slots() {
+        let (map, records) = match plan.def.kind.is_fd_map() {
             true => (uxdp_maps::Map::create(plan.def, plan.template)?, Some(file)),
             false => (file, None),
         };
@@ -206,7 +206,7 @@ impl Pins {
     fn adopt(&self, file: Pinned, stem: &str, name: &str, plan: Plan) -> Result<(uxdp_maps::Map, Vec<Slot>)> {
         let file = file.adopt().map_err(|error| self.refused(stem, name, error))?;
         let mut records = Vec::new();
-        if plan.def.kind.has_slots() {
+        if plan.def.kind.is_fd_map() {
             file.for_each(|key, record| {
                 records.push((key.to_vec(), bytemuck::pod_read_unaligned::<Record>(record)))
             });

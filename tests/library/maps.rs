@@ -35,7 +35,7 @@ fn operations_give_the_kernels_values_and_errors() {
             let key = &[rng.u8(..10), 0, 0, 0, rng.u8(..) & 0xa1][..def.key_size as usize];
             let mut value: Vec<u8> = (0..own.value_len()).map(|_| rng.u8(..2)).collect();
             // The only device that is sure to exist is number 1.
-            value[1..].iter_mut().filter(|_| def.kind.has_slots()).for_each(|byte| *byte = 0);
+            value[1..].iter_mut().filter(|_| def.kind.is_fd_map()).for_each(|byte| *byte = 0);
             let (mut theirs, operation, flags) =
                 (value.clone(), rng.u8(..7), [0, 0, 0, 1, 2, 3, 4][rng.usize(..7)]);
             let (expected, outcome) = match operation {

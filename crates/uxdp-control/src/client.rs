@@ -241,7 +241,7 @@ impl Client {
             .map_err(Error::system("write the output"))
     }
 
-    /// The maps that a command needs, unless one of them has slots, or they are no object's or have another layout.
+    /// The maps that a command needs, unless one of them holds maps, programs or destinations, or they are no object's or have another layout.
     fn share(&self, command: &MapCommand, state: &[u8]) -> Result<Option<SharedMaps>> {
         let bytes = self.ask(&Request::Object, &[&layout::VERSION.to_le_bytes()], TIMEOUT)?.parts.concat();
         if bytes.is_empty() {
@@ -249,7 +249,7 @@ impl Client {
         }
         let (file, names) = (ObjectFile::parse(&bytes)?, command.maps(state));
         let is_needed = |spec: &MapSpec| names.as_ref().is_none_or(|names| names.contains(&spec.name));
-        if file.maps.iter().any(|spec| is_needed(spec) && spec.def().kind.has_slots()) {
+        if file.maps.iter().any(|spec| is_needed(spec) && spec.def().kind.is_fd_map()) {
             return Ok(None);
         }
         let open = |spec: &MapSpec| {

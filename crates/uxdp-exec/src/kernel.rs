@@ -168,7 +168,7 @@ impl Description {
         let mut def = MapDef::new(kind, info.key_size, info.value_size, info.max_entries).with_flags(flags);
         def.extra = info.extra as u32;
         let btf = (info.btf_id != 0).then(read_types).transpose().map_err(unreadable)?.map(Arc::new);
-        if let Some(btf) = btf.as_ref().filter(|_| !kind.has_slots()) {
+        if let Some(btf) = btf.as_ref().filter(|_| !kind.is_fd_map()) {
             MapSpec::find_special_fields(btf.get(info.value_type), &mut def).map_err(refused)?;
         }
         def.validate().map_err(|why| refused(why.to_string()))?;

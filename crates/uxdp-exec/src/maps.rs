@@ -35,7 +35,7 @@ impl Holding {
         let def = &map.shape.def;
         match def.kind.storage() {
             Storage::Ring => Self::Events,
-            _ if def.kind.has_slots() => Self::Slots,
+            _ if def.kind.is_fd_map() => Self::Slots,
             Storage::Array | Storage::Table | Storage::Trie if map.is_constant() => Self::Constant,
             // The kernel lets nobody map a lock or a timer.
             _ if def.flags & flags::MMAPABLE != 0 && !def.has_special_fields() => Self::Mapped,

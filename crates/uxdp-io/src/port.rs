@@ -14,8 +14,8 @@ pub trait Port: Send {
     /// The next frames, which may be none yet. `None` means that there will be no more.
     fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError>;
 
-    /// Carries out the action of each frame that [`Self::receive`] last lent, and counts it as
-    /// sent, passed or lost. `tally` says how many have each action.
+    /// Carries out the action of each frame that [`Self::receive`] last lent, and counts each that is not dropped
+    /// as sent, passed or lost. `tally` says how many have each action.
     ///
     /// If the port has an [`origin`](Self::origin), the worker has already carried out the
     /// redirects, and those frames are marked to be dropped or sent back.

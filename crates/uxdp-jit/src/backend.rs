@@ -8,10 +8,10 @@ use inkwell::targets::{
 };
 use uxdp_vm::{Emit, Form};
 
+use crate::CompileError;
 use crate::analysis::Effort;
 use crate::forwarding::{relax_copies, split_stalling_loads};
 use crate::ir::Ir;
-use crate::{CompileError, isolation};
 
 /// The lifter keeps each register both as a number and as a pointer. The unused forms must go
 /// before the usual pipeline, or they would make the stack look as if it escaped.
@@ -32,7 +32,6 @@ pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> 
         let options = [c"uxdp".as_ptr(), c"-disable-x86-domain-reassignment".as_ptr()];
         // SAFETY: these are that many C strings, and no other thread of uxdp's is in LLVM yet.
         unsafe { LLVMParseCommandLineOptions(options.len() as i32, options.as_ptr(), c"".as_ptr()) };
-        isolation::wait_for_llvm_at_exit();
     });
     let triple = TargetTriple::create("x86_64-unknown-linux-gnu");
     let host = || {

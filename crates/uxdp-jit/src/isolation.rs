@@ -1,9 +1,11 @@
 //! Runs what may crash in a process of its own. LLVM trusts the bitcode that it reads.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
@@ -16,21 +18,43 @@ const FAILURE: u8 = 2;
 
 static LLVM: RwLock<()> = RwLock::new(());
 
+thread_local! {
+    /// Whether this is a thread of the compiler's.
+    pub(crate) static IS_IN_LLVM: Cell<bool> = const { Cell::new(false) };
+}
+
 /// A child must not start while another thread may hold one of LLVM's own locks.
 pub(crate) fn use_llvm() -> RwLockReadGuard<'static, ()> {
     LLVM.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// LLVM's own exit handlers free what a compile in the background still uses. This one runs before them.
+/// Makes the process's exit wait for a compile in the background, because LLVM's exit handlers free what that uses.
 pub(crate) fn wait_for_llvm_at_exit() {
     extern "C" fn wait() {
+        static ONCE: Once = Once::new();
         // LLVM itself exits on a fatal error, and would then wait for its own thread.
-        if std::thread::current().name() != Some(crate::THREAD) {
-            std::mem::forget(LLVM.write());
+        if !IS_IN_LLVM.get() {
+            ONCE.call_once(|| std::mem::forget(LLVM.write()));
         }
     }
-    // SAFETY: the handler is a plain function, which lives as long as the process.
-    unsafe { libc::atexit(wait) };
+    struct Waiter;
+    impl Drop for Waiter {
+        fn drop(&mut self) {
+            wait();
+        }
+    }
+    thread_local!(static WAITER: Waiter = const { Waiter });
+    static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
+
+    // The destructors of the thread that exits run before any handler.
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        WAITER.with(|_| ());
+    }
+    // Otherwise the newest handler runs first, and LLVM adds more during its first compiles.
+    if REGISTRATIONS.fetch_add(1, Relaxed) < 16 {
+        // SAFETY: the handler is a plain function, which lives as long as the process.
+        unsafe { libc::atexit(wait) };
+    }
 }
 
 fn limit_child(complaints: &File) {
@@ -61,6 +85,7 @@ pub fn isolated(task: impl FnOnce() -> Result<Vec<u8>, String>) -> Result<Vec<u8
         // Should it wait for another thread's lock all the same, its alarm ends it.
         let child = unsafe { libc::fork() };
         if child == 0 {
+            IS_IN_LLVM.set(true);
             limit_child(&complaints);
             // If the write fails, the parent sees no answer and says so.
             _ = match catch_unwind(AssertUnwindSafe(task)) {

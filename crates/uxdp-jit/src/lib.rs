@@ -30,7 +30,6 @@ use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Outline, Probed, Pro
 
 /// LLVM recurses along chains of dependent instructions, so it gets a thread of its own with this much stack.
 const STACK_SIZE: usize = 256 << 20;
-const THREAD: &str = "uxdp-compile";
 
 /// Compiles a program that has passed [`uxdp_vm::helpers::check_support`].
 #[derive(Clone)]
@@ -65,19 +64,21 @@ impl Compiler {
         lift: impl FnOnce(&ir::Ir<'_>) -> Result<T, CompileError> + Send,
     ) -> Result<(Vec<u8>, T)> {
         let build = || {
+            isolation::IS_IN_LLVM.set(true);
             let _no_fork = isolation::use_llvm();
             let (machine, context) = (backend::target_machine(cpu)?, Context::create());
             let ir = ir::Ir::new(&context, &machine);
             let lifted = lift(&ir)?;
             Ok((backend::emit(&ir, &machine, form, effort)?, lifted))
         };
-        let thread = std::thread::Builder::new().name(THREAD.into()).stack_size(STACK_SIZE);
+        let thread = std::thread::Builder::new().name("uxdp-compile".into()).stack_size(STACK_SIZE);
         let outcome =
             std::thread::scope(|scope| match thread.spawn_scoped(scope, build).map(|thread| thread.join()) {
                 Ok(Ok(outcome)) => outcome,
                 Ok(Err(_)) => Err(CompileError("the compiler failed, which is a bug of uxdp's".into())),
                 Err(error) => Err(CompileError(format!("no thread could be started: {error}"))),
             });
+        isolation::wait_for_llvm_at_exit();
         outcome.map_err(|error| {
             Error::Unsupported(format!("cannot compile program `{}`: {error}", Plain(&self.program.name)))
         })
@@ -134,7 +135,7 @@ impl CodeSource for Compiler {
         let (object, exits) = self.build(form, Effort::Thorough, cpu.or(self.cpu.as_deref()), |ir| {
             exports::hot_path(lift::Shared::of_code(ir, code, profile.stack_size, self.level), &plan)
         })?;
-        let side_exits = exits.into_iter().map(|pc| plan::place(&profile.program, pc)).collect();
+        let side_exits = exits.into_iter().map(|pc| plan::location(&profile.program, pc)).collect();
         Ok(Some(Specialised { outline, side_exits, object }))
     }
 }

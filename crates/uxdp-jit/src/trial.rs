@@ -41,7 +41,7 @@ fn frame(rng: &mut Rng) -> Vec<u8> {
 fn fill(map: &Map) {
     map.inner_maps().iter().for_each(fill);
     let def = map.def();
-    for byte in (0..ENTRIES).filter(|_| !def.kind.has_slots() && map.value_len() <= 1 << 16) {
+    for byte in (0..ENTRIES).filter(|_| !def.kind.is_fd_map() && map.value_len() <= 1 << 16) {
         let mut key = vec![byte; def.key_size as usize];
         if matches!(def.kind.storage(), Storage::Array | Storage::Trie) {
             key[1..4].fill(0);
@@ -105,7 +105,7 @@ impl Side {
 
 fn contents(map: &Map) -> Vec<Vec<u8>> {
     let mut all: Vec<_> = std::iter::from_fn(|| map.next_record()).map(|record| record.data).collect();
-    if !map.def().kind.has_slots() {
+    if !map.def().kind.is_fd_map() {
         map.for_each(|key, value| all.push([key, value].concat()));
     }
     all.into_iter().chain(map.inner_maps().iter().flat_map(contents)).collect()

@@ -110,9 +110,9 @@ impl MapKind {
         matches!(self, Self::DevMap | Self::DevMapHash | Self::CpuMap | Self::XskMap)
     }
 
-    /// Whether an entry names something outside the map, and may be empty.
+    /// Whether an entry names a map, program, device, CPU or socket, as a descriptor does in the kernel, and may be empty.
     #[doc(hidden)]
-    pub fn has_slots(self) -> bool {
+    pub fn is_fd_map(self) -> bool {
         self.holds_maps() || self.holds_destinations() || self == Self::ProgArray
     }
 }

@@ -237,7 +237,7 @@ impl Layout {
         let mut layout = Self { cpus, size: DATA, ..Self::default() };
         let entries = u64::from(def.max_entries);
         let value =
-            if def.kind.has_slots() { SLOT_SIZE } else { u64::from(def.value_size).next_multiple_of(8) };
+            if def.kind.is_fd_map() { SLOT_SIZE } else { u64::from(def.value_size).next_multiple_of(8) };
         match def.kind.storage() {
             Storage::Array => {
                 let packs = def.value_size <= 4 && value == 8 && def.flags & flags::MMAPABLE == 0;

@@ -25,7 +25,7 @@ impl Map {
             )));
         }
         let def = self.loaded.0.object.adjusted(def);
-        let is_kept = def.validate().is_ok() && (def.kind.has_slots() || Pinned::can_hold(def.kind));
+        let is_kept = def.validate().is_ok() && (def.kind.is_fd_map() || Pinned::can_hold(def.kind));
         let raw = match self.loaded.0.pins.as_ref().filter(|_| is_kept) {
             Some(pins) => {
                 pins.sweep(&self.loaded.0.object);
@@ -198,7 +198,7 @@ impl Map {
 
     /// Notes a change in the pinned file, if the map has slots.
     pub(super) fn record(&self, key: &[u8]) -> Result<()> {
-        let Some(pins) = self.loaded.0.pins.as_ref().filter(|_| self.kind().has_slots()) else {
+        let Some(pins) = self.loaded.0.pins.as_ref().filter(|_| self.kind().is_fd_map()) else {
             return Ok(());
         };
         let slot = self.get(key).ok().flatten().and_then(|value| self.slot(key, value));

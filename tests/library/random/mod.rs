@@ -44,7 +44,7 @@ thread_local! {
 }
 
 fn entries(map: &dyn MapStore) -> Vec<(Vec<u8>, Vec<u8>)> {
-    if map.def().kind.has_slots() {
+    if map.def().kind.is_fd_map() {
         Vec::new()
     } else {
         uxdp_control::state::sorted_entries(map, true).unwrap()

@@ -67,7 +67,7 @@ fn update(maps: &dyn Catalogue, map: &TypedMap, words: &[String]) -> Result<()> 
         Some(("noexist", rest)) => (flags::NOEXIST, rest),
         _ => (flags::ANY, words),
     };
-    if !map.def().kind.has_slots() {
+    if !map.def().kind.is_fd_map() {
         let clauses = Clauses::parse(words, &["key", "value"], "key hex 01 00 00 00 value 7")?;
         let (key, mut value) = (
             clauses.key(map)?,
@@ -165,7 +165,7 @@ impl MapCommand {
             Self::Update { map, words } => return update(maps, &maps.find(map)?, words),
             Self::Delete { map, words } => {
                 let map = maps.find(map)?;
-                if map.def().kind.storage() == Storage::Array && !map.def().kind.has_slots() {
+                if map.def().kind.storage() == Storage::Array && !map.def().kind.is_fd_map() {
                     return Err(Error::invalid(format!(
                         "map `{}` is an array, whose elements cannot be deleted; update one to zeros",
                         map.spec.name

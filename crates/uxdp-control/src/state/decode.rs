@@ -49,7 +49,7 @@ impl TypedMap {
                 .chunks(size.next_multiple_of(8))
                 .map(|value| show(shape.value_type, &value[..size]))
                 .collect();
-        } else if !kind.has_slots() || kind.holds_destinations() {
+        } else if !kind.is_fd_map() || kind.holds_destinations() {
             entry["value"] = show(shape.value_type, value);
         }
         match self.held(key, value) {

@@ -92,7 +92,7 @@ impl TypedMap {
     }
 
     pub(super) fn held(&self, key: &[u8], value: &[u8]) -> Option<Held> {
-        self.owner.as_ref().filter(|_| self.def().kind.has_slots())?.held(key, value)
+        self.owner.as_ref().filter(|_| self.def().kind.is_fd_map())?.held(key, value)
     }
 
     pub(super) fn get(&self, key: &[u8]) -> Result<Vec<u8>, Errno> {

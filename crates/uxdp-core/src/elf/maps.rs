@@ -245,7 +245,7 @@ impl Reader {
             number("map_flags")?,
         )?;
         def.extra = number("map_extra")?;
-        if let Some(value) = value.filter(|_| !def.kind.has_slots()) {
+        if let Some(value) = value.filter(|_| !def.kind.is_fd_map()) {
             self.find_special_fields(value, 0, 0, &mut def)?;
         }
         Ok(Shape { def, key_type: key.map_or(0, |ty| ty.id), value_type: value.map_or(0, |ty| ty.id) })

@@ -193,7 +193,7 @@ impl MapStore for KernelMap {
         match self.def.kind.storage() {
             Storage::Ring | Storage::Bloom | Storage::Queue => Ok(()),
             _ if self.def.kind == MapKind::XskMap => Ok(()),
-            Storage::Array | Storage::Table if !self.def.kind.has_slots() => self.entries_in_batches(visit),
+            Storage::Array | Storage::Table if !self.def.kind.is_fd_map() => self.entries_in_batches(visit),
             _ => {
                 let (mut key, mut value) = (Vec::new(), vec![0; self.def.value_len()]);
                 let mut next = vec![0; self.def.key_size as usize];

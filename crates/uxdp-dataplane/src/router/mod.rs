@@ -132,7 +132,7 @@ fn executable(program: &Target) -> &Executable {
 
 impl Routing<'_, '_> {
     /// Carries out the verdicts of the frames whose bits are `chosen`, and marks each one's fate.
-    /// A port with no interface keeps its redirects.
+    /// A port without an interface, such as a capture file, gets its `XDP_REDIRECT` verdicts unchanged.
     pub fn route(mut self, burst: &mut Burst, chosen: u64) -> Result<(), PortError> {
         let Some(ingress) = self.ingress else { return Ok(()) };
         for (_, mut packet) in burst.packets().enumerate().filter(|(index, _)| chosen >> index & 1 != 0) {

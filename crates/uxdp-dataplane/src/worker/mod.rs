@@ -235,7 +235,7 @@ impl Worker {
         let ((ifindex, rx_queue), ingress) = (queue.origin.unwrap_or((1, 0)), queue.ingress);
         let is_routed = ingress.is_some() || router.has_application();
         if is_routed {
-            // A port of the user's may lend frames that still name another run's map.
+            // A custom port may reuse frames whose redirect target is a map that has since been freed.
             burst.forget_redirects();
         }
         let arrivals = capture.is_on().then(|| {

@@ -143,7 +143,7 @@ impl Call<'_> {
         let mut runner = runner.map_err(|error| self.refuse(error.to_string()))?;
         (runner.env().ingress_ifindex, runner.env().rx_queue) = (context.ifindex.max(1), context.queue);
         let has_per_cpu_values =
-            program.maps.iter().any(|map| map.def().kind.is_per_cpu() || map.def().kind.has_slots());
+            program.maps.iter().any(|map| map.def().kind.is_per_cpu() || map.def().kind.is_fd_map());
         let (mut left, mut spent) = (runs, Duration::ZERO);
         while left > 0 {
             if self.caller.check_alive().is_err() || self.instance().is_ending() {

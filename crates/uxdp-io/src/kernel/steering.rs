@@ -1,6 +1,7 @@
 //! The XDP program that takes an interface's frames for uxdp.
 //!
-//! It lets no frame by unseen: one that finds no socket is dropped and counted. Only before the
+//! Frames that `--steer` does not select go to the kernel. Any other that finds no socket is dropped and counted.
+//! Only before the
 //! ports are ready, and after a stop, does the kernel get such frames.
 
 use std::io;
@@ -174,7 +175,7 @@ impl Steering {
         self.maps[SOCKETS].store_fd(&(member as u32 * MAX_QUEUES + queue).to_ne_bytes(), socket)
     }
 
-    /// From now on no frame gets past the program.
+    /// Ends the bypass: from now on each selected frame goes to uxdp, or is dropped.
     pub fn close(&self) -> io::Result<()> {
         Ok(self.maps[IS_OPEN].update(&[0; 4], &0u32.to_ne_bytes(), 0)?)
     }

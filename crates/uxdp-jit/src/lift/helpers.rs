@@ -19,7 +19,7 @@ impl<'c> Lifter<'_, 'c> {
         let inlined = self
             .bucket_pass
             .and_then(|_| self.prefetch_helper(state, helper))
-            .or_else(|| self.early_search(state, helper).map(Into::into))
+            .or_else(|| self.search_ahead(state, helper).map(Into::into))
             .or_else(|| self.inline(state, helper));
         inlined.unwrap_or_else(|| self.call_out(state, helper).into())
     }

@@ -14,7 +14,7 @@ use super::Lifter;
 use super::stages::EarlyStage;
 use crate::analysis::{Point, State};
 use crate::ir::{Block, Odds, Ptr, Value};
-use crate::plan::{Guess, Inner, Node, Plan, Site};
+use crate::plan::{EarlySearch, Inner, Node, Plan, Site};
 
 /// Which copy of a block is meant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -61,13 +61,13 @@ impl<'a, 'c> Lifter<'a, 'c> {
         self.node()?.sites.get(&self.pc)
     }
 
-    pub(super) fn guess(&self) -> Option<&'a Guess> {
-        Some(&self.hot?.plan.guesses[self.site()?.guess?])
+    pub(super) fn early_search(&self) -> Option<&'a EarlySearch> {
+        Some(&self.hot?.plan.early_searches[self.site()?.early_search?])
     }
 
     /// Where the packet's hint for this search is, if it has one.
     pub(super) fn hint(&self) -> Option<Ptr<'c>> {
-        Some(self.ir.field(self.hot?.hints, size_of::<u32>() * self.guess()?.hint?))
+        Some(self.ir.field(self.hot?.hints, size_of::<u32>() * self.early_search()?.hint?))
     }
 
     /// How often this search finds its key.

@@ -155,7 +155,7 @@ impl<'c> Lifter<'_, 'c> {
     /// What a program gets for a stored value: the value, a slot's inner map, or null for an empty slot.
     pub(super) fn through_slot(&self, map: &KnownMap<'c>, value: Ptr<'c>) -> Ptr<'c> {
         let ir = self.ir;
-        if !map.def.kind.has_slots() {
+        if !map.def.kind.is_fd_map() {
             return value;
         }
         let target = ir.load_ptr(ir.inside(value, SLOT_TARGET), self.racy(), self.shared.aliases.index());

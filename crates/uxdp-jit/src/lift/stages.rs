@@ -24,7 +24,7 @@ use crate::CompileError;
 use crate::analysis::State;
 use crate::debug::Place;
 use crate::ir::{Block, Int, Ir, Load, Odds, Ptr};
-use crate::plan::{self, EarlyWork, Guess, Plan};
+use crate::plan::{self, EarlySearch, EarlyWork, Plan};
 
 /// A search whose first line is on its way.
 #[repr(C)]
@@ -64,7 +64,7 @@ pub struct EarlyStage<'a, 'c> {
     pub start: Block<'c>,
     /// Where the work on one packet ends.
     pub end: Block<'c>,
-    /// By guess.
+    /// By the index of the early search.
     lists: &'a BTreeMap<usize, List<'c>>,
 }
 
@@ -78,11 +78,12 @@ pub fn build<'c>(
     let (ir, (frames, count, env, scope)) = (shared.ir, super::over_frames(shared, function));
     ir.attribute(function, AttributeLoc::Function, "noinline", 0);
     let program = || shared.debug.inline(&shared.code.program.function_name(0), scope, Place::default());
-    let is_followed = |index: &usize| {
-        plan.guesses[*index].stage == number && plan.guesses[*index].work == EarlyWork::Follow
+    let has_list = |index: &usize| {
+        plan.early_searches[*index].stage == number
+            && plan.early_searches[*index].work == EarlyWork::PrefetchEntry
     };
     let lists: BTreeMap<_, _> =
-        (0..plan.guesses.len()).filter(is_followed).map(|index| (index, List::new(ir))).collect();
+        (0..plan.early_searches.len()).filter(has_list).map(|index| (index, List::new(ir))).collect();
 
     let all_hints = ir.ptr(function.get_params()[3]);
     let (frame, start, mut outcome) = (ir.buffer(size_of::<Frame>()), ir.block("start"), Ok(()));
@@ -91,7 +92,7 @@ pub fn build<'c>(
     ir.repeat(count, |index| {
         let size = size_of::<Frame>() as u64;
         ir.copy(frame, ir.inside(frames, ir.mul(index, size)), size);
-        let (end, hints) = (ir.block("guessed"), super::hints_of(ir, plan, all_hints, index));
+        let (end, hints) = (ir.block("next_packet"), super::hints_of(ir, plan, all_hints, index));
         let hot = HotPath {
             plan,
             hints,
@@ -107,8 +108,9 @@ pub fn build<'c>(
         shared.debug.set(scope, Place::default());
         ir.enter(end);
     });
-    for (guess, list) in lists {
-        Lifter::new(shared, &plan.graph, program(), ir.null(), env).follow(&plan.guesses[guess], list);
+    for (early_search, list) in lists {
+        Lifter::new(shared, &plan.graph, program(), ir.null(), env)
+            .prefetch_entries(&plan.early_searches[early_search], list);
     }
     ir.ret(None);
     outcome
@@ -126,13 +128,18 @@ impl<'a, 'c> Lifter<'a, 'c> {
     }
 
     /// An early stage's version of a search. Its result is only likely, but it is null or a value of the map.
-    pub(super) fn early_search(&self, state: &State, helper: Helper) -> Option<Ptr<'c>> {
+    pub(super) fn search_ahead(&self, state: &State, helper: Helper) -> Option<Ptr<'c>> {
         let (ir, early, site) = (self.ir, self.early_stage()?, self.site()?);
-        let guess = self.guess();
-        if let Some(guess) =
-            guess.filter(|guess| guess.stage == early.number && guess.work != EarlyWork::LookUp)
-        {
-            self.begin_search(state, helper, guess, site.guess.and_then(|guess| early.lists.get(&guess)));
+        let early_search = self.early_search();
+        if let Some(early_search) = early_search.filter(|early_search| {
+            early_search.stage == early.number && early_search.work != EarlyWork::LookUp
+        }) {
+            self.begin_search(
+                state,
+                helper,
+                early_search,
+                site.early_search.and_then(|early_search| early.lists.get(&early_search)),
+            );
             return Some(ir.null());
         }
         let map = self
@@ -143,13 +150,16 @@ impl<'a, 'c> Lifter<'a, 'c> {
             Storage::Array => {
                 let value = self.array_lookup(&map, self.array_index(state));
                 // A program need not test the result for a key that its guards keep in range.
-                if !map.def.kind.has_slots() {
+                if !map.def.kind.is_fd_map() {
                     ir.leave_if(ir.is_null(value), early.end, Odds::Rare);
                 }
                 value
             }
             Storage::Table => {
-                match self.hint().filter(|_| guess.is_some_and(|guess| guess.stage < early.number)) {
+                match self
+                    .hint()
+                    .filter(|_| early_search.is_some_and(|early_search| early_search.stage < early.number))
+                {
                     Some(hint) => self.value_in_slot(&map, self.hinted_slot(&map, hint)),
                     None => self.value_in_slot(
                         &map,
@@ -162,11 +172,17 @@ impl<'a, 'c> Lifter<'a, 'c> {
     }
 
     /// Prefetches a search's first line, and puts the search on its list.
-    fn begin_search(&self, state: &State, helper: Helper, guess: &Guess, list: Option<&List<'c>>) {
+    fn begin_search(
+        &self,
+        state: &State,
+        helper: Helper,
+        early_search: &EarlySearch,
+        list: Option<&List<'c>>,
+    ) {
         let ir = self.ir;
         let (map, offset) = match helper {
             Helper::FibLookup => {
-                (Some(self.route_trie(guess.def == RouteCache::trie(true))), RouteCache::DESTINATION)
+                (Some(self.route_trie(early_search.def == RouteCache::trie(true))), RouteCache::DESTINATION)
             }
             _ => (self.known_map(state.reg(1), self.reg(state, 1)), 4),
         };
@@ -218,17 +234,18 @@ impl<'a, 'c> Lifter<'a, 'c> {
     }
 
     /// Prefetches the entries of a list's searches.
-    fn follow(&self, guess: &Guess, list: List<'c>) {
+    fn prefetch_entries(&self, early_search: &EarlySearch, list: List<'c>) {
         let (ir, tag) = (self.ir, self.shared.aliases.hints());
         self.attribute_to_helper(
             self.scopes[0],
-            Place::of(self.program(), guess.pc),
-            guess.helper,
-            &guess.state,
+            Place::of(self.program(), early_search.pc),
+            early_search.helper,
+            &early_search.state,
         );
-        let index = guess.state.reg(1).maps.only_named().filter(|_| guess.helper != Helper::FibLookup);
+        let index =
+            early_search.state.reg(1).maps.only_named().filter(|_| early_search.helper != Helper::FibLookup);
         let ([round, search, done], next) =
-            (["round", "search", "followed"].map(|name| ir.block(name)), ir.variable(ir.ptr_type()));
+            (["round", "search", "prefetched"].map(|name| ir.block(name)), ir.variable(ir.ptr_type()));
         ir.jump(round);
 
         // A trie's searches that reach a node make up the list of the next round.
@@ -241,11 +258,13 @@ impl<'a, 'c> Lifter<'a, 'c> {
         let waiting = ir.load_ptr(next, Load::Private, None);
         let pointer = |offset| ir.load_ptr(ir.field(waiting, offset), Load::Private, tag);
         let base = index.map_or_else(|| pointer(offset_of!(Waiting, map)), |index| self.shared.map(index));
-        let (map, line) =
-            (KnownMap { index, ..KnownMap::like(guess.def, base) }, pointer(offset_of!(Waiting, line)));
+        let (map, line) = (
+            KnownMap { index, ..KnownMap::like(early_search.def, base) },
+            pointer(offset_of!(Waiting, line)),
+        );
         let key = ir.load(64, ir.field(waiting, offset_of!(Waiting, key)), Load::Private, tag);
-        if guess.def.kind.storage() == Storage::Table {
-            let hint = guess.hint.map(|_| pointer(offset_of!(Waiting, hint)));
+        if early_search.def.kind.storage() == Storage::Table {
+            let hint = early_search.hint.map(|_| pointer(offset_of!(Waiting, hint)));
             let word = self.likely_slot(&map, &Probe { bucket: line, tag: ir.resize(key, 32) }, hint);
             self.prefetch_table_entry(&map, ir.and(word, self.index_mask(&map)));
         } else {

@@ -1,11 +1,12 @@
-//! What each instruction of a path needs to have run before it, if an early stage is to run it.
+//! The dependences between a path's instructions, from which each key's backward slice is taken.
 //!
 //! An early stage leaves out all that its lookups do not need, and that includes most guards. It is as safe as the
 //! program, because an access needs the guards that the verifier can have relied on:
 //!
 //! - a load from the packet needs the comparisons of packet pointers before it, or just one that shows it to be inside;
 //! - the use of a lookup's result needs the tests of that result;
-//! - a pointer that moves by a variable needs every guard before it.
+//! - a pointer that moves by a variable needs every guard before it;
+//! - so does a load in the arms of a branch, because any guard may have shown that it never runs.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -26,12 +27,12 @@ pub const OPAQUE: Id = 1;
 pub const NEVER: usize = usize::MAX;
 
 /// A node, and the position of one of its instructions.
-pub type Place = (usize, usize);
+pub type NodePc = (usize, usize);
 
 #[derive(Default)]
 struct Step {
     /// None for one that only stands for what it needs.
-    place: Option<Place>,
+    place: Option<NodePc>,
     needs: Vec<Id>,
     /// The first stage that can have its result.
     stage: usize,
@@ -39,7 +40,7 @@ struct Step {
     origin: Option<Id>,
 }
 
-/// The instructions of the whole tree.
+/// The dependence graph of the whole tree.
 pub struct Steps(Vec<Step>);
 
 impl Steps {
@@ -47,7 +48,7 @@ impl Steps {
         Self(vec![Step::default(), Step { stage: NEVER, ..Step::default() }])
     }
 
-    pub fn add(&mut self, place: Option<Place>, needs: Vec<Id>) -> Id {
+    pub fn add(&mut self, place: Option<NodePc>, needs: Vec<Id>) -> Id {
         let stage = needs.iter().map(|need| self.stage(*need)).max().unwrap_or(0);
         self.0.push(Step { place, needs, stage, origin: None });
         self.0.len() - 1
@@ -64,7 +65,7 @@ impl Steps {
     }
 
     /// The instructions that these steps are or need.
-    pub fn closure(&self, mut pending: Vec<Id>) -> HashSet<Place> {
+    pub fn closure(&self, mut pending: Vec<Id>) -> HashSet<NodePc> {
         let mut seen = HashSet::new();
         while let Some(step) = pending.pop() {
             if seen.insert(step) {
@@ -84,9 +85,9 @@ fn stack_bytes(pointer: Abstract, offset: u32, len: u32) -> Option<Bytes> {
     (pointer.pointees() == Kinds::STACK).then_some((depth, start)..(depth, start.checked_add(len.into())?))
 }
 
-/// The steps that made what there is at one point of a path.
+/// At one point of a path: the reaching definition of each register and stack byte, and the guards so far.
 #[derive(Clone)]
-pub struct Makers {
+pub struct Definitions {
     /// For each function on the call stack.
     regs: Vec<[Id; FRAME_POINTER + 1]>,
     stack: BTreeMap<(usize, i64), Id>,
@@ -104,7 +105,7 @@ pub struct Makers {
     guards: Id,
 }
 
-impl Makers {
+impl Definitions {
     pub fn at_entry() -> Self {
         let (stack, tests) = Default::default();
         Self {
@@ -228,7 +229,7 @@ impl Makers {
     pub fn instruction(
         &mut self,
         steps: &mut Steps,
-        place: Place,
+        place: NodePc,
         op: Op,
         state: &State,
         program: &Relocated,
@@ -255,7 +256,7 @@ impl Makers {
     pub fn helper(
         &mut self,
         steps: &mut Steps,
-        place: Place,
+        place: NodePc,
         helper: Helper,
         state: &State,
         program: &Relocated,
@@ -292,7 +293,7 @@ impl Makers {
     }
 
     /// Steps over a branch that a path takes one way.
-    pub fn guard(&mut self, steps: &mut Steps, place: Place, op: Op, state: &State) -> Id {
+    pub fn guard(&mut self, steps: &mut Steps, place: NodePc, op: Op, state: &State) -> Id {
         let Op::Branch { left, right, .. } = op else { return self.add_guard(steps, place, vec![OPAQUE]) };
         let regs = [left].into_iter().chain(if let Operand::Reg(reg) = right { Some(reg) } else { None });
         let step =
@@ -327,14 +328,14 @@ impl Makers {
         }
     }
 
-    pub fn add_guard(&mut self, steps: &mut Steps, place: Place, needs: Vec<Id>) -> Id {
+    pub fn add_guard(&mut self, steps: &mut Steps, place: NodePc, needs: Vec<Id>) -> Id {
         let step = steps.add(Some(place), needs);
         self.guards = steps.add(None, vec![self.guards, step]);
         step
     }
 
     /// Steps over a branch and its arms, which run as a whole or not at all, and make no pointer.
-    pub fn arms(&mut self, steps: &mut Steps, place: Place, instructions: &[(Op, State)]) {
+    pub fn arms(&mut self, steps: &mut Steps, place: NodePc, instructions: &[(Op, State)]) {
         let overwritten = |(op, state): &(Op, State)| match *op {
             Op::Store { to, .. } => stack_bytes(state.address(to), 0, to.bytes)
                 .map(|bytes| self.on_stack(bytes))
@@ -344,7 +345,9 @@ impl Makers {
         let old: Vec<_> = instructions.iter().map(overwritten).collect();
         let is_pointer = |steps: &Steps, step: &Id| steps.0[*step].origin.is_some();
         let needs = instructions.iter().flat_map(|(op, state)| self.needs(steps, *op, state));
-        let step = steps.add(Some(place), needs.collect());
+        let may_fault = |(op, state): &(Op, State)| matches!(op, Op::Load { from, .. } if state.address(*from).pointees() != Kinds::STACK);
+        let guards = instructions.iter().any(may_fault).then_some(self.guards);
+        let step = steps.add(Some(place), needs.chain(guards).collect());
         for ((op, state), old) in instructions.iter().zip(old) {
             // Afterwards it has the old value or the new. What may be a pointer or a number is left alone.
             let is_unclear = old.iter().any(|step| is_pointer(steps, step));

@@ -15,8 +15,8 @@ mod tree;
 
 use std::collections::BTreeSet;
 
-pub use stages::{EarlyWork, Guess, Stage};
-pub use text::place;
+pub use stages::{EarlySearch, EarlyWork, Stage};
+pub use text::location;
 pub use tree::{Inner, Node, Site};
 use uxdp_vm::{Event, Outline, Profile};
 
@@ -30,7 +30,7 @@ pub struct Plan {
     pub graph: Graph,
     /// The root is the first, and each comes after its parent.
     pub nodes: Vec<Node>,
-    pub guesses: Vec<Guess>,
+    pub early_searches: Vec<EarlySearch>,
     /// The early stages.
     pub stages: Vec<Stage>,
     /// How many hints each packet has.
@@ -44,18 +44,18 @@ impl Plan {
         let callees: BTreeSet<_> = profile.traces.iter().flatten().filter_map(start).collect();
         let mut tail_calls = BTreeSet::new();
         // A replay stops at a tail call that the graph does not follow yet, so each round sees further.
-        let (code, graph, ways) = loop {
+        let (code, graph, traces) = loop {
             let code = Code::with_callees(&profile.program, Effort::Thorough, &callees, tail_calls.clone());
             code.regions(0).is_empty().then_some(())?;
             let (graph, known) = (Graph::build(&code, 0, State::of_program()), tail_calls.len());
             let replay = |trace| replay::replay(&code, &graph, trace, &mut tail_calls);
-            let ways: Vec<_> = profile.traces.iter().map(Vec::as_slice).map(replay).collect();
+            let traces: Vec<_> = profile.traces.iter().map(Vec::as_slice).map(replay).collect();
             if tail_calls.len() == known {
-                break (code, graph, ways);
+                break (code, graph, traces);
             }
         };
-        let nodes = tree::grow(&code, &graph, &ways);
-        let mut plan = Self { graph, nodes, guesses: Vec::new(), stages: Vec::new(), hints: 0 };
+        let nodes = tree::grow(&code, &graph, &traces);
+        let mut plan = Self { graph, nodes, early_searches: Vec::new(), stages: Vec::new(), hints: 0 };
         if profile.allows_stages {
             plan.add_stages(&code);
         }
@@ -78,8 +78,8 @@ impl Plan {
         Outline {
             text: self.text(code),
             coverage: self.share(|_| true),
-            transparency: self.share(|node| !node.is_opaque),
-            staged: self.guesses.iter().map(|guess| guess.pc).collect(),
+            fully_planned: self.share(|node| !node.is_opaque),
+            staged: self.early_searches.iter().map(|early_search| early_search.pc).collect(),
         }
     }
 }

@@ -16,7 +16,7 @@ pub struct Visit {
 }
 
 /// One packet's blocks, without those of callbacks and of subprograms that stay calls.
-pub struct Way {
+pub struct BlockTrace {
     pub visits: Vec<Visit>,
     /// Whether it reaches the program's end.
     pub is_whole: bool,
@@ -33,7 +33,7 @@ pub fn replay(
     graph: &Graph,
     trace: &[Event<usize>],
     tail_calls: &mut BTreeSet<(usize, usize)>,
-) -> Way {
+) -> BlockTrace {
     let (mut events, mut visits) = (trace.iter(), Vec::new());
     let mut follow = || {
         let mut block = Point { activation: 0, pc: 0 };
@@ -72,7 +72,7 @@ pub fn replay(
             };
         }
     };
-    Way { is_whole: follow().is_some(), visits }
+    BlockTrace { is_whole: follow().is_some(), visits }
 }
 
 /// Takes the events up to the return of the call that has just begun.

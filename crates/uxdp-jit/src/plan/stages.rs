@@ -11,13 +11,13 @@ use uxdp_maps::{MapDef, Storage};
 use uxdp_vm::helpers::Helper;
 use uxdp_vm::{RouteCache, Search};
 
-use super::dependences::{GIVEN, Id, Makers, NEVER, OPAQUE, Place, Steps};
+use super::dependences::{Definitions, GIVEN, Id, NEVER, NodePc, OPAQUE, Steps};
 use super::replay::is_search;
 use super::{Inner, Plan, Site};
 use crate::analysis::{Code, Maps, Point, State, common_shape};
 
 const MAX_STAGES: usize = 3;
-const MAX_GUESSES: usize = 16;
+const MAX_EARLY_SEARCHES: usize = 16;
 /// Searches that touch less stay in the first-level cache.
 const LEAST_FOOTPRINT: usize = 24 << 10;
 const CACHE_LINE: usize = 64;
@@ -30,13 +30,13 @@ pub enum EarlyWork {
     /// It prefetches the element, or the bucket.
     Prefetch,
     /// It prefetches the bucket or the trie's cell, and then goes through the burst again to prefetch the entries.
-    Follow,
+    PrefetchEntry,
     /// It looks in a small table, because a later key depends on that.
     LookUp,
 }
 
 /// The early work for one call, on all the paths that have the call.
-pub struct Guess {
+pub struct EarlySearch {
     pub pc: usize,
     pub helper: Helper,
     /// At the call.
@@ -52,36 +52,38 @@ pub struct Guess {
 #[derive(Default)]
 pub struct Stage {
     /// The instructions that it runs.
-    pub places: HashSet<Place>,
+    pub places: HashSet<NodePc>,
     /// The nodes that have them, and those on the way.
     pub nodes: HashSet<usize>,
 }
 
 /// A search in the tree, before its early work is known.
 struct Call {
-    place: Place,
+    place: NodePc,
     point: Point,
     helper: Helper,
     state: State,
     def: MapDef,
 }
 
-/// What all the paths' searches at one instruction come to.
-type Pools = HashMap<(Point, Maps, bool), Site>;
+/// An instruction, the maps that it searches, and whether it looks for IPv6 routes.
+type CallSite = (Point, Maps, bool);
+/// The searches of all paths together.
+type Totals = HashMap<CallSite, Site>;
 
 impl Call {
     fn maps(&self) -> Maps {
         if self.helper == Helper::FibLookup { Maps::default() } else { self.state.reg(1).maps }
     }
 
-    fn pool(&self) -> (Point, Maps, bool) {
+    fn call_site(&self) -> CallSite {
         (self.point, self.maps(), self.def == RouteCache::trie(true))
     }
 
     /// The early work that would pay, if its key can be had.
-    fn work(&self, pool: &Site) -> Option<EarlyWork> {
-        let (keys, hits, count) = (estimate_keys(&pool.searches), pool.hits(), pool.searches.len());
-        let entries = pool.searches.iter().map(|search| search.entries as usize).max().unwrap_or(0);
+    fn work(&self, total: &Site) -> Option<EarlyWork> {
+        let (keys, hits, count) = (estimate_keys(&total.searches), total.hits(), total.searches.len());
+        let entries = total.searches.iter().map(|search| search.entries as usize).max().unwrap_or(0);
         // An inner map's capacity is not known.
         let lines =
             |bytes: u64| if self.maps().inner == 0 { keys.min(bytes as usize / CACHE_LINE) } else { keys };
@@ -95,8 +97,8 @@ impl Call {
             }
             _ => (2 * keys.min(entries), true),
         };
-        let pays = footprint * CACHE_LINE >= LEAST_FOOTPRINT && pool.repeats * 2 < count;
-        pays.then_some(if follows { EarlyWork::Follow } else { EarlyWork::Prefetch })
+        let pays = footprint * CACHE_LINE >= LEAST_FOOTPRINT && total.repeats * 2 < count;
+        pays.then_some(if follows { EarlyWork::PrefetchEntry } else { EarlyWork::Prefetch })
     }
 }
 
@@ -110,7 +112,7 @@ fn estimate_keys(searches: &[Search]) -> usize {
 
 impl Plan {
     /// The searches of each node that compiled code can make by itself.
-    fn calls(&self, code: &Code<'_>) -> HashMap<Place, Call> {
+    fn calls(&self, code: &Code<'_>) -> HashMap<NodePc, Call> {
         let mut calls = HashMap::new();
         for (index, node) in self.nodes.iter().enumerate() {
             self.graph.walk(code, node.block, &node.state, |point, state| {
@@ -131,28 +133,28 @@ impl Plan {
         calls
     }
 
-    fn site(&self, (node, pc): Place) -> &Site {
+    fn site(&self, (node, pc): NodePc) -> &Site {
         &self.nodes[node].sites[&pc]
     }
 
     pub(super) fn add_stages(&mut self, code: &Code<'_>) {
-        let (calls, mut pools) = (self.calls(code), Pools::new());
+        let (calls, mut totals) = (self.calls(code), Totals::new());
         for call in calls.values() {
-            let (pool, site) = (pools.entry(call.pool()).or_default(), self.site(call.place));
-            pool.searches.extend(&site.searches);
-            pool.repeats += site.repeats;
+            let (total, site) = (totals.entry(call.call_site()).or_default(), self.site(call.place));
+            total.searches.extend(&site.searches);
+            total.repeats += site.repeats;
         }
         let mut scheduler = Scheduler {
             plan: self,
             code,
             calls: &calls,
-            pools: &pools,
+            totals: &totals,
             steps: Steps::new(),
             chosen: Vec::new(),
         };
-        let mut pending = vec![(0, Makers::at_entry(), GIVEN)];
-        while let Some((node, makers, forks)) = pending.pop() {
-            pending.extend(scheduler.visit(node, makers, forks).into_iter().rev());
+        let mut pending = vec![(0, Definitions::at_entry(), GIVEN)];
+        while let Some((node, definitions, forks)) = pending.pop() {
+            pending.extend(scheduler.visit(node, definitions, forks).into_iter().rev());
         }
         let Scheduler { steps, chosen, .. } = scheduler;
 
@@ -170,33 +172,33 @@ impl Plan {
             lookups.sort_by_key(|call| call.place);
             for call in lookups.into_iter().filter(|call| call.def.kind.storage() == Storage::Table) {
                 let site = self.site(call.place);
-                if site.guess.is_none() && 2 * site.hits() >= site.searches.len() {
+                if site.early_search.is_none() && 2 * site.hits() >= site.searches.len() {
                     self.assign(call, stage, EarlyWork::LookUp, &mut shared);
                 }
             }
             let on_the_way =
-                |(node, _): &Place| std::iter::successors(Some(*node), |node| self.nodes[*node].parent);
+                |(node, _): &NodePc| std::iter::successors(Some(*node), |node| self.nodes[*node].parent);
             self.stages.push(Stage { nodes: places.iter().flat_map(on_the_way).collect(), places });
         }
     }
 
-    /// Gives a search its guess, unless there are too many. Paths share one, but the rounds of a loop do not.
+    /// Gives a search its early work, unless there are too many. Paths share one, but the rounds of a loop do not.
     fn assign(
         &mut self,
         call: &Call,
         stage: usize,
         work: EarlyWork,
-        shared: &mut HashMap<((Point, Maps, bool), usize, usize), usize>,
+        shared: &mut HashMap<(CallSite, usize, usize), usize>,
     ) -> bool {
         let Call { place: (node, pc), helper, def, .. } = *call;
         let round = self.path(node).filter(|other| other.block == self.nodes[node].block).count();
-        let key = (call.pool(), round, stage);
-        if !shared.contains_key(&key) && self.guesses.len() < MAX_GUESSES {
+        let key = (call.call_site(), round, stage);
+        if !shared.contains_key(&key) && self.early_searches.len() < MAX_EARLY_SEARCHES {
             let has_hint = helper == Helper::MapLookup
                 && def.kind.storage() == Storage::Table
                 && work != EarlyWork::Prefetch;
-            shared.insert(key, self.guesses.len());
-            self.guesses.push(Guess {
+            shared.insert(key, self.early_searches.len());
+            self.early_searches.push(EarlySearch {
                 pc,
                 helper,
                 state: call.state.clone(),
@@ -207,7 +209,7 @@ impl Plan {
             });
             self.hints += usize::from(has_hint);
         }
-        self.nodes[node].sites.entry(pc).or_default().guess = shared.get(&key).copied();
+        self.nodes[node].sites.entry(pc).or_default().early_search = shared.get(&key).copied();
         shared.contains_key(&key)
     }
 }
@@ -216,16 +218,21 @@ impl Plan {
 struct Scheduler<'a> {
     plan: &'a Plan,
     code: &'a Code<'a>,
-    calls: &'a HashMap<Place, Call>,
-    pools: &'a Pools,
+    calls: &'a HashMap<NodePc, Call>,
+    totals: &'a Totals,
     steps: Steps,
     /// Each search that gets early work, with its stage, the work, and the step that stands for all that it needs.
-    chosen: Vec<(Place, usize, EarlyWork, Id)>,
+    chosen: Vec<(NodePc, usize, EarlyWork, Id)>,
 }
 
 impl Scheduler<'_> {
     /// Steps through a node. `forks` stands for the branches that tell its path from the others. Returns the same for its children.
-    fn visit(&mut self, index: usize, mut makers: Makers, forks: Id) -> Vec<(usize, Makers, Id)> {
+    fn visit(
+        &mut self,
+        index: usize,
+        mut definitions: Definitions,
+        forks: Id,
+    ) -> Vec<(usize, Definitions, Id)> {
         let (Plan { graph, nodes, .. }, code) = (self.plan, self.code);
         let node = &nodes[index];
         if matches!(node.inner, Some((Inner::Loop, _))) {
@@ -236,12 +243,12 @@ impl Scheduler<'_> {
             match code.at(here.pc) {
                 (_, Some(helper)) if is_search(helper) => {
                     let result =
-                        self.calls.get(&place).map_or(OPAQUE, |call| self.search(call, &makers, forks));
-                    makers.write_buffers(helper, state, code.program, OPAQUE);
-                    makers.set_result(result);
+                        self.calls.get(&place).map_or(OPAQUE, |call| self.search(call, &definitions, forks));
+                    definitions.write_buffers(helper, state, code.program, OPAQUE);
+                    definitions.set_result(result);
                 }
-                (_, Some(helper)) => makers.helper(&mut self.steps, place, helper, state, code.program),
-                (op, None) => makers.instruction(&mut self.steps, place, op, state, code.program),
+                (_, Some(helper)) => definitions.helper(&mut self.steps, place, helper, state, code.program),
+                (op, None) => definitions.instruction(&mut self.steps, place, op, state, code.program),
             }
         });
         let (place, steps) = ((index, here.pc), &mut self.steps);
@@ -255,52 +262,56 @@ impl Scheduler<'_> {
                     });
                     instructions.extend(last.map(|(op, _)| (op, state)));
                 }
-                makers.arms(steps, place, &instructions);
+                definitions.arms(steps, place, &instructions);
                 GIVEN
             }
             (Some((op @ (Op::Branch { .. } | Op::MayGoto { .. }), _)), _) => {
-                makers.guard(steps, place, op, &state)
+                definitions.guard(steps, place, op, &state)
             }
-            (Some((_, Some(Helper::TailCall))), _) => {
-                makers.add_guard(steps, place, [&makers.pointer(steps, 2)[..], &[makers.reg(3)]].concat())
-            }
+            (Some((_, Some(Helper::TailCall))), _) => definitions.add_guard(
+                steps,
+                place,
+                [&definitions.pointer(steps, 2)[..], &[definitions.reg(3)]].concat(),
+            ),
             _ => GIVEN,
         };
         let children = node.children.iter().enumerate().map(|(rank, child)| {
-            // A stage takes the usual way without a test, and all the sooner if the test would delay it.
+            // A stage assumes the most frequent successor, without the test, if 7/8 of the packets go there.
+            // Half is enough if the first stage cannot have the condition.
             let eighths = if steps.stage(decision) == 0 { 7 } else { 4 };
             let is_assumed = rank == 0 && 8 * nodes[*child].packets >= eighths * node.packets;
-            let (mut makers, entry) = (makers.clone(), nodes[*child].block);
+            let (mut definitions, entry) = (definitions.clone(), nodes[*child].block);
             if last.is_some_and(|(_, helper)| helper.is_some()) && entry.activation == here.activation {
-                makers.set_result(GIVEN);
+                definitions.set_result(GIVEN);
             }
             if let (Some((op @ Op::Branch { target, .. }, _)), None) = (last, &node.inner)
                 && target != here.pc + 1
             {
-                makers.learn_length(decision, op, &state, entry.pc == target);
+                definitions.learn_length(decision, op, &state, entry.pc == target);
             }
-            makers.move_to(graph.activations[entry.activation].depth);
-            (*child, makers, if is_assumed { forks } else { steps.add(None, vec![forks, decision]) })
+            definitions.move_to(graph.activations[entry.activation].depth);
+            (*child, definitions, if is_assumed { forks } else { steps.add(None, vec![forks, decision]) })
         });
         children.collect()
     }
 
     /// Decides on a search's early work, and returns the step of its result.
-    fn search(&mut self, call: &Call, makers: &Makers, forks: Id) -> Id {
-        let (key, size, pool) = (call.state.reg(2), call.def.key_size, &self.pools[&call.pool()]);
-        let work = call.work(pool);
+    fn search(&mut self, call: &Call, definitions: &Definitions, forks: Id) -> Id {
+        let (key, size, total) = (call.state.reg(2), call.def.key_size, &self.totals[&call.call_site()]);
+        let work = call.work(total);
         let needs = match call.helper {
-            // A stage takes it for a miss.
+            // It never hit and gets no prefetch, so a stage assumes a miss and needs no key.
             _ if work.is_none() && self.plan.site(call.place).hits() == 0 => Vec::new(),
-            Helper::FibLookup => makers.memory(&self.steps, 2, key, RouteCache::DESTINATION, size - 4),
+            Helper::FibLookup => definitions.memory(&self.steps, 2, key, RouteCache::DESTINATION, size - 4),
             _ => {
-                [makers.memory(&self.steps, 2, key, 0, size), makers.pointer(&self.steps, 1).into()].concat()
+                [definitions.memory(&self.steps, 2, key, 0, size), definitions.pointer(&self.steps, 1).into()]
+                    .concat()
             }
         };
         let step = self.steps.add(Some(call.place), needs);
         let root = self.steps.add(None, vec![step, forks]);
         let stage = self.steps.stage(root);
-        let is_frequent = pool.searches.len() * RAREST[stage.min(1)] >= self.plan.nodes[0].packets;
+        let is_frequent = total.searches.len() * RAREST[stage.min(1)] >= self.plan.nodes[0].packets;
         let available = match work {
             Some(work) if stage < MAX_STAGES && is_frequent => {
                 self.chosen.push((call.place, stage, work, root));

@@ -7,14 +7,14 @@ use uxdp_core::{Plain, Relocated};
 use uxdp_maps::Storage;
 use uxdp_vm::helpers::Helper;
 
-use super::{EarlyWork, Guess, Inner, Node, Plan};
+use super::{EarlySearch, EarlyWork, Inner, Node, Plan};
 use crate::analysis::{Code, State};
 
 /// The most paths that are listed.
 const MAX_PATHS: usize = 12;
 
 /// An instruction's file and line, and its position.
-pub fn place(program: &Relocated, pc: usize) -> String {
+pub fn location(program: &Relocated, pc: usize) -> String {
     match program.source(pc) {
         Some(source) => format!(
             "{}:{} (instruction {pc})",
@@ -27,21 +27,21 @@ pub fn place(program: &Relocated, pc: usize) -> String {
 
 fn call(program: &Relocated, pc: usize, helper: Helper, state: &State) -> String {
     let maps = if helper == Helper::FibLookup { String::new() } else { state.reg(1).maps.names(program) };
-    format!("{}({}) at {}", helper.name(), Plain(&maps), place(program, pc))
+    format!("{}({}) at {}", helper.name(), Plain(&maps), location(program, pc))
 }
 
 fn percent(part: usize, whole: usize) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
-impl Guess {
+impl EarlySearch {
     fn describe(&self, program: &Relocated) -> String {
         let work = match (self.work, self.def.kind.storage()) {
             (EarlyWork::LookUp, _) => "find the slot",
             (_, Storage::Array) => "prefetch the element",
             (EarlyWork::Prefetch, _) => "prefetch the bucket",
-            (EarlyWork::Follow, Storage::Table) => "prefetch the bucket, then the entry,",
-            (EarlyWork::Follow, _) => "prefetch the nodes, then the entry,",
+            (EarlyWork::PrefetchEntry, Storage::Table) => "prefetch the bucket, then the entry,",
+            (EarlyWork::PrefetchEntry, _) => "prefetch the nodes, then the entry,",
         };
         format!("{work} of {}", call(program, self.pc, self.helper, &self.state))
     }
@@ -66,8 +66,11 @@ impl Plan {
         );
         for (index, stage) in self.stages.iter().enumerate() {
             lines.push(format!("stage {}: {} instructions", index + 1, stage.places.len()));
-            let guesses = self.guesses.iter().filter(|guess| guess.stage == index);
-            lines.extend(guesses.map(|guess| format!("  {}", guess.describe(code.program))));
+            let early_searches =
+                self.early_searches.iter().filter(|early_search| early_search.stage == index);
+            lines.extend(
+                early_searches.map(|early_search| format!("  {}", early_search.describe(code.program))),
+            );
         }
         lines.push(format!("stage {}: the paths, in packet order\n", self.stages.len() + 1));
         lines.join("\n")
@@ -81,8 +84,9 @@ impl Plan {
             let (here, _, last) = self.graph.walk(code, *block, state, |here, state| {
                 instructions += 1;
                 let (Some(site), Some(helper)) = (sites.get(&here.pc), code.at(here.pc).1) else { return };
-                let stage =
-                    site.guess.map(|guess| format!(", begun in stage {}", self.guesses[guess].stage + 1));
+                let stage = site.early_search.map(|early_search| {
+                    format!(", begun in stage {}", self.early_searches[early_search].stage + 1)
+                });
                 let hits = percent(site.hits(), site.searches.len());
                 lines.push(format!(
                     "  {}: {hits} found{}",
@@ -93,7 +97,7 @@ impl Plan {
             instructions += usize::from(last.is_some());
             match (last, inner) {
                 (_, Some((Inner::Loop | Inner::Callback, _))) => {
-                    lines.push(format!("  a loop at {}", place(program, here.pc)))
+                    lines.push(format!("  a loop at {}", location(program, here.pc)))
                 }
                 (Some((Op::Branch { .. }, _)), None) => guards += 1,
                 (Some((_, Some(Helper::TailCall))), _) => {
@@ -105,7 +109,7 @@ impl Plan {
                         format!(
                             "  a tail call of {} at {}",
                             Plain(&program.function_name(entry.pc)),
-                            place(program, here.pc)
+                            location(program, here.pc)
                         )
                     }));
                 }

@@ -7,7 +7,7 @@ use uxdp_core::insn::{Alu, Op};
 use uxdp_vm::Search;
 use uxdp_vm::helpers::Helper;
 
-use super::replay::Way;
+use super::replay::BlockTrace;
 use crate::analysis::{Code, Detail, Graph, Kinds, Point, State};
 
 /// A path is hot if at least one in this many packets takes it.
@@ -16,7 +16,7 @@ const RAREST: usize = 128;
 const BUDGET: usize = 3000;
 /// A loop stays a loop if it has more rounds than this.
 const MAX_UNROLLED: usize = 32;
-/// So does one without a search whose number of rounds has more values than this.
+/// A loop without a search also stays a loop if it has more different numbers of rounds than this.
 const MAX_ROUND_COUNTS: usize = 3;
 /// The most instructions in the arms of a branch that joins again.
 const MAX_ARMS: usize = 24;
@@ -38,8 +38,8 @@ pub struct Site {
     pub searches: Vec<Search>,
     /// How many of them were for a key that the same packet had searched for before.
     pub repeats: usize,
-    /// What an early stage does for it, as an index into the plan's guesses.
-    pub guess: Option<usize>,
+    /// What an early stage does for it, as an index into the plan's early searches.
+    pub early_search: Option<usize>,
 }
 
 impl Site {
@@ -71,15 +71,15 @@ pub struct Node {
     pub sites: BTreeMap<usize, Site>,
 }
 
-/// A way, and the index of one of its visits.
-type Member<'a> = (&'a Way, usize);
+/// A trace, and the index of one of its visits.
+type Member<'a> = (&'a BlockTrace, usize);
 
 /// Grows the tree from the root, always by the block that the most packets ran.
-pub fn grow(code: &Code<'_>, graph: &Graph, ways: &[Way]) -> Vec<Node> {
-    let (loops, least) = (kept_loops(graph, ways), ways.len().div_ceil(RAREST).max(1));
+pub fn grow(code: &Code<'_>, graph: &Graph, traces: &[BlockTrace]) -> Vec<Node> {
+    let (loops, least) = (kept_loops(graph, traces), traces.len().div_ceil(RAREST).max(1));
     let root = Point { activation: 0, pc: 0 };
     let members: Vec<Member<'_>> =
-        ways.iter().filter(|way| !way.visits.is_empty()).map(|way| (way, 0)).collect();
+        traces.iter().filter(|trace| !trace.visits.is_empty()).map(|trace| (trace, 0)).collect();
     // Of equally frequent candidates the newest comes first, so that one path is completed before the next.
     let mut queue = BinaryHeap::from([(members.len(), 0)]);
     let mut candidates = vec![Some((None, root, graph.blocks[&root].clone(), members))];
@@ -132,10 +132,10 @@ fn make_node(
         (node.inner, node.is_opaque) = (Some((Inner::Loop, blocks.clone())), true);
         return (node, BTreeMap::new());
     }
-    for (way, index) in members {
-        for (order, (pc, search)) in way.visits[*index].searches.iter().enumerate() {
-            let earlier = way.visits[..*index].iter().flat_map(|visit| &visit.searches);
-            let mut earlier = earlier.chain(&way.visits[*index].searches[..order]);
+    for (trace, index) in members {
+        for (order, (pc, search)) in trace.visits[*index].searches.iter().enumerate() {
+            let earlier = trace.visits[..*index].iter().flat_map(|visit| &visit.searches);
+            let mut earlier = earlier.chain(&trace.visits[*index].searches[..order]);
             let site = node.sites.entry(*pc).or_default();
             site.repeats += usize::from(earlier.any(|(_, other)| other.key == search.key));
             site.searches.push(*search);
@@ -168,9 +168,10 @@ fn join_into(states: &mut BTreeMap<Point, State>, more: Vec<(Point, State)>) {
 fn onwards<'a>(node: &Node, members: &[Member<'a>]) -> BTreeMap<Point, Vec<Member<'a>>> {
     let is_inner = |block| node.inner.as_ref().is_some_and(|(_, blocks)| blocks.contains(&block));
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for &(way, index) in members {
-        if let Some(next) = (index + 1..way.visits.len()).find(|next| !is_inner(way.visits[*next].block)) {
-            groups.entry(way.visits[next].block).or_default().push((way, next));
+    for &(trace, index) in members {
+        if let Some(next) = (index + 1..trace.visits.len()).find(|next| !is_inner(trace.visits[*next].block))
+        {
+            groups.entry(trace.visits[next].block).or_default().push((trace, next));
         }
     }
     groups
@@ -217,28 +218,31 @@ fn is_about_numbers(op: Op, state: &State) -> bool {
 }
 
 /// The blocks of each loop that is not worth unrolling.
-fn kept_loops(graph: &Graph, ways: &[Way]) -> Vec<BTreeSet<Point>> {
-    // For each block, how many ways ran it how often.
+fn kept_loops(graph: &Graph, traces: &[BlockTrace]) -> Vec<BTreeSet<Point>> {
+    // For each block, how many traces ran it how often.
     let (mut rounds, mut searching) = (BTreeMap::<Point, HashMap<usize, usize>>::new(), BTreeSet::new());
-    let sample = ways.iter().step_by(ways.len().div_ceil(8 * RAREST).max(1));
-    for way in sample.clone() {
+    let sample = traces.iter().step_by(traces.len().div_ceil(8 * RAREST).max(1));
+    for trace in sample.clone() {
         let mut visits = HashMap::<_, usize>::new();
-        for visit in &way.visits {
+        for visit in &trace.visits {
             *visits.entry(visit.block).or_default() += 1;
             searching.extend((!visit.searches.is_empty()).then_some(visit.block));
         }
-        // A way that was cut short may have had any number.
-        let count = |count| if count > 1 && !way.is_whole { usize::MAX } else { count };
+        // A trace that was cut short may have had any number.
+        let count = |count| if count > 1 && !trace.is_whole { usize::MAX } else { count };
         visits.into_iter().for_each(|(block, visits)| {
             *rounds.entry(block).or_default().entry(count(visits)).or_default() += 1
         });
     }
     let (least, mut loops) = (sample.count().div_ceil(RAREST), Vec::<BTreeSet<_>>::new());
     for (block, counts) in rounds {
-        let is_long =
-            counts.iter().filter(|(count, _)| **count > MAX_UNROLLED).map(|(_, ways)| ways).sum::<usize>()
-                >= least;
-        let is_varied = counts.values().filter(|ways| **ways >= least).count() > MAX_ROUND_COUNTS;
+        let is_long = counts
+            .iter()
+            .filter(|(count, _)| **count > MAX_UNROLLED)
+            .map(|(_, traces)| traces)
+            .sum::<usize>()
+            >= least;
+        let is_varied = counts.values().filter(|traces| **traces >= least).count() > MAX_ROUND_COUNTS;
         if (is_long || is_varied) && !loops.iter().any(|blocks| blocks.contains(&block)) {
             let blocks = &graph.reachable(block, true, |_| true) & &graph.reachable(block, false, |_| true);
             loops.extend((is_long || blocks.is_disjoint(&searching)).then_some(blocks));

@@ -60,8 +60,8 @@ pub struct Map(Arc<Shared>);
 
 struct Shared {
     region: Region,
-    /// The workers that read the map.
-    collector: Workers,
+    /// The epoch collector of the process that owns the map.
+    collector: CollectorRef,
     template: Option<MapDef>,
     targets: Mutex<HashMap<Box<[u8]>, Target>>,
     consumer: Mutex<()>,
@@ -75,7 +75,7 @@ static BY_ADDRESS: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(BTreeMap::n
 impl Drop for Shared {
     fn drop(&mut self) {
         lock(&BY_ADDRESS).remove(&self.region.base().addr().get());
-        if matches!(self.collector, Workers::Local(_)) {
+        if matches!(self.collector, CollectorRef::Local(_)) {
             crate::map::pinned::seal(&self.region);
         }
     }
@@ -86,7 +86,7 @@ pub(crate) fn next_id() -> u32 {
     NEXT.fetch_add(1, Relaxed)
 }
 
-/// A change by the control plane. Another process than the owner counts it, so that its death in the middle is known.
+/// A control plane's write in progress. Other processes count theirs in `remote_writes`, so that a writer's death in the middle can be detected.
 pub(crate) struct Write<'a>(&'a Map);
 
 impl Drop for Write<'_> {
@@ -98,7 +98,7 @@ impl Drop for Write<'_> {
     }
 }
 
-pub(crate) enum Workers {
+pub(crate) enum CollectorRef {
     Local(&'static Collector),
     Remote(Collector),
 }
@@ -173,7 +173,7 @@ impl Map {
             });
             (*header.as_ptr()).checksum = crate::map::pinned::header_checksum(header.as_ptr().cast());
         }
-        let map = Self::with(region, Workers::Local(Collector::local()?), template);
+        let map = Self::with(region, CollectorRef::Local(Collector::local()?), template);
         map.raw().header().partitions.store(Table(map.raw()).partitions_wanted(), Relaxed);
         if def.kind == MapKind::LpmTrie {
             Trie(map.raw()).start();
@@ -187,10 +187,10 @@ impl Map {
     /// Whoever else can write the memory must keep to this crate's protocols.
     pub unsafe fn open(map: OwnedFd, collector: OwnedFd) -> std::result::Result<Self, CreateError> {
         let region = crate::map::pinned::join(map)?;
-        Ok(Self::with(region, Workers::Remote(Collector::open(collector)?), None))
+        Ok(Self::with(region, CollectorRef::Remote(Collector::open(collector)?), None))
     }
 
-    pub(crate) fn with(region: Region, collector: Workers, template: Option<MapDef>) -> Self {
+    pub(crate) fn with(region: Region, collector: CollectorRef, template: Option<MapDef>) -> Self {
         let (targets, consumer, keeps_widest_roots) = Default::default();
         let map =
             Self(Arc::new(Shared { region, collector, template, targets, consumer, keeps_widest_roots }));
@@ -250,14 +250,14 @@ impl Map {
 
     pub(crate) fn collector(&self) -> &Collector {
         match &self.0.collector {
-            Workers::Local(collector) => collector,
-            Workers::Remote(collector) => collector,
+            CollectorRef::Local(collector) => collector,
+            CollectorRef::Remote(collector) => collector,
         }
     }
 
     /// Whether this process made the map.
     pub fn is_owner(&self) -> bool {
-        matches!(self.0.collector, Workers::Local(_))
+        matches!(self.0.collector, CollectorRef::Local(_))
     }
 
     pub(crate) fn targets(&self) -> MutexGuard<'_, HashMap<Box<[u8]>, Target>> {
@@ -333,7 +333,7 @@ impl Map {
 
     /// Copies a value out, unless it is an empty slot.
     pub(crate) fn read(&self, value: Value<'_>, into: &mut [u8], lookup_flags: u64) -> bool {
-        if !self.def().kind.has_slots() {
+        if !self.def().kind.is_fd_map() {
             value.read(into, lookup_flags);
             return true;
         }
@@ -371,7 +371,7 @@ impl Map {
         let _write = self.begin_write();
         match kind.storage() {
             _ if kind.holds_destinations() => self.set_destination(key, value, None, update_flags),
-            _ if kind.has_slots() => Err(Errno::BADF),
+            _ if kind.is_fd_map() => Err(Errno::BADF),
             Storage::Queue | Storage::Bloom => self.raw().push_as(value, update_flags, Caller::ControlPlane),
             Storage::Ring => Err(ENOTSUPP),
             _ => self.raw().store(key, value, update_flags, Caller::ControlPlane, self.collector()),
@@ -412,7 +412,7 @@ impl Map {
         self.check_write(key)?;
         let _write = self.begin_write();
         match self.def().kind {
-            kind if kind.has_slots() => self.clear_slot(key),
+            kind if kind.is_fd_map() => self.clear_slot(key),
             MapKind::BloomFilter => Err(Errno::OPNOTSUPP),
             MapKind::RingBuf | MapKind::PerfEventArray => Err(ENOTSUPP),
             _ => self.raw().remove(key, Caller::ControlPlane, self.collector()),
@@ -426,7 +426,7 @@ impl Map {
         let (table, _write) = (Table(self.raw()), self.begin_write());
         match self.def().kind.storage() {
             Storage::Queue => queue::take(self.raw(), value, true, Caller::ControlPlane),
-            Storage::Table if !self.def().kind.has_slots() => loop {
+            Storage::Table if !self.def().kind.is_fd_map() => loop {
                 let read = table.read(key, |index| table.value(index).read(value, lookup_flags));
                 if table.remove(read.ok_or(Errno::NOENT)?.0) {
                     return Ok(());

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, FlockOperation, flock};
 
 use super::recovery;
 use crate::layout::{DATA, Header, Layout, MAGIC, VERSION};
-use crate::map::{Workers, next_id};
+use crate::map::{CollectorRef, next_id};
 use crate::region::Region;
 use crate::{Collector, CreateError, Map, MapDef, MapKind, RawMap};
 
@@ -161,7 +161,7 @@ pub struct Pinned(Region);
 impl Pinned {
     /// Whether a map of this kind means anything to another process. Slots hold addresses, and events are for the moment.
     pub fn can_hold(kind: MapKind) -> bool {
-        !kind.has_slots() && kind.storage() != crate::Storage::Ring
+        !kind.is_fd_map() && kind.storage() != crate::Storage::Ring
     }
 
     /// Locks and checks a file that is open for writing.
@@ -206,7 +206,7 @@ impl Pinned {
             rustix::mm::msync(header.cast(), DATA as usize, rustix::mm::MsyncFlags::SYNC)
                 .map_err(io::Error::from)?;
             let region = if (*header).version < VERSION { migrate(self.0)? } else { self.0 };
-            let map = Map::with(region, Workers::Local(Collector::local()?), None);
+            let map = Map::with(region, CollectorRef::Local(Collector::local()?), None);
             map.revive().map(|()| map).map_err(io::Error::from)?
         };
         flock(map.fd(), FlockOperation::LockShared).map_err(io::Error::from)?;

@@ -62,7 +62,7 @@ impl Map {
     ) -> Result<()> {
         let def = self.def();
         self.check_write(key)?;
-        if !def.kind.has_slots() || value.len() != def.value_size as usize || update_flags > flags::EXIST {
+        if !def.kind.is_fd_map() || value.len() != def.value_size as usize || update_flags > flags::EXIST {
             return Err(Errno::INVAL);
         }
         if !self.is_owner() {

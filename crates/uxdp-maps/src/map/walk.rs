@@ -97,7 +97,7 @@ impl Map {
                 for index in self.touched_indices() {
                     let present =
                         array::value(self.raw(), index).is_some_and(|found| self.read(found, &mut value, 0));
-                    if present && (self.def().kind.has_slots() || value.iter().any(|byte| *byte != 0)) {
+                    if present && (self.def().kind.is_fd_map() || value.iter().any(|byte| *byte != 0)) {
                         visit(&index.to_ne_bytes(), &value);
                     }
                 }

@@ -94,7 +94,7 @@ impl<'a> RawMap<'a> {
 
     #[inline]
     pub(crate) fn stored_value_size(self) -> usize {
-        if self.def().kind.has_slots() { SLOT_SIZE as usize } else { self.def().value_size as usize }
+        if self.def().kind.is_fd_map() { SLOT_SIZE as usize } else { self.def().value_size as usize }
     }
 
     #[inline]
@@ -112,7 +112,7 @@ impl<'a> RawMap<'a> {
     pub fn lookup(self, key: &[u8], cpu: u32) -> *mut u8 {
         let Some(value) = self.find(key) else { return null_mut() };
         let kind = self.def().kind;
-        if !kind.has_slots() {
+        if !kind.is_fd_map() {
             return value.on(cpu);
         }
         match slot_target(value).load(Acquire) {
@@ -189,7 +189,7 @@ impl<'a> RawMap<'a> {
     /// `bpf_map_update_elem`.
     #[inline]
     pub fn update(self, key: &[u8], value: &[u8], flags: u64, cpu: u32, collector: &Collector) -> Result<()> {
-        if self.def().kind.has_slots() {
+        if self.def().kind.is_fd_map() {
             return Err(Errno::INVAL);
         }
         self.store(key, value, flags, Caller::Program { cpu }, collector)
@@ -214,7 +214,7 @@ impl<'a> RawMap<'a> {
 
     /// `bpf_map_delete_elem`.
     pub fn delete(self, key: &[u8], collector: &Collector) -> Result<()> {
-        if self.def().kind.has_slots() {
+        if self.def().kind.is_fd_map() {
             return Err(Errno::INVAL);
         }
         self.remove(key, Caller::Program { cpu: 0 }, collector)
@@ -271,7 +271,7 @@ impl<'a> RawMap<'a> {
     /// and its value. An array's key is null: it is the position.
     pub fn element_from(self, cursor: u64, cpu: u32) -> Option<(u64, *const u8, *mut u8)> {
         match self.def().kind {
-            kind if kind.has_slots() => None,
+            kind if kind.is_fd_map() => None,
             MapKind::Array | MapKind::PerCpuArray => {
                 Some((cursor, std::ptr::null(), array::value(self, cursor.try_into().ok()?)?.on(cpu)))
             }

@@ -23,12 +23,12 @@ fn suits(helper: Helper, map: RawMap<'_>) -> bool {
     match helper {
         Helper::MapLookup => keyed && kind != MapKind::ProgArray,
         Helper::MapLookupPerCpu => kind.is_per_cpu(),
-        Helper::MapUpdate | Helper::MapDelete => keyed && !kind.has_slots() && writable,
+        Helper::MapUpdate | Helper::MapDelete => keyed && !kind.is_fd_map() && writable,
         Helper::MapPush | Helper::MapPop | Helper::MapPeek => {
             matches!(kind.storage(), Storage::Queue | Storage::Bloom)
                 && (writable || helper == Helper::MapPeek)
         }
-        Helper::ForEach => keyed && !kind.has_slots() && kind != MapKind::LpmTrie,
+        Helper::ForEach => keyed && !kind.is_fd_map() && kind != MapKind::LpmTrie,
         Helper::TailCall => kind == MapKind::ProgArray,
         Helper::RedirectMap => kind.holds_destinations(),
         Helper::PerfEventOutput => kind == MapKind::PerfEventArray,

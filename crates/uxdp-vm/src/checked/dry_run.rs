@@ -162,7 +162,8 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn read(&self, address: u64, len: u32) -> Result<Vec<u8>, Stop> {
+    fn read(&mut self, address: u64, len: u32) -> Result<Vec<u8>, Stop> {
+        self.spend(u64::from(len) / 2)?;
         let mut bytes = vec![0; u64::from(len).min(MAX_WRITE) as usize];
         (self.sandbox.read_prefix(address, &mut bytes) == len as usize)
             .then_some(())

@@ -105,8 +105,9 @@ pub struct Outline {
     pub text: String,
     /// The share of the profile's packets that would finish on it.
     pub coverage: f64,
-    /// The share whose whole way it has planned, with no loop or call that it does not see into.
-    pub transparency: f64,
+    /// The share that would finish on paths with no loop or call that it does not see into.
+    #[serde(rename = "transparency")]
+    pub fully_planned: f64,
     /// The positions of the calls that it prefetches for.
     pub staged: BTreeSet<usize>,
 }

@@ -30,6 +30,8 @@ struct Plan {
     /// It tells the plans of one generation apart, and those of different ones.
     serial: u64,
     tables: [Option<Arc<Table>>; PLAN_TABLES],
+    /// The verdict if none of them has a route, unless other rules may still apply.
+    otherwise: Option<Verdict>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -135,8 +137,11 @@ impl RouteCache {
         }
         let plan = &self.plans[place];
         let mut tables = plan.tables.iter().map_while(Option::as_ref);
-        let slot =
-            tables.find_map(|table| Some(table.longest(&query.destination)).filter(|slot| *slot != 0))?;
+        let found =
+            tables.find_map(|table| Some(table.longest(&query.destination)).filter(|slot| *slot != 0));
+        // The kernel clears the table's number once it has searched.
+        let clears_table = flags & (DIRECT | TABLE_ID) == DIRECT | TABLE_ID;
+        let Some(slot) = found else { return plan.otherwise.filter(|_| !clears_table) };
 
         let mixed = (slot ^ plan.serial << 4).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let (known, view) = (&mut self.ways[(mixed >> 40) as usize % WAYS], self.view.as_ref()?);
@@ -146,7 +151,7 @@ impl RouteCache {
             *known = KnownWay { slot, plan: plan.serial, way: view.only_way(routes, query, flags) };
         }
         let way = known.way.as_ref()?;
-        if flags & (DIRECT | TABLE_ID) == DIRECT | TABLE_ID {
+        if clears_table {
             query.table_or_vlan = 0;
         }
         Some(view.answer(way, v6, query, flags))
@@ -156,12 +161,12 @@ impl RouteCache {
     fn make_plan(&mut self, place: usize, context: Context, query: &Query, flags: u32) {
         self.plans.resize_with(PLANS, Plan::default);
         self.ways.resize(WAYS, KnownWay::default());
-        let tables = self.view.as_ref().map(|view| view.plan(query, flags)).unwrap_or_default();
+        let (tables, otherwise) = self.view.as_ref().map(|view| view.plan(query, flags)).unwrap_or_default();
         // The view keeps the trie mapped.
         if let Some(last) = tables.iter().flatten().last() {
             self.tries[usize::from(query.is_v6() == Ok(true))] = last.prefixes.raw().address();
         }
         self.plans_made += 1;
-        self.plans[place] = Plan { context, serial: self.plans_made, tables };
+        self.plans[place] = Plan { context, serial: self.plans_made, tables, otherwise };
     }
 }

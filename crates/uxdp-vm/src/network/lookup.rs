@@ -357,11 +357,16 @@ impl View {
         Err(0)
     }
 
-    /// The first tables that every query with this one's family, device and table id searches.
-    pub(super) fn plan(&self, query: &Query, flags: u32) -> [Option<Arc<Table>>; PLAN_TABLES] {
+    /// The first tables that every query with this one's family, device and table id searches, and the
+    /// verdict if none of them has a route, where that is the same for all such queries.
+    pub(super) fn plan(
+        &self,
+        query: &Query,
+        flags: u32,
+    ) -> ([Option<Arc<Table>>; PLAN_TABLES], Option<Verdict>) {
         let flow = self.flow(query, flags);
         let (v6, link) = (flow.destination.v6, self.links.get(&query.device));
-        let mut numbers = Vec::from_iter(self.direct_table(query, flags));
+        let (mut numbers, mut is_complete) = (Vec::from_iter(self.direct_table(query, flags)), true);
         if numbers.is_empty() {
             let may_select =
                 |rule: &&Rule| rule.v6 == v6 && (rule.inverted || self.matches_devices(rule, &flow));
@@ -374,17 +379,24 @@ impl View {
             numbers.extend(
                 self.rules.iter().filter(may_select).take_while(is_plain).map(|rule| table_of(rule, &flow)),
             );
+            is_complete = self.rules.iter().filter(may_select).all(|rule| is_plain(&rule));
             numbers.extend(self.rules.is_empty().then_some(MAIN_TABLE));
         }
         let mut tables = Vec::<&Arc<Table>>::new();
-        if link.is_some_and(|link| link.sysctls.forwarding[usize::from(v6)]) {
+        let forwards = link.map(|link| link.sysctls.forwarding[usize::from(v6)]);
+        if forwards == Some(true) {
             for table in numbers.into_iter().flat_map(|number| self.tables_for(v6, number)) {
                 if !tables.iter().any(|known| Arc::ptr_eq(known, table)) {
                     tables.push(table);
                 }
             }
         }
-        std::array::from_fn(|index| tables.get(index).copied().cloned())
+        let otherwise = match forwards {
+            Some(false) => Some(Verdict::ForwardingDisabled),
+            Some(true) if is_complete && tables.len() <= PLAN_TABLES => Some(Verdict::NotForwarded),
+            _ => None,
+        };
+        (std::array::from_fn(|index| tables.get(index).copied().cloned()), otherwise)
     }
 
     /// The way that all flows of the query's devices take, if these are the routes of their longest prefix.

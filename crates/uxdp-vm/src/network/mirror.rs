@@ -52,7 +52,11 @@ fn dump(
 fn list(socket: &Notifications, what: Dump) -> io::Result<Vec<Change>> {
     until_whole(|| {
         let mut all = Vec::new();
-        dump(socket, what, |change| Ok(all.push(change))).map(|()| all)
+        let keep = |change| {
+            all.push(change);
+            Ok(())
+        };
+        dump(socket, what, keep).map(|()| all)
     })
 }
 

@@ -91,7 +91,7 @@ impl Sandbox {
     }
 
     pub fn grant_value(&mut self, def: &MapDef, value: u64) {
-        let bytes = Grant::Bytes { writable: def.flags & flags::RDONLY_PROG == 0 && !def.kind.has_slots() };
+        let bytes = Grant::Bytes { writable: def.flags & flags::RDONLY_PROG == 0 && !def.kind.is_fd_map() };
         let mut fields = [(def.lock_offset, 4, Arg::Lock), (def.timer_offset, 16, Arg::Timer)];
         fields.sort_by_key(|(offset, ..)| *offset);
         let mut start = value;

@@ -6,18 +6,19 @@ use std::sync::mpsc::{Sender, channel};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-type Job = Box<dyn FnOnce() + Send>;
+/// The workers' CPUs, and the work.
+type Job = (Vec<u32>, Box<dyn FnOnce() + Send>);
 
 /// Where it must share a CPU with a worker, it then gets about a quarter.
 const NICENESS: i32 = 5;
 
-static JOBS: OnceLock<Option<Sender<(Vec<u32>, Job)>>> = OnceLock::new();
+static JOBS: OnceLock<Option<Sender<Job>>> = OnceLock::new();
 static IS_BUSY: AtomicBool = AtomicBool::new(false);
 
 /// Starts the thread if there is none, so that no worker has to.
 pub fn prepare() {
     JOBS.get_or_init(|| {
-        let (jobs, waiting) = channel::<(Vec<u32>, Job)>();
+        let (jobs, waiting) = channel::<Job>();
         let serve = move || {
             block_signals();
             // It can do its work at any priority.

@@ -60,16 +60,16 @@ impl Imports {
                 imports.callees.push((start, callee));
             }
         }
-        let start_of = |callee| {
+        let start_of = |callee: &Arc<Callee>| {
             imports.callees.iter().find(|(_, known)| Arc::ptr_eq(known, callee)).map(|(start, _)| *start)
         };
-        let resolve = |event| match event {
-            &Event::TailCall(Some(ref callee)) => start_of(callee).map(|start| Event::TailCall(Some(start))),
-            &Event::TailCall(None) => Some(Event::TailCall(None)),
-            &Event::Branch(is_taken) => Some(Event::Branch(is_taken)),
-            &Event::Search(search) => Some(Event::Search(search)),
-            &Event::Call => Some(Event::Call),
-            &Event::Return => Some(Event::Return),
+        let resolve = |event: &Event<_>| match *event {
+            Event::TailCall(Some(ref callee)) => start_of(callee).map(|start| Event::TailCall(Some(start))),
+            Event::TailCall(None) => Some(Event::TailCall(None)),
+            Event::Branch(is_taken) => Some(Event::Branch(is_taken)),
+            Event::Search(search) => Some(Event::Search(search)),
+            Event::Call => Some(Event::Call),
+            Event::Return => Some(Event::Return),
         };
         let traces = traces.iter().map(|trace| trace.iter().map_while(resolve).collect()).collect();
         (imports, Profile { program, stack_size, traces, allows_stages: true })

@@ -14,6 +14,7 @@ mod tuner;
 pub use background::is_compiling;
 pub(crate) use tuner::Tuner;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
@@ -35,8 +36,8 @@ const INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_
 const DECLINE: f64 = 0.15;
 /// A new plan is compiled only if it covers this much more, or has other stages.
 const GAIN: f64 = 0.05;
-/// Where a plan sees the whole way of fewer packets, the general code is also compiled again, with prefetch passes.
-const ENOUGH: f64 = 0.75;
+/// If a smaller share finishes on paths without an opaque loop or call, the general code is compiled again, with prefetch passes.
+const LEAST_FULLY_PLANNED: f64 = 0.75;
 
 /// One way to run a burst.
 #[derive(Clone)]
@@ -74,7 +75,7 @@ struct Tier {
 }
 
 impl Tier {
-    /// From the one that is least likely to be the fastest.
+    /// The general code, the hot path without stages, and then with them. Tuners start on the last.
     fn variants(&self) -> impl Iterator<Item = &Variant> {
         [&self.general].into_iter().chain(self.hot.iter().flat_map(|hot| &hot.variants))
     }
@@ -273,6 +274,17 @@ fn link(hot: Specialised, imports: Arc<Imports>, program: &Relocated) -> Result<
 /// Compiles and publishes what the traces call for. While LLVM runs this holds no map, so that a
 /// program that is dropped meanwhile lets go of its maps at once.
 fn improve(tiers: &Weak<Tiers>, traces: Vec<Trace>, is_training: bool) -> Result<()> {
+    let planned = catch_unwind(AssertUnwindSafe(|| specialise(tiers, traces, is_training)));
+    let planned = planned.unwrap_or_else(|_| {
+        Err(Error::Unsupported("planning its hot path failed, which is a bug of uxdp's".into()))
+    });
+    if let Some(held) = tiers.upgrade().filter(|_| !is_training) {
+        held.state().pending = None;
+    }
+    planned.and(recompile_general_code(tiers))
+}
+
+fn specialise(tiers: &Weak<Tiers>, traces: Vec<Trace>, is_training: bool) -> Result<()> {
     let Some(held) = tiers.upgrade() else { return Ok(()) };
     let ((imports, profile), source) = (held.profile(&traces, true), held.source.clone());
     let (imports, mut state) = (Arc::new(imports), held.state());
@@ -299,21 +311,24 @@ fn improve(tiers: &Weak<Tiers>, traces: Vec<Trace>, is_training: bool) -> Result
         let linked = link(hot, imports, &profile.program)?;
         log::debug!("a new plan for program `{}`:\n{}", Plain(&profile.program.name), linked.outline.text);
         held.publish(|tier| tier.hot = Some(linked));
-    } else {
-        drop(imports);
     }
+    Ok(())
+}
 
+/// Replaces the quick code with thorough code, unless the hot path leaves it little to do.
+fn recompile_general_code(tiers: &Weak<Tiers>) -> Result<()> {
+    let Some(held) = tiers.upgrade() else { return Ok(()) };
     let mut state = held.state();
-    state.pending.take_if(|_| !is_training);
     let suffices = state
         .tier
         .hot
         .as_ref()
-        .is_some_and(|hot| hot.outline.transparency >= ENOUGH || held.mode == HotPath::On);
+        .is_some_and(|hot| hot.outline.fully_planned >= LEAST_FULLY_PLANNED || held.mode == HotPath::On);
     if suffices || std::mem::replace(&mut state.is_thorough, true) {
         return Ok(());
     }
     drop(state);
+    let source = held.source.clone();
     drop(held);
     let object = source.make(Form::Burst, None)?;
     let Some(held) = tiers.upgrade() else { return Ok(()) };

@@ -1,8 +1,8 @@
 //! Decides which prefetch passes pay, by trying them on the traffic.
 //!
 //! Whether a lookup misses the cache depends on the flows, not on the program. So a runner now and
-//! then alternates bursts between its plan and the plan with one pass added or removed, and keeps
-//! the faster. Trials grow rarer while the plan stands.
+//! then alternates bursts between its present passes and those with one added or removed, and keeps
+//! the faster. Trials grow rarer while the choice stands.
 
 use uxdp_core::{BURST, Frame, Tally};
 
@@ -21,12 +21,12 @@ const PAUSES: (u32, u32) = (32, 8192);
 
 #[derive(Default)]
 pub struct PassTuner {
-    /// Bit `2n` runs the bucket prefetch that passes `n` large lookups and prefetches for the next. Bit
+    /// Bit `2n` runs the bucket prefetch that skips `n` large lookups and prefetches for the next. Bit
     /// `2n + 1` runs it with guesses instead.
-    plan: u32,
+    enabled: u32,
     /// The bit on trial.
     trial: u32,
-    /// Cycles a packet, for the plan and for its rival.
+    /// Cycles a packet, for the enabled passes and for their rival.
     samples: [[u64; SAMPLES]; 2],
     taken: usize,
     pause: u32,
@@ -35,7 +35,7 @@ pub struct PassTuner {
 }
 
 impl PassTuner {
-    /// Runs the program on `count` frames, behind the planned bucket prefetches.
+    /// Runs the program on `count` frames, behind the enabled bucket prefetches.
     ///
     /// # Safety
     /// As for calling `program` itself.
@@ -49,13 +49,13 @@ impl PassTuner {
         env: *mut Env,
     ) -> Tally {
         let on_trial = self.pause_left == 0 && count >= MIN_BURST;
-        let (plan, start) = if on_trial { (self.trial_plan(), cycles()) } else { (self.plan, 0) };
+        let (enabled, start) = if on_trial { (self.enabled_on_trial(), cycles()) } else { (self.enabled, 0) };
         // SAFETY: the caller vouches for the frames and `env`, and the passes only read what the program may.
         let tally = unsafe {
-            if plan == 0 || count < MIN_BURST {
+            if enabled == 0 || count < MIN_BURST {
                 program(frames, count, env)
             } else {
-                self.pipeline(plan, program, passes, frames, count, env)
+                self.pipeline(enabled, program, passes, frames, count, env)
             }
         };
         match on_trial {
@@ -69,7 +69,7 @@ impl PassTuner {
     /// program's own work, and there are never more of them at once than the processor tracks.
     unsafe fn pipeline(
         &mut self,
-        plan: u32,
+        enabled: u32,
         program: RunBurst,
         passes: PrefetchPasses,
         frames: *mut Frame,
@@ -80,7 +80,7 @@ impl PassTuner {
             self.states.get_or_insert_with(|| Box::new([PrefetchState::default(); BURST])).as_mut_ptr(),
             Tally::default(),
         );
-        for step in 0..count.div_ceil(GROUP) + 2 * plan.count_ones() as usize {
+        for step in 0..count.div_ceil(GROUP) + 2 * enabled.count_ones() as usize {
             let mut behind = 0;
             let mut next_group = || {
                 behind += 1;
@@ -92,7 +92,7 @@ impl PassTuner {
             };
             // SAFETY: the groups lie in the burst, and each is given to the entry prefetch after the bucket prefetch.
             unsafe {
-                for bit in (0..=plan.ilog2()).filter(|bit| plan >> bit & 1 != 0) {
+                for bit in (0..=enabled.ilog2()).filter(|bit| enabled >> bit & 1 != 0) {
                     if let Some((start, len)) = next_group() {
                         (passes.bucket)(
                             frames.add(start),
@@ -114,13 +114,13 @@ impl PassTuner {
         tally
     }
 
-    fn trial_plan(&self) -> u32 {
-        if self.taken.is_multiple_of(2) { self.plan } else { self.rival() }
+    fn enabled_on_trial(&self) -> u32 {
+        if self.taken.is_multiple_of(2) { self.enabled } else { self.rival() }
     }
 
-    /// The plan with the bit on trial flipped, and without the other form of that bucket prefetch.
+    /// The enabled passes with the bit on trial flipped, and without the other form of that bucket prefetch.
     fn rival(&self) -> u32 {
-        (self.plan ^ 1 << self.trial) & !(1 << (self.trial ^ 1))
+        (self.enabled ^ 1 << self.trial) & !(1 << (self.trial ^ 1))
     }
 
     fn record(&mut self, cost: u64, depth: u32) {
@@ -131,9 +131,9 @@ impl PassTuner {
         }
         let [kept, rival] = self.samples.map(|mut costs| *costs.select_nth_unstable(SAMPLES / 2).1);
         // A pass must clearly earn its place, and keeps it while it helps at all.
-        let margin = if self.rival().count_ones() >= self.plan.count_ones() { kept / 24 } else { 0 };
+        let margin = if self.rival().count_ones() >= self.enabled.count_ones() { kept / 24 } else { 0 };
         if rival.saturating_add(margin) < kept {
-            self.plan = self.rival();
+            self.enabled = self.rival();
             self.pause = 0;
         }
         (self.taken, self.trial) = (0, (self.trial + 1) % (2 * depth));
@@ -149,18 +149,18 @@ mod tests {
     use super::*;
 
     fn settle(tuner: &mut PassTuner, cost: impl Fn(u32) -> u64) -> u32 {
-        (0..3 * 8 * 2 * SAMPLES).for_each(|_| tuner.record(cost(tuner.trial_plan()), 4));
-        tuner.plan
+        (0..3 * 8 * 2 * SAMPLES).for_each(|_| tuner.record(cost(tuner.enabled_on_trial()), 4));
+        tuner.enabled
     }
 
     #[test]
     fn keeps_the_passes_that_pay_and_drops_them_when_they_stop() {
-        let overhead = |plan: u32| 1000 + 100 * u64::from(plan.count_ones());
+        let overhead = |enabled: u32| 1000 + 100 * u64::from(enabled.count_ones());
         let mut tuner = PassTuner::default();
         assert_eq!(settle(&mut tuner, overhead), 0);
         // The miss of lookup 1 can be hidden only once that of lookup 2 is.
-        let misses = |plan: u32| {
-            overhead(plan) + [[900, 900], [500, 0]][plan as usize >> 4 & 1][plan as usize >> 2 & 1]
+        let misses = |enabled: u32| {
+            overhead(enabled) + [[900, 900], [500, 0]][enabled as usize >> 4 & 1][enabled as usize >> 2 & 1]
         };
         assert_eq!(settle(&mut tuner, misses), 0b1_0100);
         assert_eq!(settle(&mut tuner, overhead), 0);
