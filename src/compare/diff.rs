@@ -117,10 +117,12 @@ impl Comparison<'_> {
         let mut buffer =
             if program.takes_fragments() { BurstBuffer::with_fragments() } else { BurstBuffer::new() };
         let frames: Vec<&[u8]> = self.frames.iter().collect();
+        let mut hot = 0;
         for (start, burst) in (1..).step_by(BURST).zip(frames.chunks(BURST)) {
             buffer.clear();
             burst.iter().try_for_each(|frame| buffer.push(frame)).map_err(Error::invalid)?;
             runner.run_burst(buffer.burst());
+            hot += runner.hot_packets();
             for ((number, frame), packet) in (start..).zip(burst).zip(buffer.burst().packets()) {
                 let own = (packet.code(), [packet.metadata(), &packet.to_vec()].concat());
                 if let Some(mut difference) = compare_packets(number, reference.run(frame)?, own) {
@@ -133,6 +135,9 @@ impl Comparison<'_> {
             if let Some(difference) = rings.iter_mut().find_map(Ring::compare) {
                 return Ok(Some(difference));
             }
+        }
+        if hot > 0 || self.object.hot_path == crate::HotPath::On {
+            log::info!("{hot} of {} packets finished on the hot path", frames.len());
         }
         reference.compare_maps()
     }

@@ -246,6 +246,12 @@ impl Pins {
     pub fn adopt_named(&self, file: Pinned, spec: &MapSpec) -> Result<(uxdp_maps::Map, Vec<Slot>)> {
         let plan =
             Plan { def: *spec.def(), template: spec.inner.map(|inner| inner.def), purpose: file.purpose() };
+        if file.is_outdated() {
+            log::warn!(
+                "pinned map `{}` gets a newer format, which earlier releases cannot open",
+                uxdp_core::Plain(&spec.name)
+            );
+        }
         self.adopt(file, &stem(&spec.name), &spec.name, plan)
     }
 

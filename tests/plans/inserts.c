@@ -1,6 +1,6 @@
 /* A lookup that always misses has only its bucket prefetched, which serves the insert too. */
 // check: bpf_map_lookup_elem(flows)
-// sameln: 0.0% found, begun in stage 1
+// sameln: 0.0% of the keys were there, begun in stage 1
 // nextln: bpf_map_update_elem(flows)
 // not: begun
 // check: stage 1:

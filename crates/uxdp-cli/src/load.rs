@@ -29,7 +29,8 @@ impl State {
 impl Training {
     pub fn frames(&self) -> Result<Option<Frames>> {
         let read = |path: &PathBuf| {
-            let frames = crate::input::read_frames(path, true)?;
+            let frames = crate::input::read_frames(path, true)
+                .with_context(|| format!("cannot train on {}", path.display()))?;
             ensure!(!frames.is_empty(), "{} has no frame to train on", path.display());
             Ok(frames)
         };
@@ -58,6 +59,9 @@ impl Source {
     }
 
     pub fn parse(&self, bytes: &[u8], settings: &Settings) -> Result<Object> {
+        if settings.checked == Some(true) && settings.hot_path == Some(uxdp::HotPath::On) {
+            log::warn!("`--hot-path on` has no effect, because the checked engine compiles nothing");
+        }
         Ok(Object::from_settings(settings, bytes, None).map_err(|error| match error {
             uxdp::Error::Damaged(why) => uxdp::Error::Damaged(format!("{}: {why}", self.object.display())),
             other => other,

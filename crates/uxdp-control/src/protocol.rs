@@ -82,7 +82,8 @@ pub(crate) fn folder() -> io::Result<PathBuf> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
     let metadata = path.symlink_metadata()?;
     if metadata.uid() != user || metadata.mode() & 0o077 != 0 {
-        return Err(io::Error::other(format!("{} is not private to this user", path.display())));
+        let remedy = "own it and run `chmod 700` on it, or set UXDP_RUNTIME_DIR to another folder";
+        return Err(io::Error::other(format!("{} is not private to this user; {remedy}", path.display())));
     }
     Ok(path)
 }

@@ -93,3 +93,30 @@ fn a_list_of_dependencies_names_the_object() {
     let rule = workspace.read("prog.d");
     assert!(rule.starts_with("prog.o:") && rule.contains("common.h"), "{rule}");
 }
+
+#[test]
+fn the_hot_path_is_trained_shown_and_stored() {
+    needs_root!();
+    let (workspace, trained) = (with_workload("router"), "--maps maps.json --train in.pcap");
+    let hot = |args: &str| {
+        workspace.run(&format!("run {args} --pcap in.pcap --json")).json()["hot_packets"].clone()
+    };
+    assert_eq!([hot("prog.o --maps maps.json"), hot(&format!("prog.o {trained} --hot-path on"))], [0, 100]);
+    assert!(workspace.run(&format!("check prog.o {trained} --emit plan")).text().contains("path 1: 100.0%"));
+    workspace
+        .run(&format!("diff prog.o {trained} --pcap in.pcap --hot-path on"))
+        .fails(0, "100 of 100 packets finished");
+    workspace.run(&format!("compile prog.o {trained} -o prog.uxdp")).text();
+    assert_eq!(hot("prog.uxdp --trust --maps maps.json --hot-path on"), 100);
+
+    workspace.write("cut.pcap", &workspace.read("in.pcap")[..100]);
+    for (args, why) in [
+        ("check prog.o --emit plan", "with --train"),
+        ("check prog.o --train cut.pcap", "cannot train on cut.pcap"),
+        ("check prog.o --train in.pcap --hot-path off", "leave out"),
+        ("check prog.o --train in.pcap --engine checked", "--engine jit"),
+        ("check prog.uxdp --trust --train in.pcap", "uxdp compile"),
+    ] {
+        workspace.run(args).fails(1, why);
+    }
+}

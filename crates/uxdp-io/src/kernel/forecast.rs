@@ -76,7 +76,7 @@ impl Forecast {
         let survey = Survey::new(&netlink, netlink.find(name)?.index)?;
         let purpose = Purpose { fragments: true, owns_steering: true, is_dpdk: false };
         let no_hook = (!survey.has_native_hook())
-            .then(|| "its driver offers no native XDP with its present MTU and queues".into());
+            .then(|| "its driver offers no native XDP, or none with its present MTU and queues".into());
         let generic_because = survey.obstacle(false, purpose).or(no_hook);
         let is_generic = generic_because.is_some();
         let proxy_because = survey.obstacle(is_generic, purpose);

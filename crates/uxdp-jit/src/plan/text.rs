@@ -89,7 +89,7 @@ impl Plan {
                 });
                 let hits = percent(site.hits(), site.searches.len());
                 lines.push(format!(
-                    "  {}: {hits} found{}",
+                    "  {}: {hits} of the keys were there{}",
                     call(program, here.pc, helper, state),
                     stage.unwrap_or_default()
                 ));

@@ -196,6 +196,11 @@ impl Pinned {
         map_of(&self.0).header().purpose
     }
 
+    /// Whether an earlier release wrote it, which cannot open it once it has been adopted.
+    pub fn is_outdated(&self) -> bool {
+        map_of(&self.0).header().version < VERSION
+    }
+
     /// Makes it this process's map, of the present version.
     pub fn adopt(self) -> Result<Map, CreateError> {
         let header = self.0.base().cast::<Header>().as_ptr();

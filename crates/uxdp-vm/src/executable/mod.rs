@@ -116,9 +116,15 @@ impl Executable {
 
     /// Traces dry runs of some frames, one after another, and compiles the hot path for them. No map changes.
     pub fn train<'a>(&self, frames: impl Iterator<Item = &'a [u8]>, env: &mut Env) -> Result<()> {
-        let tiers = self.tiers().filter(|tiers| tiers.can_specialise());
-        let tiers = tiers
-            .ok_or_else(|| tiers::has_none("that needs an object, the JIT, and a setting other than off"))?;
+        let tiers = match self.tiers() {
+            Some(tiers) if tiers.can_specialise() => Ok(tiers),
+            Some(tiers) if tiers.source.stack_size().is_some() => {
+                Err("its hot path is off; leave out `--hot-path off`")
+            }
+            Some(_) => Err("it comes from a compiled file; give --train to `uxdp compile`"),
+            None => Err("only the JIT has a hot path; use `--engine jit`"),
+        };
+        let tiers = tiers.map_err(|why| Error::invalid(format!("cannot train the program: {why}")))?;
         let mut participant =
             Collector::local().and_then(Collector::register).map_err(Error::system("train the program"))?;
         let (mut buffer, mut scratch, mut traces) = (BurstBuffer::new(), Scratch::default(), Vec::new());
@@ -143,10 +149,14 @@ impl Executable {
     pub fn emit(&self, what: Emit) -> Result<String> {
         let (source, form) = (self.source()?, Form::Text(what));
         if what == Emit::Plan {
+            let why = match self.tiers().is_some_and(|tiers| tiers.is_trained()) {
+                true => {
+                    "too few of the frames take the same paths to its end, or its main function has over 6,000 instructions"
+                }
+                false => "give it frames to plan for, with --train",
+            };
             let plan = self.tiers().and_then(|tiers| tiers.plan());
-            return plan.ok_or_else(|| {
-                tiers::has_none("train it on frames of which many go the same way (--train)")
-            });
+            return plan.ok_or_else(|| Error::invalid(format!("the program has no hot path: {why}")));
         }
         let text = self.trained(form, None)?.map_or_else(|| source.make(form, None), |hot| Ok(hot.object))?;
         Ok(String::from_utf8_lossy(&text).into_owned())

@@ -238,6 +238,10 @@ impl Tiers {
         if traces.is_empty() { Ok(None) } else { self.source.specialise(&profile, form, cpu, &|_| true) }
     }
 
+    pub fn is_trained(&self) -> bool {
+        !self.state().training.is_empty()
+    }
+
     /// The present plan, for people.
     pub fn plan(&self) -> Option<String> {
         self.state().tier.hot.as_ref().map(|hot| hot.outline.text.clone())
@@ -337,9 +341,4 @@ fn recompile_general_code(tiers: &Weak<Tiers>) -> Result<()> {
     let general = unsafe { Variant::new(code, false) }?;
     held.publish(|tier| tier.general = general);
     Ok(())
-}
-
-/// The error for what needs a hot path.
-pub(super) fn has_none(why: &str) -> Error {
-    Error::invalid(format!("the program has no hot path: {why}"))
 }
