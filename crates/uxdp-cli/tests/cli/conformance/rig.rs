@@ -55,7 +55,8 @@ impl Rig {
     /// The far side takes somewhat more, so that it can receive frames that have grown.
     pub fn set_mtu(&self, mtu: u32) {
         // Attaching a program turns LRO off, and after a reset without it QEMU's vmxnet3 takes no jumbo frames.
-        // The driver does that behind ethtool's back, which then sees no need to turn it on.
+        // A VLAN device on top keeps it off, and ethtool skips a request that it believes to be in force.
+        succeeds("ip link delete near0.5");
         succeeds("for n in 0 1; do ethtool -K near$n lro off; ethtool -K near$n lro on; done");
         shell(&format!("ip link set dev near0 mtu {mtu}; ip link set dev near1 mtu {mtu}"));
         self.set_far_mtu(mtu + 100);
