@@ -109,7 +109,7 @@ fn the_hot_path_is_trained_shown_and_stored() {
     workspace.run(&format!("compile prog.o {trained} -o prog.uxdp")).text();
     assert_eq!(hot("prog.uxdp --trust --maps maps.json --hot-path on"), 100);
 
-    workspace.write("cut.pcap", &workspace.read("in.pcap")[..100]);
+    workspace.write("cut.pcap", &packets::pcap(&[vec![0; 64]])[..50]);
     for (args, why) in [
         ("check prog.o --emit plan", "with --train"),
         ("check prog.o --train cut.pcap", "cannot train on cut.pcap"),
