@@ -43,8 +43,7 @@ macro_rules! needs_root {
 
 /// Moves the calling thread, and all that it starts, into a new and empty network namespace.
 pub fn enter_new_network() {
-    // SAFETY: only the network namespace is unshared, not descriptors or memory.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("a new network namespace");
+    uxdp_core::netlink::enter_new_namespace().expect("a new network namespace");
 }
 
 /// Gives the calling thread, and all that it starts, an empty `/sys/fs/bpf` and `/run` of its own.

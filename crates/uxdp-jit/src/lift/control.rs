@@ -13,7 +13,7 @@ use uxdp_vm::native::{Element, symbol};
 use uxdp_vm::{Env, MAX_LOOPS, MAX_TAIL_CALLS};
 
 use super::Lifter;
-use crate::analysis::{Abstract, Activation, Detail, Point, State};
+use crate::analysis::{Abstract, Activation, Detail, Instruction, Point, State};
 use crate::ir::{Block, Built, Int, Load, Odds, Ptr, Value, result};
 
 /// Packets are rarely too short. Without this LLVM would take each bounds check for a coin toss,
@@ -39,7 +39,7 @@ pub(super) struct Iteration<'c> {
 }
 
 impl<'c> Lifter<'_, 'c> {
-    pub(super) fn end_block(&mut self, here: Point, state: &State, end: Option<(Op, Option<Helper>)>) {
+    pub(super) fn end_block(&mut self, here: Point, state: &State, end: Option<Instruction>) {
         let (ir, next) = (self.ir, here.at(here.pc + 1));
         match end {
             None => self.go(here),

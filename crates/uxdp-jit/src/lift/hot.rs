@@ -12,7 +12,7 @@ use uxdp_vm::native::{MAX_SIDE_EXITS, symbol};
 
 use super::Lifter;
 use super::stages::EarlyStage;
-use crate::analysis::{Point, State};
+use crate::analysis::{Instruction, Point, State};
 use crate::ir::{Block, Odds, Ptr, Value};
 use crate::plan::{EarlySearch, Inner, Node, Plan, Site};
 
@@ -155,12 +155,7 @@ impl<'a, 'c> Lifter<'a, 'c> {
     }
 
     /// In an early stage, goes on without a decision that the stage does not need. Tells if it did.
-    pub(super) fn skip_decision(
-        &mut self,
-        here: Point,
-        state: &State,
-        last: Option<(Op, Option<Helper>)>,
-    ) -> bool {
+    pub(super) fn skip_decision(&mut self, here: Point, state: &State, last: Option<Instruction>) -> bool {
         let (Some(early), Version::Hot(index), Some(node)) = (self.early_stage(), self.version, self.node())
         else {
             return false;

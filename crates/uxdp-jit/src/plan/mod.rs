@@ -62,9 +62,14 @@ impl Plan {
         (plan.share(|_| true) >= LEAST_COVERAGE || !plan.stages.is_empty()).then_some((plan, code))
     }
 
-    /// The nodes from `node` up to the root.
+    /// The indices of the nodes from `node` up to the root.
+    fn way_up(&self, node: usize) -> impl Iterator<Item = usize> + Clone {
+        std::iter::successors(Some(node), |node| self.nodes[*node].parent)
+    }
+
+    /// Those nodes themselves.
     fn path(&self, node: usize) -> impl Iterator<Item = &Node> + Clone {
-        std::iter::successors(Some(&self.nodes[node]), |node| Some(&self.nodes[node.parent?]))
+        self.way_up(node).map(|node| &self.nodes[node])
     }
 
     /// The share of the packets that finish on a path whose nodes all pass `test`.

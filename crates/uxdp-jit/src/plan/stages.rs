@@ -176,9 +176,8 @@ impl Plan {
                     self.assign(call, stage, EarlyWork::LookUp, &mut shared);
                 }
             }
-            let on_the_way =
-                |(node, _): &NodePc| std::iter::successors(Some(*node), |node| self.nodes[*node].parent);
-            self.stages.push(Stage { nodes: places.iter().flat_map(on_the_way).collect(), places });
+            let nodes = places.iter().flat_map(|(node, _)| self.way_up(*node)).collect();
+            self.stages.push(Stage { nodes, places });
         }
     }
 

@@ -11,7 +11,7 @@ use uxdp_maps::{Errno, MapKind, RawMap, flags};
 
 use super::calls::negated;
 use super::{Activation, Interpreter, Machine, Sandbox, Stop, alu};
-use crate::helpers::{Arg, Effect, Helper};
+use crate::helpers::{Arg, Helper};
 use crate::{Code, Env};
 
 /// The most instructions of one dry run. It bounds the time for which a worker is held up.
@@ -184,7 +184,7 @@ impl Machine<'_> {
             matches!(arg, Arg::Out(_) | Arg::Kept(_)) && self.sandbox.is_shared(value)
         };
         let is_harmless =
-            helper.effect() != Effect::Shared && !helper.args().iter().zip(args).any(writes_shared);
+            !helper.changes_shared_state() && !helper.args().iter().zip(args).any(writes_shared);
         Ok(Some(match helper {
             MapLookup | MapUpdate | MapDelete | MapLookupPerCpu => self.pretend_search(helper, args)?,
             FibLookup => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::*};
 
@@ -136,11 +137,16 @@ fn is_same_hop(one: &Hop, other: &Hop) -> bool {
     (one.device, one.gateway, one.tunnel) == (other.device, other.gateway, other.tunnel)
 }
 
+/// Where the routes of `route`'s rank are, among some that are sorted by it.
+fn of_equal_rank<R: Ord>(routes: &[Route], route: &Route, rank: impl Fn(&Route) -> R) -> Range<usize> {
+    let own = rank(route);
+    routes.partition_point(|known| rank(known) < own)..routes.partition_point(|known| rank(known) <= own)
+}
+
 /// IPv4 keeps a prefix's routes by falling TOS and then by rising metric. A multipath route comes and goes whole.
 fn edit_ipv4(routes: &mut Vec<Route>, route: Route, edit: Edit) {
     let rank = |route: &Route| (std::cmp::Reverse(route.tos), route.metric);
-    let first = routes.partition_point(|known| rank(known) < rank(&route));
-    let end = routes.partition_point(|known| rank(known) <= rank(&route));
+    let Range { start: first, end } = of_equal_rank(routes, &route, rank);
     let identity = |route: &Route| {
         (route.declared_kind, route.scope, route.preferred_source, route.details, route.nexthop)
     };
@@ -166,8 +172,7 @@ fn edit_ipv4(routes: &mut Vec<Route>, route: Route, edit: Edit) {
 /// message for a new one lists them all.
 fn edit_ipv6(routes: &mut Vec<Route>, route: Route, edit: Edit) {
     let rank = |route: &Route| (std::cmp::Reverse(route.source.len), route.source.address, route.metric);
-    let first = routes.partition_point(|known| rank(known) < rank(&route));
-    let end = routes.partition_point(|known| rank(known) <= rank(&route));
+    let Range { start: first, end } = of_equal_rank(routes, &route, rank);
     let is_listed = |hop: &Hop| route.hops.iter().any(|listed| is_same_hop(hop, listed));
     let overlaps = |known: &Route| {
         known.nexthop == route.nexthop && (route.nexthop.is_some() || known.hops.iter().any(is_listed))

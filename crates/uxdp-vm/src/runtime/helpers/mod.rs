@@ -19,7 +19,6 @@ mod text;
 
 pub(crate) use dynptr::Dynptr;
 
-pub use effect::Effect;
 pub use support::{check_support, without_refused};
 use uxdp_core::Relocated;
 use uxdp_core::insn::{Op, POISON, helper_name};

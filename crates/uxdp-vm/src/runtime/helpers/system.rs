@@ -24,8 +24,12 @@ pub fn time<const CLOCK: usize>(call: Call<'_>) -> Outcome {
     Ok(call.env.clocks[CLOCK].read())
 }
 
+fn coarse_now(env: &Env) -> u64 {
+    env.stopped_time.unwrap_or_else(|| now(libc::CLOCK_MONOTONIC_COARSE))
+}
+
 pub fn coarse_time(call: Call<'_>) -> Outcome {
-    Ok(call.env.stopped_time.unwrap_or_else(|| now(libc::CLOCK_MONOTONIC_COARSE)))
+    Ok(coarse_now(call.env))
 }
 
 /// The coarse clock advances by one jiffy at a time. The kernel starts five minutes short of 2^32.
@@ -35,7 +39,7 @@ pub fn jiffies(call: Call<'_>) -> Outcome {
     static JIFFY: LazyLock<u64> = LazyLock::new(|| {
         rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec.max(1) as u64
     });
-    let time = call.env.stopped_time.unwrap_or_else(|| now(libc::CLOCK_MONOTONIC_COARSE));
+    let time = coarse_now(call.env);
     call.env.jiffies = [(1 << 32) - 300_000_000_000 / *JIFFY + time / *JIFFY, REPEATS];
     Ok(call.env.jiffies[0])
 }
