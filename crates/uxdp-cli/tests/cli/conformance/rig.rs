@@ -69,6 +69,14 @@ impl Rig {
         ));
     }
 
+    /// An 802.3ad bond carries frames before LACP has settled, and then drops them for a while.
+    fn wait_for_lacp(&self) {
+        // Active, fast, aggregating, in sync, collecting and distributing.
+        const SETTLED: &str = "63";
+        let states = "ip -d link show type bond_slave | grep -oP 'oper_port_state \\K\\d+' || true";
+        wait_for("LACP", || (shell(states) + &self.far.shell(states)).lines().all(|state| state == SETTLED));
+    }
+
     /// Waits until frames cross both links. `hosts` are the interfaces by which the host and the program know them.
     pub fn traffic(&self, hosts: [&str; 2]) -> Traffic<'_> {
         // Some NICs filter out a VLAN that has no device. Not every kernel can make one.
@@ -109,6 +117,7 @@ impl Traffic<'_> {
 
     /// Attaching a program resets many NICs.
     pub fn wait_for_links(&self) {
+        self.rig.wait_for_lacp();
         for (probe, link) in [(frames::PROBE, "far0"), (frames::PROBE_SECOND, "far1")] {
             let (mut sent, mut answered) = (0, 0);
             // Many flows, so that every queue and slave is tried.
