@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use uxdp_control::state::Catalogue;
 use uxdp_control::{
-    Conversation, Instance, Listener, MapStatus, Message, Request, Settings, SideExit, Status,
+    Conversation, Ending, Instance, Listener, MapStatus, Message, Request, Settings, SideExit, Status,
 };
 use uxdp_core::Plain;
 use uxdp_dataplane::{DataPlane, Telemetry};
@@ -52,14 +52,17 @@ impl Workers {
 impl Instance for ObjectInstance {
     fn status(&self) -> Status {
         let program = self.running.program();
-        Status {
+        let mut status = Status {
+            kernel_packets: self.running.kernel_packets(),
             program: program.name().into(),
             maps: program.loaded.maps().map(|map| MapStatus::new(map.name(), &map.raw)).collect(),
             side_exits: SideExit::all(&self.executables()),
             object: Some(lock(&self.object).clone()),
             ports: Some(self.ports.clone()),
             ..Status::new(self.telemetry(), self.running.dataplane.elapsed())
-        }
+        };
+        self.running.fallback.iter().for_each(|fallback| fallback.describe(&mut status));
+        status
     }
 
     fn telemetry(&self) -> &Telemetry {
@@ -96,7 +99,9 @@ impl ObjectInstance {
                 writing.get_or_insert_with(|| self.writers.read().unwrap_or_else(PoisonError::into_inner));
             }
             match request {
-                Request::Stop => return self.stop(client),
+                Request::Stop => return self.stop(client, Ending::Usual),
+                Request::Leave(leave) => return self.stop(client, Ending::Leave(leave)),
+                Request::Retire(maps) => return self.retire(client, &maps),
                 Request::Replace { path, settings, whole_log } => match self.replace(path, &settings, &parts) {
                     Ok(()) => client.answer(Request::Status, &[]),
                     Err(Error::Rejected(why)) if whole_log => client.refuse(format!("{:#}\n{why}", Plain(why.log()))),
@@ -122,10 +127,12 @@ impl ObjectInstance {
     }
 
     /// The client waits for the connection to close: with the process, or else once the workers have ended.
-    fn stop(&self, client: &Conversation<'_>) -> io::Result<()> {
-        self.running.dataplane.stop();
+    fn stop(&self, client: &Conversation<'_>, ending: Ending) -> io::Result<()> {
         if self.owns_process {
             client.linger()?;
+        }
+        if let Err(why) = self.running.stop(ending) {
+            return client.refuse(why);
         }
         client.agree()?;
         while !self.owns_process
@@ -133,6 +140,22 @@ impl ObjectInstance {
             && !self.running.dataplane.wait(Duration::from_millis(50))
         {}
         Ok(())
+    }
+
+    /// Stops, and hands over the counts and the state as the last frame has left them.
+    fn retire(&self, client: &Conversation<'_>, maps: &[String]) -> io::Result<()> {
+        let _no_writers = lock(&self.running.replacing);
+        if self.owns_process {
+            client.linger()?;
+        }
+        let legacy = self.running.stop(Ending::Upgrade).and_then(|()| {
+            while !self.running.dataplane.wait(Duration::from_secs(1)) {}
+            self.running.program().loaded.legacy(self.status(), maps)
+        });
+        match legacy {
+            Ok((legacy, state)) => client.reply(legacy, &state),
+            Err(why) => client.refuse(why),
+        }
     }
 
     fn replace(&self, path: String, settings: &Settings, parts: &[Vec<u8>]) -> Result<()> {

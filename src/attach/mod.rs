@@ -1,5 +1,7 @@
 //! From a program and its devices to running workers.
 
+#[cfg(feature = "af-xdp")]
+mod deployed;
 mod instance;
 mod workers;
 
@@ -7,7 +9,7 @@ pub use workers::Workers;
 
 use std::sync::Arc;
 
-use uxdp_dataplane::{Config, DataPlane, Handler, Pipeline, Scope, cpus};
+use uxdp_dataplane::{Config, DataPlane, Handler, Pipeline, Scope, Telemetry, cpus};
 use uxdp_maps::MapKind;
 
 use crate::{Burst, Device, Error, Needs, Polling, Program, Result, Socket, WorkerHandle};
@@ -113,6 +115,10 @@ impl Attachment {
 
     /// Opens the devices, shares all their ports out among the workers, and starts those.
     pub fn start(mut self) -> Result<Workers> {
+        #[cfg(feature = "af-xdp")]
+        if let Some(object) = self.program.loaded.kernel_object().cloned() {
+            return self.deploy(&object);
+        }
         let (maps, mut factories): (_, Vec<_>) = std::mem::take(&mut self.applications).into_iter().unzip();
         let mut workers = self.open(maps)?;
         workers
@@ -141,6 +147,8 @@ impl Attachment {
         let (cpus, mut pipeline) = (self.checked_cpus()?, self.program.pipeline(&socket_maps)?);
         let program = self.program.executable.program();
         let needs = Needs::new(cpus.len(), program.attach_type.fragments, self.polling, program.may_pass());
+        let telemetry = Arc::<Telemetry>::default();
+        self.program.loaded.succeed(&telemetry)?;
         let ports = self.program.loaded.0.backend.open(&mut pipeline, self.devices, needs)?;
         let description = format!("{} port{}", ports.len(), if ports.len() == 1 { "" } else { "s" });
         // Only the first workers get handlers or sockets.
@@ -148,12 +156,12 @@ impl Attachment {
             && socket_maps.is_empty()
             && ports.iter().any(|port| port.wiring().is_some());
         let dataplane = DataPlane::new(
-            Config { cpus, may_grow, polling: self.polling, ..Config::default() },
+            Config { cpus, may_grow, polling: self.polling, telemetry, ..Config::default() },
             Scope::All,
             pipeline,
         )?;
         dataplane.add_ports(ports)?;
-        Ok(Workers::new(Arc::new(dataplane), self.program, socket_maps, description))
+        Ok(Workers::new(Arc::new(dataplane), self.program, socket_maps, description, None))
     }
 }
 

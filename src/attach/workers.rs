@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use uxdp_control::Server;
+use uxdp_control::{Ending, Server, Status};
 use uxdp_dataplane::{DataPlane, Scope};
 use uxdp_maps::lock;
 
-use crate::{DropReason, Error, Loaded, Object, Program, Result, Stats};
+use crate::{DropReason, Error, Loaded, Object, OnExit, Program, Result, Stats};
 
 /// How soon a new queue is served, and the longest time between two tidyings of the maps.
 const HOUSEKEEPING: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
@@ -23,6 +23,17 @@ pub struct Workers {
     housekeeper: Option<JoinHandle<()>>,
 }
 
+/// The kernel's side of workers that have it as their fallback.
+pub(super) trait Fallback: Send + Sync {
+    fn replace(&self, program: &Program) -> Result<()>;
+    /// Tells if the program is still on any interface.
+    fn keep_house(&self, dataplane: &DataPlane) -> bool;
+    /// Moves everything to the kernel, and closes the ports.
+    fn end(&self, ending: Ending);
+    fn kernel_packets(&self) -> u64;
+    fn describe(&self, status: &mut Status);
+}
+
 /// A data plane that runs one program of a loaded object.
 pub(super) struct Running {
     pub dataplane: Arc<DataPlane>,
@@ -31,6 +42,7 @@ pub(super) struct Running {
     socket_maps: Vec<String>,
     /// Held for as long as a replacement lasts, or to keep one from starting.
     pub replacing: Mutex<()>,
+    pub fallback: Option<Box<dyn Fallback>>,
 }
 
 impl Running {
@@ -46,6 +58,11 @@ impl Running {
     ) -> Result<Loaded> {
         let (_alone, old) = (lock(&self.replacing), self.program().loaded);
         let program = old.reload(object)?.program(name)?;
+        if let Some(fallback) = &self.fallback {
+            prepare(&program.loaded).and_then(|()| fallback.replace(&program))?;
+            *lock(&self.program) = program.clone();
+            return Ok(program.loaded);
+        }
         let (loaded, staged) =
             (program.loaded.clone(), self.dataplane.stage(Scope::All, program.pipeline(&self.socket_maps)?)?);
         prepare(&loaded)?;
@@ -57,12 +74,39 @@ impl Running {
         Ok(loaded)
     }
 
+    pub fn kernel_packets(&self) -> u64 {
+        self.fallback.as_ref().map_or(0, |fallback| fallback.kernel_packets())
+    }
+
+    /// Tells the workers to end. It does not wait for them.
+    pub fn stop(&self, ending: Ending) -> Result<()> {
+        match (&self.fallback, ending) {
+            (Some(fallback), _) => fallback.end(ending),
+            (None, Ending::Leave(OnExit::Kernel)) => {
+                return Err(Error::invalid(
+                    "the kernel cannot run its program, for it was not started with `--on-exit kernel`",
+                ));
+            }
+            (None, Ending::Leave(leave)) => self.dataplane.leave(leave),
+            (None, Ending::Upgrade) => self.dataplane.leave(OnExit::Closed),
+            (None, Ending::Usual) => {}
+        }
+        self.dataplane.stop();
+        Ok(())
+    }
+
     /// Serves new queues, tidies the maps and warns of losses, until the workers stop.
     fn keep_house(&self) {
         let (began, mut next_tidy) = (Instant::now(), Duration::from_millis(20));
         let mut unseen = if self.dataplane.has_interfaces() { DropReason::ALL.to_vec() } else { Vec::new() };
         while !self.dataplane.wait_for_stop(next_tidy.saturating_sub(began.elapsed()).min(HOUSEKEEPING.0)) {
-            if let Err(error) = self.dataplane.serve_new_queues() {
+            if let Some(fallback) = &self.fallback {
+                if !fallback.keep_house(&self.dataplane) {
+                    log::warn!("the program is no longer on any interface, so uxdp stops");
+                    fallback.end(Ending::Usual);
+                    self.dataplane.stop();
+                }
+            } else if let Err(error) = self.dataplane.serve_new_queues() {
                 log::warn!("cannot serve a new queue: {error}");
             }
             if began.elapsed() >= next_tidy {
@@ -87,12 +131,14 @@ impl Workers {
         program: Program,
         socket_maps: Vec<String>,
         ports: String,
+        fallback: Option<Box<dyn Fallback>>,
     ) -> Self {
         let running = Arc::new(Running {
             dataplane,
             program: program.into(),
             socket_maps,
             replacing: Mutex::default(),
+            fallback,
         });
         Self { running, ports, server: None, housekeeper: None }
     }
@@ -110,7 +156,9 @@ impl Workers {
 
     /// The counts so far, over all workers.
     pub fn stats(&self) -> Stats {
-        self.dataplane().stats()
+        let mut stats = self.dataplane().stats();
+        stats.kernel_packets = self.running.kernel_packets();
+        stats
     }
 
     /// Each worker's CPU, and its own counts.
@@ -152,8 +200,19 @@ impl Workers {
     /// the ports. Returns the first error that any worker met. [`Self::stats`] is final after this.
     ///
     /// [`Socket`](crate::Socket)s do their part in their next call, or when they are dropped.
+    ///
+    /// If the kernel is the fallback, it runs the program from then on, and no frame or state is lost.
     pub fn stop(&mut self) -> Result<()> {
-        self.dataplane().stop();
+        self.end(Ending::Usual)
+    }
+
+    /// Like [`Self::stop`], and says what the interfaces do afterwards.
+    pub fn leave(&mut self, how: OnExit) -> Result<()> {
+        self.end(Ending::Leave(how))
+    }
+
+    fn end(&mut self, ending: Ending) -> Result<()> {
+        self.running.stop(ending)?;
         // First, because it may start workers.
         self.housekeeper.take().map(JoinHandle::join);
         let outcome = self.dataplane().join();

@@ -43,7 +43,7 @@ impl KernelReference {
             copier.maps.get(next).map(|pair| (pair.own.clone(), pair.kernel.clone()))
         {
             for (key, value) in if own.kind() == MapKind::ProgArray { own.entries() } else { Vec::new() } {
-                let callee = copier.program(&program.loaded.program(own.program_name(&value))?)?;
+                let callee = copier.program(&program.loaded.program(&own.program_name(&key, &value))?)?;
                 array.store_fd(&key, &*callee).map_err(refused(own.name(), &key))?;
             }
             next += 1;

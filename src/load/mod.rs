@@ -7,6 +7,7 @@ mod program;
 mod reload;
 mod runner;
 mod state;
+pub(crate) mod upgrade;
 
 pub use program::Program;
 pub use runner::Runner;
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex};
 
 use maps::Map;
 use reload::Inheritance;
+use upgrade::Predecessor;
 use uxdp_core::{MapSpec, Plain};
 use uxdp_maps::lock;
 use uxdp_vm::{Executable, Services, arch};
@@ -42,13 +44,17 @@ pub(crate) struct Inner {
     staged: Mutex<Vec<Staged>>,
     /// What the control plane has put in bloom filters, by map, kept only for comparisons.
     pub bloom_members: Mutex<Vec<(u32, Vec<u8>)>>,
+    /// The instance that it upgrades, until its workers start.
+    predecessor: Mutex<Option<Predecessor>>,
 }
 
 impl Object {
     /// Makes the maps, has the kernel verify the programs, and compiles them. Each call makes an
     /// instance of its own.
     pub fn load(&self) -> Result<Loaded> {
+        let predecessor = Predecessor::for_load(self)?;
         let loaded = Loaded::new(self.clone(), None)?;
+        *lock(&loaded.0.predecessor) = predecessor;
         loaded.commit_pins()?;
         loaded.write_assigned();
         Ok(loaded)
@@ -59,12 +65,23 @@ impl Object {
     ///
     /// The code is for x86-64 level 1 to 4, or for the highest that this processor has.
     pub fn compile(&self, cpu_level: Option<u8>) -> Result<Vec<u8>> {
-        Self { stored: None, pin_folder: None, ..self.clone() }.load()?.compile(cpu_level)
+        Self { stored: None, ..self.by_itself() }.load()?.compile(cpu_level)
+    }
+
+    /// The same object, set to load without touching any file, interface or instance.
+    pub(crate) fn by_itself(&self) -> Self {
+        Self {
+            pin_folder: None,
+            #[cfg(feature = "af-xdp")]
+            kept: None,
+            upgrades: None,
+            ..self.clone()
+        }
     }
 }
 
 impl Loaded {
-    fn new(object: Object, predecessor: Option<&Loaded>) -> Result<Self> {
+    fn new(mut object: Object, predecessor: Option<&Loaded>) -> Result<Self> {
         if object.programs().next().is_none() {
             let others = object
                 .file
@@ -75,34 +92,41 @@ impl Loaded {
                 Plain(format!("the object has no XDP program{}", others.collect::<String>())).to_string(),
             ));
         }
-        let backend = object.backend();
+        let backend = object.backend(predecessor.map(|old| &*old.0.backend))?;
         if object.pin_folder.is_some() {
             backend.require_userspace("have its maps pinned")?;
         }
-        if predecessor.is_some() {
+        let own = backend.own_maps(&object)?;
+        if predecessor.is_some() && own.is_none() {
             backend.require_userspace("take part in a replacement")?;
         }
-        let (services, pins) = match predecessor {
-            Some(old) => (old.0.services.clone(), old.0.pins.clone()),
-            None => (
+        let (services, pins) = match (&own, predecessor) {
+            (Some((_, services)), _) => (services.clone(), None),
+            (_, Some(old)) => (old.0.services.clone(), old.0.pins.clone()),
+            _ => (
                 Arc::<Services>::default(),
                 object.pin_folder.as_deref().map(Pins::open).transpose()?.map(Arc::new),
             ),
         };
-        // Nothing is changed until every map has been found fit.
-        let sources = (0..object.file.maps.len())
-            .map(|index| Inheritance::find(&object, index, predecessor, pins.as_deref()));
-        let (mut maps, mut slots, mut staged) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, source) in sources.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
-            let (map, own_slots) = source.open(&object, index, pins.as_deref(), &mut staged)?;
-            map.iter().try_for_each(|map| backend.add_map(&object.file.maps[index], map))?;
-            maps.push(map);
-            slots.push(own_slots);
-        }
+        let mut staged = Vec::new();
+        let opened = match own {
+            Some((maps, _)) => maps,
+            None => Inheritance::open_all(&object, &*backend, predecessor, pins.as_deref(), &mut staged)?,
+        };
+        let (maps, slots): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
         services.admit(maps.iter().flatten().cloned());
-        let (staged, (programs, bloom_members)) = (staged.into(), Default::default());
-        let loaded =
-            Self(Arc::new(Inner { object, backend, maps, programs, services, pins, staged, bloom_members }));
+        let (staged, (programs, bloom_members, predecessor)) = (staged.into(), Default::default());
+        let loaded = Self(Arc::new(Inner {
+            object,
+            backend,
+            maps,
+            programs,
+            services,
+            pins,
+            staged,
+            bloom_members,
+            predecessor,
+        }));
         let object = &loaded.0.object;
         let all = || object.programs().map(String::from).collect();
         object

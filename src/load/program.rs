@@ -77,6 +77,7 @@ impl Program {
     /// The frames run as on CPU `cpu`, or on the first that this thread has. They see the maps as they are, and one
     /// another's changes, which stay in a scratch copy. Of more than 20,000, twenty evenly spaced runs are used.
     pub fn train(&self, frames: &Frames, cpu: Option<u32>) -> Result<()> {
+        self.loaded.0.backend.refresh()?;
         let services = self.loaded.0.services.clone();
         let mut env = Env::new(cpu.unwrap_or_else(cpus::first), services)
             .map_err(Error::system("train the program"))?;
@@ -174,7 +175,7 @@ impl Loaded {
             .services
             .prepare(executable.program())
             .map_err(Error::system("read this namespace's routes"))?;
-        Ok(executable)
+        self.0.backend.add_program(&executable).map(|()| executable)
     }
 }
 

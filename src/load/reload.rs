@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use uxdp_core::Shape;
-use uxdp_maps::Pinned;
+use uxdp_maps::{MapDef, Pinned};
 
 use crate::store::pins::{self, Pins, Staged};
-use crate::store::{Slot, describe};
+use crate::store::{Backend, Opened, Slot};
 use crate::{Error, Loaded, Object, Result};
 
 /// Where a map's contents come from.
@@ -20,7 +20,25 @@ pub(crate) enum Inheritance {
 }
 
 impl Inheritance {
-    pub fn find(
+    /// All of an object's maps. Nothing is changed until every map has been found fit.
+    pub fn open_all(
+        object: &Object,
+        backend: &dyn Backend,
+        predecessor: Option<&Loaded>,
+        pins: Option<&Pins>,
+        staged: &mut Vec<Staged>,
+    ) -> Result<Vec<Opened>> {
+        let sources = (0..object.file.maps.len()).map(|index| Self::find(object, index, predecessor, pins));
+        let open = |(index, source): (usize, Self)| {
+            let (map, slots) = source.open(object, index, pins, staged)?;
+            map.iter()
+                .try_for_each(|map| backend.add_map(&object.file.maps[index], map))
+                .map(|()| (map, slots))
+        };
+        sources.collect::<Result<Vec<_>>>()?.into_iter().enumerate().map(open).collect()
+    }
+
+    fn find(
         object: &Object,
         index: usize,
         predecessor: Option<&Loaded>,
@@ -48,7 +66,7 @@ impl Inheritance {
         }
         if before != after {
             let [before, after] = [before, after]
-                .map(|defs| defs.iter().flatten().map(describe).collect::<Vec<_>>().join(", of "));
+                .map(|defs| defs.iter().flatten().map(MapDef::describe).collect::<Vec<_>>().join(", of "));
             return Err(Error::invalid(format!(
                 "map `{0}` does not match: it is {before}, and would be {after}; to start it empty, use `--reset {0}`",
                 spec.name
@@ -57,14 +75,13 @@ impl Inheritance {
         Ok(if old.kind().is_fd_map() { Self::Slots(old.slots()) } else { Self::Shared(old.raw) })
     }
 
-    /// The map, or why it cannot be used, and the slots to fill once there are programs.
-    pub fn open(
+    fn open(
         self,
         object: &Object,
         index: usize,
         pins: Option<&Pins>,
         staged: &mut Vec<Staged>,
-    ) -> Result<(Result<uxdp_maps::Map, String>, Vec<Slot>)> {
+    ) -> Result<Opened> {
         let spec = &object.file.maps[index];
         let (pins, slots) = match (self, pins.filter(|_| pins::keeps(spec))) {
             (Self::Shared(map), _) => return Ok((Ok(map), Vec::new())),
@@ -88,7 +105,6 @@ impl Inheritance {
 impl Loaded {
     /// Loads an object to take this one's place.
     pub(crate) fn reload(&self, object: &Object) -> Result<Loaded> {
-        self.0.backend.require_userspace("take part in a replacement")?;
         let (old, mut new) = (&self.0.object, object.clone());
         for spec in old
             .file
@@ -146,7 +162,7 @@ impl Loaded {
         for global in object.file.globals.iter().filter(|global| object.assigned.contains(&global.name)) {
             let map = self.map(&self.specs()[global.map].name);
             // A constant has had its value from the start, and refuses this.
-            _ = map.map(|map| map.raw.write_part(global.offset, &object.initial(global)));
+            _ = map.map(|map| map.store.write_part(global.offset, &object.initial(global)));
         }
     }
 }

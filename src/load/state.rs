@@ -17,6 +17,12 @@ impl Loaded {
         state::load(self, json.as_ref()).map(|()| self.tidy())
     }
 
+    /// Like [`Self::load_state`], and then removes every other entry from the maps that the state names. An entry that
+    /// stays is never missing meanwhile, and a malformed state changes nothing.
+    pub fn replace_state(&self, json: impl AsRef<[u8]>) -> Result<()> {
+        state::replace(self, json.as_ref()).map(|()| self.tidy())
+    }
+
     /// Writes every map's entries as JSON that [`Self::load_state`] reads. It leaves out constants,
     /// events, bloom filters, and array elements that are all zero.
     pub fn dump_state(&self, writer: impl Write) -> Result<()> {
@@ -55,7 +61,7 @@ impl MapOwner for Owner {
             Some(inner) if inner.is_inner => Some(Held::Inner(typed(inner))),
             Some(named) => Some(Held::Named(typed(named))),
             None if self.0.kind() == MapKind::ProgArray => {
-                Some(Held::Program(self.0.program_name(value).into()))
+                Some(Held::Program(self.0.program_name(key, value)))
             }
             None => self.0.destination_program(key).map(Held::Program),
         }

@@ -67,6 +67,11 @@ pub struct Object {
     pub(crate) resized: BTreeSet<String>,
     pub(crate) reset: BTreeSet<String>,
     pub(crate) pin_folder: Option<PathBuf>,
+    /// Where to look for its maps, if the kernel is to be the fallback.
+    #[cfg(feature = "af-xdp")]
+    pub(crate) kept: Option<uxdp_mirror::Wishes>,
+    /// The instance that its workers are to take over from.
+    pub(crate) upgrades: Option<String>,
 }
 
 impl Object {
@@ -100,6 +105,9 @@ impl Object {
             resized: BTreeSet::new(),
             reset: BTreeSet::new(),
             pin_folder: None,
+            #[cfg(feature = "af-xdp")]
+            kept: None,
+            upgrades: None,
         })
     }
 
@@ -201,6 +209,15 @@ impl Object {
     /// there. A file with another shape, or a damaged one, fails the load and is left as it is.
     pub fn pin(&mut self, folder: impl Into<PathBuf>) -> &mut Self {
         self.pin_folder = Some(folder.into());
+        self
+    }
+
+    /// Has its workers take over the interfaces, maps and counts of the running [instance](crate::Workers::listen) of
+    /// this name, which then stops. Maps must match as for a [replacement](crate::Workers::replace).
+    ///
+    /// If the kernel is the fallback of both, it runs the program in between. Otherwise traffic is dropped meanwhile.
+    pub fn upgrade(&mut self, instance: impl Into<String>) -> &mut Self {
+        self.upgrades = Some(instance.into());
         self
     }
 

@@ -1,5 +1,6 @@
 //! The one place where running in the kernel differs from running in uxdp.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use uxdp_core::kernel::KernelEvents;
@@ -7,9 +8,13 @@ use uxdp_core::{MapSpec, Relocated};
 use uxdp_dataplane::Pipeline;
 use uxdp_io::PortList;
 use uxdp_maps::{Map, MapStore};
-use uxdp_vm::Executable;
+use uxdp_vm::{Executable, Services};
 
-use crate::{Device, Error, Needs, Result};
+use super::Slot;
+use crate::{Device, Error, Needs, Object, Result};
+
+/// A map, or why it cannot be used, and the slots to fill once there are programs.
+pub(crate) type Opened = (Result<Map, String>, Vec<Slot>);
 
 /// What is stored in a slot besides its number.
 #[derive(Clone, Copy)]
@@ -20,7 +25,32 @@ pub(crate) enum Referent<'a> {
 
 /// Where a loaded object's programs run, and its maps' contents are. Every map has a [`Map`] in this
 /// process, by which it is known here. The defaults are for uxdp's own engines.
-pub(crate) trait Backend: Send + Sync {
+pub(crate) trait Backend: Any + Send + Sync {
+    /// The backend of an object that takes this one's place, if that is not a new one.
+    fn successor(&self, _: &Object) -> Result<Option<Box<dyn Backend>>> {
+        self.require_userspace("take part in a replacement").map(|()| None)
+    }
+
+    /// The object's maps and what their programs need, if it has made them itself.
+    fn own_maps(&self, _: &Object) -> Result<Option<(Vec<Opened>, Arc<Services>)>> {
+        Ok(None)
+    }
+
+    /// A map for a map of maps, if it makes those itself.
+    fn own_inner_map(&self, _: &MapSpec) -> Option<Result<Map, String>> {
+        None
+    }
+
+    /// Is told of each program that uxdp is to run.
+    fn add_program(&self, _: &Arc<Executable>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives the maps of this process their present contents, if they may lag.
+    fn refresh(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Is told of each new map.
     fn add_map(&self, _spec: &MapSpec, _map: &Map) -> Result<()> {
         Ok(())

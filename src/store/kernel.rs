@@ -35,6 +35,21 @@ impl Kernel {
     }
 }
 
+/// Starts to read a kernel map's events, by CPU.
+pub(super) fn event_buffers(map: &KernelMap) -> Result<Vec<(u32, KernelEvents)>> {
+    let cpus =
+        if map.def().kind == MapKind::RingBuf { 1 } else { map.def().max_entries.min(possible_cpus()) };
+    let buffers = (0..cpus).map(|cpu| KernelEvents::open(map, cpu).map(|buffer| (cpu, buffer)));
+    let is_offline = |error: &std::io::Error| Errno::from_io_error(error) == Some(Errno::NODEV);
+    let online = buffers.filter(|buffer| !buffer.as_ref().is_err_and(is_offline));
+    online.collect::<std::io::Result<_>>().map_err(Error::system("read the kernel's events"))
+}
+
+/// A slot's value as the kernel takes it: any number, then the descriptor of what it refers to.
+pub(super) fn slot_value(map: &Map, number: Option<u32>, descriptor: i32) -> Vec<u8> {
+    number.into_iter().chain([descriptor as u32]).flat_map(u32::to_ne_bytes).take(map.value_len()).collect()
+}
+
 impl Backend for Kernel {
     fn add_map(&self, spec: &MapSpec, map: &Map) -> Result<()> {
         let (mut spec, mut maps) = (spec.clone(), lock(&self.maps));
@@ -50,7 +65,10 @@ impl Backend for Kernel {
 
     fn store(&self, map: &Map) -> Arc<dyn MapStore> {
         if map.def().kind.is_fd_map() {
-            Arc::new(Mirrored(map.clone(), self.map(map)))
+            let (own, theirs) = (map.clone(), self.map(map));
+            Arc::new(Mirrored(map.clone(), move |_: &[u8], change: Change<'_>| {
+                change(&own).and_then(|()| change(&*theirs))
+            }))
         } else {
             self.map(map)
         }
@@ -70,19 +88,11 @@ impl Backend for Kernel {
             Some(Referent::Program(name)) => lock(&self.programs)[name].as_fd().as_raw_fd(),
             None => 0,
         };
-        let value: Vec<_> =
-            number.into_iter().chain([descriptor as u32]).flat_map(u32::to_ne_bytes).collect();
-        self.map(map).update(key, &value[..map.value_len()], flags::ANY)
+        self.map(map).update(key, &slot_value(map, number, descriptor), flags::ANY)
     }
 
     fn event_buffers(&self, map: &Map) -> Result<Vec<(u32, KernelEvents)>> {
-        let cpus =
-            if map.def().kind == MapKind::RingBuf { 1 } else { map.def().max_entries.min(possible_cpus()) };
-        let buffers =
-            (0..cpus).map(|cpu| KernelEvents::open(&self.map(map), cpu).map(|buffer| (cpu, buffer)));
-        let is_offline = |error: &std::io::Error| Errno::from_io_error(error) == Some(Errno::NODEV);
-        let online = buffers.filter(|buffer| !buffer.as_ref().is_err_and(is_offline));
-        online.collect::<std::io::Result<_>>().map_err(Error::system("read the kernel's events"))
+        event_buffers(&self.map(map))
     }
 
     fn load(&self, program: &Relocated, maps: &[Map]) -> Result<Option<Arc<Executable>>> {
@@ -109,10 +119,12 @@ impl Backend for Kernel {
     }
 }
 
-/// A map with slots. It is read here, and written on both sides.
-struct Mirrored(Map, Arc<KernelMap>);
+pub(super) type Change<'a> = &'a dyn Fn(&dyn MapStore) -> uxdp_maps::Result<()>;
 
-impl MapStore for Mirrored {
+/// A map with slots. It is read here, and written through a function that changes one key on both sides.
+pub(super) struct Mirrored<F>(pub Map, pub F);
+
+impl<F: Fn(&[u8], Change<'_>) -> uxdp_maps::Result<()> + Send + Sync> MapStore for Mirrored<F> {
     fn def(&self) -> &MapDef {
         self.0.def()
     }
@@ -122,11 +134,11 @@ impl MapStore for Mirrored {
     }
 
     fn update(&self, key: &[u8], value: &[u8], flags: u64) -> uxdp_maps::Result<()> {
-        self.0.update(key, value, flags).and_then(|()| self.1.update(key, value, flags))
+        self.1(key, &|map| map.update(key, value, flags))
     }
 
     fn delete(&self, key: &[u8]) -> uxdp_maps::Result<()> {
-        self.0.delete(key).and_then(|()| self.1.delete(key))
+        self.1(key, &|map| map.delete(key))
     }
 
     fn take(&self, key: &[u8], value: &mut [u8], flags: u64) -> uxdp_maps::Result<()> {
@@ -134,7 +146,7 @@ impl MapStore for Mirrored {
     }
 
     fn freeze(&self) -> uxdp_maps::Result<()> {
-        self.0.freeze().and_then(|()| self.1.freeze())
+        self.1(&[0; 4], &|map| map.freeze())
     }
 
     fn write_part(&self, offset: usize, bytes: &[u8]) -> uxdp_maps::Result<()> {

@@ -1,15 +1,17 @@
 //! Where an object's maps are kept: in shared memory, in pinned files, or in the kernel.
 
 mod backend;
+#[cfg(feature = "af-xdp")]
+mod fallback;
 mod kernel;
 pub(crate) mod pins;
 
-pub(crate) use backend::{Backend, Referent};
+pub(crate) use backend::{Backend, Opened, Referent};
 
 use uxdp_core::MapSpec;
 use uxdp_maps::{Map, MapDef, MapKind};
 
-use crate::{Engine, Object};
+use crate::{Engine, Object, Result};
 
 /// What a slot holds, in terms that mean the same to another instance.
 pub(crate) enum Content {
@@ -27,22 +29,20 @@ pub(crate) struct Slot {
     pub content: Content,
 }
 
-/// A definition in words, for errors.
-pub(crate) fn describe(def: &MapDef) -> String {
-    let MapDef { kind, key_size, value_size, max_entries, flags, .. } = def;
-    let special = if def.has_special_fields() { ", a lock or timer" } else { "" };
-    let article = if kind.name().to_uppercase().starts_with(['A', 'L', 'X']) { "an" } else { "a" };
-    format!(
-        "{article} {kind} with {key_size}-byte keys, {value_size}-byte values, capacity {max_entries}{special} and flags {flags:#x}"
-    )
-}
-
 impl Object {
-    pub(crate) fn backend(&self) -> Box<dyn Backend> {
-        match self.engine {
+    /// The backend for a load, which may change the maps to fit those that it finds in the kernel.
+    pub(crate) fn backend(&mut self, predecessor: Option<&dyn Backend>) -> Result<Box<dyn Backend>> {
+        if let Some(successor) = predecessor.map(|backend| backend.successor(self)).transpose()?.flatten() {
+            return Ok(successor);
+        }
+        Ok(match self.engine {
+            #[cfg(feature = "af-xdp")]
+            _ if let Some(wishes) = self.kept.clone().filter(|_| predecessor.is_none()) => {
+                Box::new(fallback::Fallback::new(self, wishes)?)
+            }
             Engine::Kernel => Box::new(kernel::Kernel::new(self.file.btf.as_deref())),
             _ => Box::new(backend::Userspace),
-        }
+        })
     }
 
     pub(crate) fn adjusted(&self, def: MapDef) -> MapDef {

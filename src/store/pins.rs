@@ -15,7 +15,7 @@ use uxdp_maps::{CreateError, MapDef, MapKind, Pinned, Storage};
 
 use uxdp_maps::lock;
 
-use super::{Content, Slot, describe};
+use super::{Content, Slot};
 use crate::{Error, Object, Pod, Result, Zeroable};
 
 /// How long a process that is ending may keep the folder.
@@ -173,7 +173,7 @@ impl Pins {
                 "it has another shape: its variables, entries or inner maps are not the object's",
             )),
             file => {
-                let (held, wanted) = (describe(file.def()), describe(&plan.def));
+                let (held, wanted) = (file.def().describe(), plan.def.describe());
                 Err(self.refused(
                     stem,
                     name,

@@ -54,6 +54,41 @@ pub struct Target {
 }
 
 #[derive(Args)]
+pub struct Stats {
+    #[command(flatten)]
+    pub target: Target,
+    /// Fail, with the reason, unless uxdp serves all of the instance's ports and it has any
+    #[arg(long, visible_alias = "health")]
+    pub check: bool,
+}
+
+#[derive(Args)]
+pub struct Stop {
+    #[command(flatten)]
+    pub target: Target,
+    /// What becomes of the interfaces' traffic afterwards [default: kernel if that is the fallback, and otherwise open]
+    #[arg(long, value_name = "STATE")]
+    pub leave: Option<OnExit>,
+}
+
+/// What Prometheus gets.
+#[derive(Args)]
+pub struct Metrics {
+    /// Serve the counters to Prometheus at this address and port
+    #[arg(id = "metrics", long = "metrics", value_name = "ADDR", value_parser = listening_address)]
+    pub address: Option<SocketAddr>,
+    /// Also serve the numbers in this map
+    #[arg(
+        id = "metrics_map",
+        long = "metrics-map",
+        value_name = "MAP",
+        requires = "metrics",
+        value_delimiter = ','
+    )]
+    pub maps: Vec<String>,
+}
+
+#[derive(Args)]
 pub struct Replace {
     #[command(flatten)]
     pub source: Source,
@@ -78,6 +113,9 @@ pub struct Words {
 pub struct MapLoad {
     /// The state, or - for standard input
     pub file: PathBuf,
+    /// Also remove the entries that the file lacks, in the maps that it names
+    #[arg(long)]
+    pub replace: bool,
     #[command(flatten)]
     pub target: Target,
 }
@@ -120,10 +158,12 @@ pub enum Origin {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum OnExit {
-    /// It goes to the kernel
+    /// It goes to the host, unfiltered
     Open,
     /// It is dropped, until uxdp is back
     Closed,
+    /// The kernel runs the program on it, with the same maps
+    Kernel,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -191,6 +231,7 @@ impl From<OnExit> for uxdp::OnExit {
         match on_exit {
             OnExit::Open => Self::Open,
             OnExit::Closed => Self::Closed,
+            OnExit::Kernel => Self::Kernel,
         }
     }
 }
@@ -289,6 +330,7 @@ pub struct Loading {
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("input").required(true).multiple(true).args(["pcap", "iface", "dpdk"])))]
+#[command(group(ArgGroup::new("lasting").multiple(true).args(["pin", "upgrade", "on_exit"])))]
 pub struct Run {
     #[command(flatten)]
     pub source: Source,
@@ -317,24 +359,32 @@ pub struct Run {
     pub mtu: Option<u32>,
     #[command(flatten)]
     pub modes: Modes,
-    /// Take only this traffic from the kernel, such as udp:443,tcp:80-89,icmp
+    /// Take only this traffic from the kernel, such as udp:443,icmp or 192.0.2.0/24 or '!tcp:22,!tcp:179'
     #[arg(long, value_name = "LIST", conflicts_with = "pcap")]
     pub steer: Option<uxdp::Steer>,
-    /// What becomes of an interface's traffic if the process dies
-    #[arg(long, conflicts_with = "pcap", default_value = "open")]
-    pub on_exit: OnExit,
+    /// What becomes of an interface's traffic if the process dies [default: open, but kernel with --adopt]
+    #[arg(long, conflicts_with = "pcap")]
+    pub on_exit: Option<OnExit>,
+    /// Take over from the program that the interfaces have in the kernel, with its maps, and give both back at the end
+    #[arg(long, requires = "iface", conflicts_with_all = ["dpdk", "pin", "reset"])]
+    pub adopt: bool,
+    /// The object of a program that the adopted one reaches by a tail call or a redirect
+    #[arg(long = "with", value_name = "OBJECT", requires = "adopt")]
+    pub callees: Vec<PathBuf>,
+    /// Take over the interfaces, maps and counts of the running instance of the same name, or of the only one
+    #[arg(long, conflicts_with = "pcap")]
+    pub upgrade: bool,
     /// How workers wait for frames
     #[arg(long = "poll", alias = "polling", value_name = "MODE", default_value = "adaptive")]
     pub polling: Polling,
     /// Keep the maps in files in this folder, across restarts
     #[arg(long, value_name = "DIR")]
     pub pin: Option<PathBuf>,
-    /// Start this pinned map empty, whatever its file holds
-    #[arg(long, value_name = "MAP", requires = "pin")]
+    /// Start this map empty, whatever its pinned file, the kernel or the upgraded instance holds
+    #[arg(long, value_name = "MAP", requires = "lasting")]
     pub reset: Vec<String>,
-    /// Serve the counters to Prometheus at this address and port
-    #[arg(long, value_name = "ADDR", value_parser = listening_address)]
-    pub metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    pub metrics: Metrics,
     /// Run a worker on each of these CPUs, such as 0,2-3 [default: one for each queue]
     #[arg(long, value_name = "LIST", value_parser = cpu_list)]
     pub cpus: Option<Cpus>,
@@ -503,7 +553,7 @@ pub fn cpu_list(text: &str) -> Result<Cpus, String> {
     ))
 }
 
-pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
+fn listening_address(text: &str) -> Result<SocketAddr, String> {
     let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     address.ok_or("it must be an address and a port, such as 127.0.0.1:9464 or [::]:9464".into())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::args::{Bench, Build, Check, Compared, Compile, List, MapCommand, Replace, Run, Target};
+use crate::args::{Bench, Build, Check, Compared, Compile, List, MapCommand, Replace, Run, Stats, Stop};
 
 /// Run unmodified, kernel-verified XDP programs in userspace.
 #[derive(Parser)]
@@ -36,11 +36,11 @@ pub enum Command {
     /// List the running instances
     List(List),
     /// Show a running instance's counts, and its workers' load
-    Stats(Target),
+    Stats(Stats),
     /// Watch a running instance: rates, losses, load, jitter and maps
     Top(crate::top::Top),
     /// Stop a running instance, and wait until it has ended
-    Stop(Target),
+    Stop(Stop),
     /// Swap a running instance's program between two bursts, and keep its maps
     Replace(Replace),
     /// Work with a running instance's maps

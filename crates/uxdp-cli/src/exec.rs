@@ -7,9 +7,9 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::Args;
 use uxdp_core::Plain;
-use uxdp_exec::{LaunchError, Options};
+use uxdp_exec::{Foreground, LaunchError, Options};
 
-use crate::args::{Cpus, HotPath, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list, listening_address};
+use crate::args::{Cpus, HotPath, Metrics, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list};
 use crate::perf::PerfFiles;
 
 #[derive(Args)]
@@ -23,17 +23,22 @@ pub struct Exec {
     /// How workers wait for frames [default: adaptive]
     #[arg(long = "poll", alias = "polling", value_name = "MODE")]
     polling: Option<Polling>,
-    /// What becomes of an interface's traffic if the instance dies [default: open]
+    /// What becomes of an interface's traffic if the instance dies [default: open, but kernel with --foreground]
     #[arg(long, conflicts_with = "dpdk")]
     on_exit: Option<OnExit>,
+    /// Be the instance, until it is stopped, and run no command
+    #[arg(long, conflicts_with = "command")]
+    pub foreground: bool,
+    /// Take only this traffic from the kernel, such as udp:443,icmp or 192.0.2.0/24 or '!tcp:22,!tcp:179'
+    #[arg(long, value_name = "LIST", value_parser = |text: &str| text.parse::<uxdp::Steer>().map(|_| text.to_owned()))]
+    steer: Option<String>,
     #[command(flatten)]
     modes: Modes,
     /// When to run code that is specialised on the paths that the traffic takes [default: auto]
     #[arg(long, value_name = "MODE")]
     hot_path: Option<HotPath>,
-    /// Serve the counters to Prometheus at this address and port
-    #[arg(long, value_name = "ADDR", value_parser = listening_address)]
-    metrics: Option<std::net::SocketAddr>,
+    #[command(flatten)]
+    metrics: Metrics,
     /// The instance to join or start
     #[arg(long, value_name = "INSTANCE", default_value = "exec")]
     name: String,
@@ -43,7 +48,7 @@ pub struct Exec {
     #[command(flatten)]
     perf: PerfFiles,
     /// The control plane, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required_unless_present = "foreground", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
@@ -59,11 +64,12 @@ pub struct Serve {
 pub fn exec(args: &Exec) -> Result<ExitCode> {
     let options = Options {
         dpdk: args.dpdk,
-        metrics: args.metrics,
+        metrics: args.metrics.address,
+        metrics_maps: args.metrics.maps.clone(),
+        steer: args.steer.clone(),
         hot_path: args.hot_path.map(Into::into),
         cpus: args.cpus.clone().map(|cpus| cpus.0),
         polling: args.polling.map(Into::into),
-        fails_closed: args.on_exit.map(|on_exit| matches!(on_exit, OnExit::Closed)),
         zero_copy: match args.modes.zero_copy {
             ZeroCopy::Auto => None,
             forced => Some(matches!(forced, ZeroCopy::On)),
@@ -72,12 +78,26 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
             XdpMode::Auto => None,
             forced => Some(matches!(forced, XdpMode::Generic)),
         },
+        ..Options::default()
     };
+    let options = options.with_on_exit(
+        args.on_exit.or((args.foreground && !args.dpdk).then_some(OnExit::Kernel)).map(Into::into),
+    );
+    let level = if args.verbose { log::LevelFilter::Info } else { log::LevelFilter::Warn };
+    if args.foreground {
+        args.perf.start()?;
+        uxdp_exec::serve(
+            &args.name,
+            options,
+            Some(Foreground { level, on_ready: &crate::service::report_ready }),
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let mut instance = Command::new(std::env::current_exe()?);
     instance.arg("serve").args(args.perf.flags()).args(["--", &args.name, &serde_json::to_string(&options)?]);
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    log::set_max_level(if args.verbose { log::LevelFilter::Info } else { log::LevelFilter::Warn });
+    log::set_max_level(level);
     match uxdp_exec::launch(&args.name, &options, instance, command) {
         Ok(status) => Ok(uxdp_exec::imitate(status)),
         // As a shell would.
@@ -91,6 +111,6 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
 
 pub fn serve(args: &Serve) -> Result<ExitCode> {
     args.perf.start()?;
-    uxdp_exec::serve(&args.name, serde_json::from_str(&args.options)?)?;
+    uxdp_exec::serve(&args.name, serde_json::from_str(&args.options)?, None)?;
     Ok(ExitCode::SUCCESS)
 }

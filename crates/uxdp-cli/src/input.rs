@@ -158,7 +158,8 @@ fn check_distinct(names: &[String]) -> Result<()> {
     Ok(())
 }
 
-pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
+#[cfg_attr(not(any(feature = "af-xdp", feature = "dpdk")), allow(unused_variables))]
+pub fn from_devices(args: &Run, program: &Program, on_exit: uxdp::OnExit) -> Result<Input> {
     /// Both kinds of device have these methods.
     #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
     macro_rules! with_policy {
@@ -167,7 +168,7 @@ pub fn from_devices(args: &Run, program: &Program) -> Result<Input> {
                 .iter()
                 .cloned()
                 .fold($device, |device, steer| device.steer(steer))
-                .on_exit(args.on_exit.into())
+                .on_exit(on_exit)
                 .zero_copy(args.modes.zero_copy.into())
                 .xdp_mode(args.modes.xdp_mode.into())
         };

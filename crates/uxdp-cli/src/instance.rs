@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 use uxdp_control::{Client, Status};
 use uxdp_core::Plain;
 
-use crate::args::{List, Replace, Target};
+use crate::args::{List, Replace, Stats, Stop, Target};
 use crate::report::{self, text};
 
 impl Target {
@@ -34,8 +34,13 @@ pub fn list(args: &List) -> Result<ExitCode> {
             packets,
         ]
     };
+    let orphans = crate::orphans::all();
     match args.json {
-        true => writeln!(io::stdout(), "{}", json!({ "instances": instances }))?,
+        true => writeln!(
+            io::stdout(),
+            "{}",
+            json!({ "instances": instances, "orphans": Vec::from_iter(orphans.iter().map(|orphan| &orphan.json)) })
+        )?,
         false if instances.is_empty() => log::info!("no instance is running"),
         false => report::table(
             ["NAME", "PID", "PROGRAM", "PORTS", "CPUS", "UP", "PACKETS"],
@@ -43,10 +48,11 @@ pub fn list(args: &List) -> Result<ExitCode> {
             &mut io::stdout(),
         )?,
     }
+    orphans.iter().for_each(|orphan| log::warn!("{}; {}", orphan.found, orphan.remedy));
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn stats(args: &Target) -> Result<ExitCode> {
+pub fn stats(Stats { target: args, check }: &Stats) -> Result<ExitCode> {
     let (status, out) = (args.connect()?.status()?, &mut io::stdout().lock());
     if args.json {
         writeln!(out, "{}", json!(status))?;
@@ -56,17 +62,21 @@ pub fn stats(args: &Target) -> Result<ExitCode> {
         for failed in status.interfaces.iter().flatten().filter(|interface| interface.error.is_some()) {
             writeln!(out, "unserved  {}: {}", Plain(&failed.name), text(&failed.error))?;
         }
-        report::summary(&status.counts, false, out)?;
+        report::summary(&status, false, out)?;
+        report::fallback(&status, out)?;
         writeln!(out, "bursts    {}\n", report::jitter(&status.counts.jitter.times()))?;
         report::workers(&status, out)?;
+    }
+    if let Some(why) = status.ailment().filter(|_| *check) {
+        bail!("instance `{}` is not healthy: {why}", text(&status.name));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn stop(args: &Target) -> Result<ExitCode> {
+pub fn stop(Stop { target: args, leave }: &Stop) -> Result<ExitCode> {
     let client = args.connect()?;
     let name = client.name().to_owned();
-    client.stop()?;
+    client.stop(leave.map(Into::into))?;
     if args.json {
         writeln!(io::stdout(), "{}", json!({ "name": name }))?
     } else {

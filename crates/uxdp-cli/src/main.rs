@@ -18,11 +18,13 @@ mod instance;
 mod load;
 mod manual;
 mod map;
+mod orphans;
 mod perf;
 mod profile;
 mod progress;
 mod report;
 mod run;
+mod service;
 mod top;
 
 use std::io::{ErrorKind, Write};
@@ -39,13 +41,13 @@ fn main() -> ExitCode {
     match cli.command {
         // The command inherits its limits.
         #[cfg(feature = "af-xdp")]
-        Command::Exec(_) => {}
+        Command::Exec(ref args) if !args.foreground => {}
         _ => allow_many_maps(),
     }
     match cli.command {
         // Its log goes to its clients.
         #[cfg(feature = "af-xdp")]
-        Command::Serve(_) => {}
+        Command::Serve(_) | Command::Exec(exec::Exec { foreground: true, .. }) => {}
         _ => progress::install_logger(),
     }
     let outcome = match &cli.command {

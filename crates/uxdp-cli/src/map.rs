@@ -72,7 +72,7 @@ pub fn run(command: &MapCommand) -> Result<ExitCode> {
         MapCommand::Load(args) => {
             state = crate::files::read(&args.file)
                 .with_context(|| format!("cannot read {}", args.file.display()))?;
-            (&args.target, Request::Load)
+            (&args.target, if args.replace { Request::Replace } else { Request::Load })
         }
     };
     let (is_silent, mut out) = (

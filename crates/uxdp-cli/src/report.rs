@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use indicatif::HumanCount;
 use serde_json::Value;
 use uxdp::{Action, Activity, DropReason, Stats};
-use uxdp_control::{Counts, QUANTILES, Status, WorkerStatus};
+use uxdp_control::{QUANTILES, Status, WorkerStatus};
 use uxdp_core::Plain;
 use uxdp_io::Histogram;
 
@@ -108,7 +108,11 @@ pub fn table<const N: usize>(
 }
 
 /// `saturated` says that frames were always waiting, so that the time for each means something.
-pub fn summary(counts: &Counts, saturated: bool, out: &mut dyn Write) -> io::Result<()> {
+pub fn summary(
+    Status { counts, kernel_packets, .. }: &Status,
+    saturated: bool,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let (packets, seconds) = (counts.packets as f64, counts.seconds);
     write!(out, "packets   {} in {seconds:.3} s", HumanCount(counts.packets))?;
     match packets {
@@ -121,6 +125,7 @@ pub fn summary(counts: &Counts, saturated: bool, out: &mut dyn Write) -> io::Res
     writeln!(out, "verdicts  {}\nsent      {}", named(&counts.actions), HumanCount(counts.sent))?;
     let others = [
         ("hot path", counts.hot_packets),
+        ("in kernel", *kernel_packets),
         ("passed", counts.passed),
         ("copies", counts.copies),
         ("from host", counts.from_host),
@@ -131,6 +136,18 @@ pub fn summary(counts: &Counts, saturated: bool, out: &mut dyn Write) -> io::Res
         writeln!(out, "{name:9} {}", HumanCount(count))?;
     }
     writeln!(out, "lost      {}", named(&counts.drops))
+}
+
+/// Who runs the programs, if the kernel is their fallback.
+pub fn fallback(status: &Status, out: &mut dyn Write) -> io::Result<()> {
+    status.fallback.iter().try_for_each(|fallback| match &fallback.reason {
+        Some(why) => writeln!(out, "fallback  the kernel runs the programs: {}", Plain(why)),
+        None => writeln!(
+            out,
+            "fallback  the kernel stands by, with maps that are at most {:.2} s old",
+            fallback.lag_seconds
+        ),
+    })
 }
 
 /// Each worker's counts, its shares of time and its bursts' times, since it started.

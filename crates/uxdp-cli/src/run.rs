@@ -7,16 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use indicatif::{HumanCount, ProgressBar};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use uxdp::Workers;
-use uxdp_control::{Listener, Metrics, Status};
+use uxdp::{Object, OnExit, Workers};
+use uxdp_control::{Client, Listener, Metrics, Status};
 
 use crate::args::Run;
 use crate::files::{self, Replacement};
 use crate::input::{self, Input};
-use crate::report;
+use crate::{report, service};
 
 /// How often the live line is drawn.
 const REDRAW: Duration = Duration::from_millis(400);
@@ -31,14 +31,22 @@ fn ignores_hang_ups() -> bool {
     ignored.is_none_or(|signals| signals >> (SIGHUP - 1) & 1 != 0)
 }
 
-/// Set by Ctrl-C, SIGTERM or a hang-up. A second Ctrl-C or SIGTERM ends the process at once.
+/// Set by Ctrl-C, SIGTERM or a terminal's hang-up. A second Ctrl-C or SIGTERM ends the process at once.
 pub fn interruption() -> io::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, 1, flag.clone())?;
         signal_hook::flag::register(signal, flag.clone())?;
     }
-    if !ignores_hang_ups() {
+    if service::is_managed() {
+        // There it asks for a reload, and an exit for it would pass for a clean one.
+        let mut hang_ups = signal_hook::iterator::Signals::new([SIGHUP])?;
+        std::thread::spawn(move || {
+            hang_ups.forever().for_each(|_| {
+                log::warn!("SIGHUP is ignored; to reload, use `uxdp replace` or `uxdp map load --replace`")
+            })
+        });
+    } else if !ignores_hang_ups() {
         signal_hook::flag::register(SIGHUP, flag.clone())?;
     }
     Ok(flag)
@@ -83,19 +91,55 @@ fn check_files(args: &Run) -> Result<()> {
     files::check_distinct(&streamed, &args.source.maps.iter().map(AsRef::as_ref).collect::<Vec<_>>())
 }
 
-/// Loads the object, and returns its program's name with all that is to feed it.
-fn prepare(args: &Run) -> Result<(String, Input)> {
-    let (mut object, name) = args.source.open_one(false)?;
+/// Has the kernel keep the object, or give it the maps of the program that is there.
+fn keep_in_kernel(args: &Run, object: &mut Object) -> Result<()> {
+    match args.iface.first() {
+        #[cfg(feature = "af-xdp")]
+        Some(interface) if args.adopt => {
+            let open = |path: &std::path::PathBuf| {
+                Object::open(path).with_context(|| format!("--with {}", path.display()))
+            };
+            _ = object.adopt(interface, &args.callees.iter().map(open).collect::<Result<Vec<_>>>()?);
+            Ok(())
+        }
+        #[cfg(feature = "af-xdp")]
+        Some(interface) if !args.dpdk => Ok(_ = object.keep_in_kernel(interface)),
+        _ => bail!(
+            "the kernel can take over `{}` only on an --iface that is served through AF_XDP; with DPDK, use `--on-exit closed`",
+            Vec::from_iter(object.interface_programs()).join(",")
+        ),
+    }
+}
+
+/// Loads the object, and returns its program's name with all that is to feed it. `old` is the instance to upgrade.
+fn prepare(args: &Run, old: Option<&Status>) -> Result<(String, Input)> {
+    // Adoption finds out by itself which program is meant.
+    #[cfg_attr(not(feature = "af-xdp"), allow(unused_mut))]
+    let (mut object, mut name) = match args.adopt && args.source.program.is_none() {
+        true => (args.source.open()?, String::new()),
+        false => args.source.open_one(false)?,
+    };
     args.reset.iter().try_for_each(|map| object.reset_map(map).map(drop))?;
     args.pin.iter().for_each(|folder| _ = object.pin(folder));
+    old.iter().flat_map(|old| &old.name).for_each(|name| _ = object.upgrade(name));
+    let falls_back = args.adopt || old.is_some_and(|old| old.fallback.is_some());
+    let on_exit = args.on_exit.map_or(if falls_back { OnExit::Kernel } else { OnExit::Open }, Into::into);
+    if on_exit == OnExit::Kernel || args.adopt {
+        keep_in_kernel(args, &mut object)?;
+    }
     let (state, loaded) = (args.source.state()?, object.load()?);
+    args.metrics.maps.iter().try_for_each(|map| loaded.map(map).map(drop))?;
     state.apply(&loaded)?;
     drop(state);
+    #[cfg(feature = "af-xdp")]
+    if let Some(adopted) = loaded.adopted().filter(|_| name.is_empty()) {
+        name = adopted.name().into();
+    }
     let program = loaded.program(&name)?;
     args.training.apply([&program], args.first_cpu())?;
     let input = match &args.pcap {
         Some(path) => input::from_capture(args, path, &loaded, &program),
-        None => input::from_devices(args, &program),
+        None => input::from_devices(args, &program, on_exit),
     };
     Ok((name, input?))
 }
@@ -113,27 +157,50 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     check_files(args)?;
     args.perf.start()?;
     // What can fail comes before anything is changed.
-    let named = args.name.as_deref().map(Listener::bind).transpose()?;
-    let metrics = args.metrics.map(Metrics::bind).transpose()?;
+    let old = args
+        .upgrade
+        .then(|| Client::connect(args.name.as_deref())?.status())
+        .transpose()
+        .context("there is nothing to upgrade")?;
+    let named = args.name.as_deref().filter(|_| old.is_none()).map(Listener::bind).transpose()?;
+    // The old instance may have the address until it ends.
+    let bind_metrics = || args.metrics.address.map(Metrics::bind).transpose();
+    let metrics = bind_metrics().or_else(|error| if old.is_some() { Ok(None) } else { Err(error) })?;
     let dump = args.dump_maps.as_deref().map(Replacement::prepare).transpose()?;
-    let (program, input) = prepare(args)?;
-    // Nobody has asked for this one, so a run goes on without it.
-    let listener = named.or_else(|| Listener::bind(&format!("{program:.32}-{}", std::process::id())).ok());
+    let (program, input) = prepare(args, old.as_ref())?;
 
     let interrupted = interruption()?;
     let polling = args.polling.into();
     let mut workers =
         input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).polling(polling).start()?;
     let instance = workers.instance(args.source.object.display().to_string(), ports(args), true);
+    // From here on the traffic is served, and a run goes on without what it cannot have.
+    let name =
+        old.and_then(|old| old.name).unwrap_or_else(|| format!("{program:.32}-{}", std::process::id()));
+    let listener = named.or_else(|| {
+        Listener::bind(&name)
+            .inspect_err(|error| {
+                if args.upgrade {
+                    log::error!("{error}")
+                }
+            })
+            .ok()
+    });
+    let metrics = metrics.or_else(|| bind_metrics().inspect_err(|error| log::error!("{error}")).ok()?);
     let _control = listener.map(|listener| listener.serve(instance.clone())).transpose()?;
-    metrics.map(|metrics| metrics.serve(instance.clone())).transpose()?;
+    metrics.map(|metrics| metrics.serve(instance.clone(), args.metrics.maps.clone())).transpose()?;
+    service::report_ready(instance.clone());
     watch(args, &workers, &input.line, &interrupted);
 
+    service::report_stopping();
     files::close_stdin();
     let stopped = workers.stop();
     let flushed = input.sinks.iter().try_for_each(|sinks| input::locked(sinks).flush());
     let dumped = dump.map_or(Ok(()), |dump| dump.write(|out| workers.program().loaded().dump_state(out)));
-    let (stats, report) = (workers.stats(), Status { object: None, ports: None, ..instance.status() });
+    let (stats, report) = (
+        workers.stats(),
+        Status { object: None, ports: None, interfaces: None, fallback: None, ..instance.status() },
+    );
     if args.pcap.is_some() {
         report::warn_of_unseen(|reason| stats.drops(reason));
     }
@@ -146,7 +213,7 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     if args.source.json {
         writeln!(out, "{}", serde_json::json!(report))
     } else {
-        report::summary(&report.counts, args.pcap.is_some(), &mut out)
+        report::summary(&report, args.pcap.is_some(), &mut out)
     }?;
     stopped?;
     input.damage?;

@@ -1,7 +1,7 @@
 //! A command's side of the socket.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -15,13 +15,14 @@ use uxdp_core::kernel::Peer;
 use uxdp_core::{Error, MapSpec, ObjectFile, Plain, Result, name_list};
 use uxdp_dataplane::PathCounts;
 use uxdp_dataplane::capture::Wanted;
+use uxdp_io::OnExit;
 use uxdp_maps::{CreateError, layout};
 use uxdp_vm::Image;
 
 use crate::protocol::{dial, folder};
 use crate::state::{Catalogue, MapCommand, TypedMap};
 use crate::wire::{self, Message};
-use crate::{FOLDER_VARIABLE, Request, Settings, Status};
+use crate::{FOLDER_VARIABLE, Legacy, Request, Settings, Status};
 
 /// How long an instance may take over a question that needs no work.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -146,11 +147,22 @@ impl Client {
         self.parse(self.ask(&Request::Status, &[], TIMEOUT)?.head)
     }
 
-    /// Stops it, and waits for its process to end.
-    pub fn stop(self) -> Result<()> {
-        let answer = self.ask(&Request::Stop, &[], TIMEOUT)?.head;
+    /// Stops it, and waits for its process to end. `leave` says what its interfaces do afterwards.
+    pub fn stop(self, leave: Option<OnExit>) -> Result<()> {
+        let answer = self.ask(&leave.map_or(Request::Stop, Request::Leave), &[], TIMEOUT)?.head;
         let warnings = answer["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str);
         warnings.for_each(|warning| log::warn!("{}", Plain(warning)));
+        self.wait_for_end()
+    }
+
+    /// Has it make way for a successor, and waits for its end. The state is that of these maps, unless the kernel has it.
+    pub fn retire(self, maps: Vec<String>) -> Result<(Legacy, Vec<u8>)> {
+        let Message { head, mut parts, .. } = self.ask(&Request::Retire(maps), &[], LONG_TIMEOUT)?;
+        let legacy = self.parse(head)?;
+        self.wait_for_end().map(|()| (legacy, parts.pop().unwrap_or_default()))
+    }
+
+    fn wait_for_end(self) -> Result<()> {
         let hung_up = self
             .stream
             .set_read_timeout(Some(LONG_TIMEOUT))
@@ -171,13 +183,15 @@ impl Client {
     }
 
     /// Keeps an instance that serves control planes from ending, for as long as this is connected.
-    pub fn join(&self, options: Value) -> Result<()> {
-        self.ask(&Request::Join(options), &[], TIMEOUT).map(drop)
+    /// Returns what it does on a crash, which the first release does not say.
+    pub fn join(&self, options: Value) -> Result<Option<OnExit>> {
+        self.parse(self.ask(&Request::Join(options), &[], TIMEOUT)?.head["on_exit"].take())
     }
 
-    /// Has it serve the calls that come to a seccomp listener. Returns its log, which ends after [`Self::leave`].
-    pub fn supervise(&self, listener: OwnedFd) -> Result<impl Iterator<Item = Value>> {
-        let sent = wire::send(&self.stream, &Request::Supervise, &[], &[listener.as_fd()]);
+    /// Has it serve the calls that come to a seccomp listener, which is the last of these descriptors.
+    /// Returns its log, which ends after [`Self::leave`].
+    pub fn supervise(&self, descriptors: &[BorrowedFd<'_>]) -> Result<impl Iterator<Item = Value> + use<'_>> {
+        let sent = wire::send(&self.stream, &Request::Supervise, &[], descriptors);
         sent.and_then(|()| self.stream.set_read_timeout(None)).map_err(self.failed())?;
         Ok(std::iter::from_fn(|| wire::receive(&self.stream).ok().map(|message| message.head)))
     }
@@ -249,7 +263,8 @@ impl Client {
         }
         let (file, names) = (ObjectFile::parse(&bytes)?, command.maps(state));
         let is_needed = |spec: &MapSpec| names.as_ref().is_none_or(|names| names.contains(&spec.name));
-        if file.maps.iter().any(|spec| is_needed(spec) && spec.def().kind.is_fd_map()) {
+        let has_other_names = names.iter().flatten().any(|name| file.map_index(name).is_err());
+        if has_other_names || file.maps.iter().any(|spec| is_needed(spec) && spec.def().kind.is_fd_map()) {
             return Ok(None);
         }
         let open = |spec: &MapSpec| {

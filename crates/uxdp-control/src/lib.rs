@@ -18,9 +18,10 @@ pub use change::Change;
 pub use client::Client;
 #[cfg(feature = "metrics")]
 pub use metrics::Metrics;
-pub use protocol::{FOLDER_VARIABLE, Request, Settings};
+pub use protocol::{Ending, FOLDER_VARIABLE, Legacy, Request, Settings};
 pub use server::{Conversation, Instance, Listener, Server};
 pub use status::{
-    Counts, InterfaceStatus, Jitter, MapStatus, ProgramStatus, QUANTILES, SideExit, Status, WorkerStatus,
+    Counts, FallbackStatus, InterfaceStatus, Jitter, MapStatus, ProgramStatus, QUANTILES, SideExit, Status,
+    WorkerStatus,
 };
 pub use wire::Message;

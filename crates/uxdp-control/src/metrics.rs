@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use uxdp_core::{Error, Plain, Result};
 use uxdp_io::DropReason;
 
+use crate::state::TypedMap;
 use crate::{Instance, MapStatus, QUANTILES, Status, WorkerStatus};
 
 /// What a client is allowed: time, the size of its request, and company.
@@ -18,6 +19,8 @@ const MAX_REQUEST: usize = 16 << 10;
 const MAX_CLIENTS: usize = 64;
 /// The buckets of burst times end at these powers of two, in nanoseconds: from 128 ns to about a second.
 const BURST_OCTAVES: std::ops::RangeInclusive<u32> = 7..=30;
+/// The most series that one map's contents may become.
+const MAX_SERIES: usize = 100_000;
 
 /// The metrics so far, by name.
 #[derive(Default)]
@@ -125,25 +128,75 @@ impl Families {
             value.into_iter().for_each(|value| self.add(name, help, &[("map", &map.name)], value as f64));
         }
     }
+
+    fn add_contents(&mut self, map: &TypedMap) {
+        let (name, numbers) = (("map", &*map.spec.name), map.numbers(MAX_SERIES));
+        let help =
+            "1 if all of a map's numbers are in uxdp_map_value, and 0 if it has too many or cannot be read.";
+        self.add("map_exported", help, &[name], f64::from(numbers.is_some()));
+        for (key, field, number) in numbers.into_iter().flatten() {
+            let help = "A number in a map that was named with --metrics-map, summed over the CPUs.";
+            self.add("map_value", help, &[name, ("key", &key), ("field", &field)], number);
+        }
+    }
+
+    fn add_instance(&mut self, status: &Status) {
+        let program = [("program", &*status.program), ("version", env!("CARGO_PKG_VERSION"))];
+        self.add("info", "The program that runs.", &program, 1.0);
+        self.add(
+            "healthy",
+            "1 while uxdp serves all its ports, and has any.",
+            &[],
+            f64::from(status.ailment().is_none()),
+        );
+        for counts in &status.traffic {
+            let interface = [("interface", &*counts.interface)];
+            self.add(
+                "received_packets_total",
+                "Frames that workers took from an interface.",
+                &interface,
+                counts.packets as f64,
+            );
+            self.add("received_bytes_total", "The bytes of those frames.", &interface, counts.bytes as f64);
+        }
+        let Some(fallback) = &status.fallback else { return };
+        for (name, value, help) in [
+            (
+                "kernel_packets_total",
+                status.kernel_packets as f64,
+                "Packets that the kernel ran the program on instead.",
+            ),
+            ("kernel_copy_lag_seconds", fallback.lag_seconds, "How old the kernel's copy of a map may be."),
+            (
+                "outside_write_lag_seconds",
+                fallback.outside_lag_seconds,
+                "How long a write to the kernel's copy may have waited.",
+            ),
+        ] {
+            self.add(name, help, &[], value);
+        }
+    }
 }
 
-fn render(status: &Status) -> prometheus::Result<String> {
+fn render(status: &Status, maps: &[TypedMap]) -> prometheus::Result<String> {
     let mut all = Families::default();
-    all.add(
-        "info",
-        "The program that runs.",
-        &[("program", &status.program), ("version", env!("CARGO_PKG_VERSION"))],
-        1.0,
-    );
+    all.add_instance(status);
     status.workers.iter().for_each(|worker| all.add_worker(worker));
     status.maps.iter().for_each(|map| all.add_map(map));
+    maps.iter().for_each(|map| all.add_contents(map));
     prometheus::TextEncoder.encode_to_string(&Vec::from_iter(all.0.into_values()))
 }
 
-fn answer<B>(request: &Request<B>, instance: &dyn Instance) -> std::io::Result<Response<String>> {
+fn answer<B>(
+    request: &Request<B>,
+    instance: &dyn Instance,
+    maps: &[String],
+) -> std::io::Result<Response<String>> {
     let (status, body) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics" | "/") => {
-            (StatusCode::OK, render(&instance.status()).map_err(std::io::Error::other)?)
+            // A control plane may not have made its map yet.
+            let maps: Vec<_> = maps.iter().flat_map(|name| instance.maps().find(name)).collect();
+            (StatusCode::OK, render(&instance.status(), &maps).map_err(std::io::Error::other)?)
         }
         (&Method::GET | &Method::HEAD, _) => {
             (StatusCode::NOT_FOUND, "The counters are at /metrics.\n".into())
@@ -167,8 +220,8 @@ impl Metrics {
             .map_err(Error::system(format_args!("serve the metrics at {address}")))
     }
 
-    /// Answers on a thread of its own, until the process ends.
-    pub fn serve(self, instance: Arc<dyn Instance>) -> std::io::Result<()> {
+    /// Answers on a thread of its own, until the process ends. The numbers in these `maps` are served too.
+    pub fn serve(self, instance: Arc<dyn Instance>, maps: Vec<String>) -> std::io::Result<()> {
         log::info!("metrics at http://{}/metrics", self.0.local_addr()?);
         self.0.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -176,12 +229,15 @@ impl Metrics {
         let accept = async move {
             let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
             while let Ok(permit) = permits.clone().acquire_owned().await {
-                let (Ok((client, _)), instance) = (listener.accept().await, instance.clone()) else {
+                let (Ok((client, _)), instance, maps) =
+                    (listener.accept().await, instance.clone(), maps.clone())
+                else {
                     // Out of descriptors, most likely.
                     tokio::time::sleep(Duration::from_millis(10)).await;
                     continue;
                 };
-                let service = service_fn(move |request| std::future::ready(answer(&request, &*instance)));
+                let service =
+                    service_fn(move |request| std::future::ready(answer(&request, &*instance, &maps)));
                 let connection = http1::Builder::new()
                     .keep_alive(false)
                     .half_close(true)
@@ -206,7 +262,7 @@ mod tests {
     #[test]
     fn names_stay_inside_their_labels() {
         let map = MapStatus { name: "a\"} 1\nevil{\\".into(), max_entries: 4, ..MapStatus::default() };
-        let text = render(&Status { maps: vec![map], ..Status::default() }).unwrap();
+        let text = render(&Status { maps: vec![map], ..Status::default() }, &[]).unwrap();
         assert!(text.contains(r#"uxdp_map_max_entries{map="a\"} 1\\nevil{\\"} 4"#), "{text}");
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 use uxdp_dataplane::capture::Wanted;
+use uxdp_io::OnExit;
 
 use crate::state::MapCommand;
 
@@ -35,6 +36,10 @@ pub struct Settings {
 pub enum Request {
     Status,
     Stop,
+    /// A stop that says what the interfaces do afterwards.
+    Leave(OnExit),
+    /// A stop that makes way for a successor. The answer is a [`Legacy`], with the state of these maps.
+    Retire(Vec<String>),
     /// Comes with the object, then each state.
     Replace {
         path: String,
@@ -66,6 +71,26 @@ pub enum Request {
     Join(serde_json::Value),
     /// Comes with a command's seccomp listener. Lines of log follow, until the client hangs up.
     Supervise,
+}
+
+/// How an instance was asked to end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// With nothing said of its interfaces.
+    Usual,
+    /// With this for what they do afterwards.
+    Leave(OnExit),
+    /// For a successor, which must find nothing opened meanwhile.
+    Upgrade,
+}
+
+/// What an instance hands to its successor.
+#[derive(Serialize, Deserialize)]
+pub struct Legacy {
+    /// Its last counts.
+    pub status: crate::Status,
+    /// The values of its global variables, unless the kernel has them.
+    pub variables: std::collections::BTreeMap<String, Vec<u8>>,
 }
 
 /// Names another folder for the sockets.

@@ -75,6 +75,11 @@ impl Listener {
         Ok(Self { name: name.into(), socket: UnixListener::bind(&path).map_err(&failed)?, path })
     }
 
+    /// Where its socket is.
+    pub fn path(&self) -> &std::path::Path {
+        &self.path
+    }
+
     /// Hands each client to `instance`.
     pub fn serve(self, instance: Arc<dyn Instance>) -> Result<Server> {
         let acceptor = Arc::new(Acceptor { listener: self, is_ending: false.into() });

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-use uxdp_core::Action;
-use uxdp_dataplane::Telemetry;
+use uxdp_core::{Action, Plain};
+use uxdp_dataplane::{InterfaceCounts, Telemetry};
 use uxdp_io::{Activity, DropReason, Histogram, Stats};
 use uxdp_vm::Executable;
 
@@ -24,6 +24,13 @@ pub struct Status {
     pub pid: Option<u32>,
     #[serde(flatten)]
     pub counts: Counts,
+    /// The packets that the kernel has run the program on instead. They are in no other count.
+    #[serde(default)]
+    pub kernel_packets: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<FallbackStatus>,
+    #[serde(default)]
+    pub traffic: Vec<InterfaceCounts>,
     pub workers: Vec<WorkerStatus>,
     pub program: String,
     pub maps: Vec<MapStatus>,
@@ -41,6 +48,19 @@ pub struct Status {
     pub programs: Option<Vec<ProgramStatus>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interfaces: Option<Vec<InterfaceStatus>>,
+}
+
+/// Where the programs run, if the kernel is their fallback.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FallbackStatus {
+    /// `uxdp` or `kernel`.
+    pub owner: String,
+    /// Why that is the kernel.
+    pub reason: Option<String>,
+    /// How old the kernel's copy of a map may be.
+    pub lag_seconds: f64,
+    /// How old a write to the kernel's copy may be that uxdp has not seen.
+    pub outside_lag_seconds: f64,
 }
 
 /// What all workers, or one, have done. Names are text, because the instance may be of a later release.
@@ -140,7 +160,43 @@ impl Status {
     pub fn new(telemetry: &Telemetry, elapsed: Duration) -> Self {
         let worker = |(cpu, stats)| WorkerStatus { counts: Counts::from(&stats), cpu };
         let workers = telemetry.stats_by_cpu(elapsed).into_iter().map(worker).collect();
-        Self { counts: Counts::from(&telemetry.stats(elapsed)), workers, ..Self::default() }
+        let counts = Counts::from(&telemetry.stats(elapsed));
+        Self { counts, workers, traffic: telemetry.traffic(), ..Self::default() }
+    }
+
+    /// Adds these counts of another process to this one's, before its workers start.
+    pub fn add_to(&self, telemetry: &Telemetry) {
+        self.traffic.iter().for_each(|counts| telemetry.inherit_traffic(counts));
+        for WorkerStatus { counts, cpu } in &self.workers {
+            let counters = telemetry.lend(*cpu);
+            let named = |all: &IndexMap<String, u64>, name| all.get(name).copied().unwrap_or(0);
+            Action::ALL
+                .iter()
+                .for_each(|action| counters.add_action(*action, named(&counts.actions, action.name())));
+            DropReason::ALL
+                .iter()
+                .for_each(|reason| counters.add_drops(*reason, named(&counts.drops, reason.name())));
+            counters.add_hot(counts.hot_packets as usize);
+            counters.add_sent(counts.sent);
+            counters.add_passed(counts.passed);
+            counters.add_copies(counts.copies);
+            counters.add_from_host(counts.from_host);
+            counters.add_application(counts.delivered, counts.from_application);
+        }
+    }
+
+    /// Why the instance does not serve its ports, or has none, if that is so.
+    pub fn ailment(&self) -> Option<String> {
+        let failed = |each: &InterfaceStatus| {
+            Some(format!("{} is not served: {}", Plain(&each.name), Plain(each.error.as_ref()?)))
+        };
+        let in_kernel = |fallback: &FallbackStatus| {
+            Some(format!("the kernel runs the programs: {}", Plain(fallback.reason.as_ref()?)))
+        };
+        let has_ports = self.interfaces.as_ref().map_or(!self.workers.is_empty(), |all| !all.is_empty());
+        (self.interfaces.iter().flatten().find_map(failed))
+            .or_else(|| (!has_ports).then(|| "no port is served".into()))
+            .or_else(|| self.fallback.as_ref().and_then(in_kernel))
     }
 }
 

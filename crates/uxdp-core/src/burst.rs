@@ -138,6 +138,22 @@ impl<'a> Packet<'a> {
         self.buffers().collect::<Vec<_>>().concat()
     }
 
+    /// Makes these the packet's bytes. A change of length moves its end, or else its start.
+    #[doc(hidden)]
+    pub fn overwrite(&mut self, mut bytes: &[u8]) -> Result<(), Misfit> {
+        let shrinks_by = self.size() as isize - bytes.len() as isize;
+        self.resize(bytes.len()).or_else(|_| self.adjust_head(shrinks_by))?;
+        // SAFETY: the burst vouches for the list.
+        let rest = unsafe { self.0.fragments.as_ref() }.map_or(&[][..], |rest| &rest.list[..rest.count]);
+        let rest = rest.iter().map(|part| (part.data, part.len as usize));
+        for (start, len) in [(self.0.data, self.0.linear_len())].into_iter().chain(rest) {
+            let part = bytes.split_off(..len).ok_or(Misfit::TooLarge)?;
+            // SAFETY: the buffer has this many bytes, and this is the only borrow of them.
+            unsafe { start.copy_from_nonoverlapping(part.as_ptr(), len) };
+        }
+        Ok(())
+    }
+
     /// What the program returned.
     pub fn code(&self) -> u32 {
         self.0.code

@@ -44,6 +44,7 @@ pub mod pseudo {
 pub mod helper {
     pub const LOOKUP: i32 = 1;
     pub const CLOCK: i32 = 5;
+    pub const CPU: i32 = 8;
     pub const TAIL_CALL: i32 = 12;
     pub const SKB_VLAN_PUSH: i32 = 18;
     pub const REDIRECT: i32 = 23;
@@ -54,10 +55,12 @@ pub mod helper {
     pub const REDIRECT_MAP: i32 = 51;
     pub const ADJUST_META: i32 = 54;
     pub const ADJUST_TAIL: i32 = 65;
+    pub const JIFFIES: i32 = 118;
     pub const RINGBUF_OUTPUT: i32 = 130;
     pub const CHECK_MTU: i32 = 163;
     pub const GET_BUFF_LEN: i32 = 188;
     pub const STORE_BYTES: i32 = 190;
+    pub const LOOKUP_ON_CPU: i32 = 195;
 }
 
 /// The helper number of a call that relocation could not satisfy. The verifier accepts it only in

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use uxdp_core::{Error, Hook, Plain, Result};
-use uxdp_io::{Polling, PortList, Stats};
+use uxdp_io::{OnExit, Polling, PortList, Stats};
 use uxdp_maps::lock;
 use uxdp_vm::Runner;
 
@@ -68,11 +68,10 @@ pub struct Staged<'a> {
 impl Control {
     /// Pauses the workers, has `change` visit each, and tells them all of the new state. Then it runs `at_rest`.
     fn apply(&self, pool: &Pool, mut change: impl FnMut(&mut Worker), at_rest: impl FnOnce()) {
-        let scopes: Vec<_> = self.pipelines.keys().copied().collect();
         pool.paused(&self.workers, |workers| {
             for worker in workers {
                 change(worker);
-                worker.rewire(&self.topology, &scopes);
+                worker.rewire(&self.topology, &self.pipelines);
             }
             at_rest();
         });
@@ -176,8 +175,10 @@ impl DataPlane {
 
     /// Gives each port to the worker that has the fewest. Any new workers must then be [started](Self::start).
     pub fn add_ports(&self, ports: PortList) -> Result<()> {
-        let (control, infos) =
-            (&mut *lock(&self.control), Vec::from_iter(ports.iter().map(|port| PortInfo::of(&**port))));
+        let (control, infos) = (
+            &mut *lock(&self.control),
+            Vec::from_iter(ports.iter().map(|port| PortInfo::of(&**port, &self.pool.telemetry))),
+        );
         control.pipelines.get(&Scope::All).map_or(Ok(()), |pipeline| check_hook(pipeline, infos.iter()))?;
         if self.may_grow {
             let queues =
@@ -332,6 +333,24 @@ impl DataPlane {
     /// Like [`Self::wait`], but an order to stop is enough.
     pub fn wait_for_stop(&self, timeout: Duration) -> bool {
         self.pool.wait(timeout, || self.pool.is_stopping())
+    }
+
+    /// Whether the workers have been told to stop, or have failed.
+    pub fn is_stopping(&self) -> bool {
+        self.pool.is_stopping()
+    }
+
+    /// Says what becomes of the interfaces after the next stop.
+    pub fn leave(&self, how: OnExit) {
+        self.pool.paused(&lock(&self.control).workers, |workers| {
+            workers.iter_mut().for_each(|worker| worker.leave(how))
+        });
+    }
+
+    /// Stops the workers as after an error of theirs, which [`Self::join`] then returns.
+    pub fn fail(&self, error: Error) {
+        lock(&self.pool.progress).error.get_or_insert(error);
+        self.pool.fail();
     }
 
     /// Tells the workers to serve what has arrived, and to end. It does not wait.

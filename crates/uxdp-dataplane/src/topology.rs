@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use uxdp_io::{Port, Wiring};
 
-use crate::Scope;
 use crate::pool::Peer;
+use crate::telemetry::Traffic;
+use crate::{Scope, Telemetry};
 
 /// What a port says of itself. It is asked once, when the port is added.
 #[derive(Clone)]
@@ -14,11 +15,20 @@ pub struct PortInfo {
     pub origin: Option<(u32, u32)>,
     pub wiring: Option<Wiring>,
     pub has_fragments: bool,
+    /// Where it counts, if it is on an interface.
+    pub traffic: Option<Arc<Traffic>>,
 }
 
 impl PortInfo {
-    pub fn of(port: &dyn Port) -> Self {
-        Self { origin: port.origin(), wiring: port.wiring(), has_fragments: port.has_fragments() }
+    pub fn of(port: &dyn Port, telemetry: &Telemetry) -> Self {
+        let mut this = Self {
+            origin: port.origin(),
+            wiring: port.wiring(),
+            has_fragments: port.has_fragments(),
+            traffic: None,
+        };
+        this.traffic = this.ingress().map(|ingress| telemetry.lend_traffic(ingress.attached));
+        this
     }
 
     /// None for a port with no interface.

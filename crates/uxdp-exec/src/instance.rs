@@ -8,17 +8,22 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 use uxdp_core::kernel::sys;
-use uxdp_io::{Counters, DropReason};
+use uxdp_core::{Action, Error};
+use uxdp_dataplane::Switch;
+use uxdp_io::{Counters, DropReason, OnExit};
+use uxdp_mirror::{
+    DispatchTable, Engine, Holding, Mirror, Namespace, Owner, Registry, Settings, kernel, netns,
+};
 
-use crate::maps::Holding;
-use crate::namespace::{Namespace, Shared};
-use crate::{Options, kernel, netns, seccomp};
+use crate::{Options, seccomp};
 
+const FAILS_OPEN: &str = "if this instance dies, traffic passes unfiltered; \
+    start it with `--on-exit kernel` to have the kernel run the programs then, or say `--on-exit open`";
 const TICK: Duration = Duration::from_millis(50);
 const TICKS_BETWEEN_CHORES: u32 = 20;
 const SEARCH_EVERY: Duration = Duration::from_secs(1);
-/// How long events may wait, and how late a timer may fire that has no worker.
-const PUMP_EVERY: Duration = Duration::from_millis(1);
+/// How late a timer may fire that has no worker.
+const TIMERS_EVERY: Duration = Duration::from_millis(1);
 /// How long a new instance waits for the command that started it.
 const FIRST_VISIT: Duration = Duration::from_secs(10);
 /// How long the kernel may take to free a dead program's maps.
@@ -33,10 +38,16 @@ struct Life {
     listeners: Vec<Arc<seccomp::Listener>>,
     last_loss: Option<Instant>,
     is_ending: bool,
+    /// What the interfaces are to do afterwards, if that was said.
+    leave: Option<OnExit>,
 }
 
 pub struct Instance {
-    pub shared: Arc<Shared>,
+    pub options: Options,
+    pub settings: Settings,
+    pub mirror: Arc<Mirror>,
+    /// What the record of each program says of this instance.
+    pub owner: Owner,
     pub began: Instant,
     /// Read-locked for each call, so that none is answered after the maps have gone back to the kernel.
     pub serving: RwLock<()>,
@@ -57,16 +68,41 @@ impl Drop for Guest<'_> {
 }
 
 impl Instance {
-    pub fn new(options: Options) -> Self {
-        Self {
-            shared: Arc::new(Shared::new(options)),
+    /// `socket` is where it listens, and `switch` that of an earlier instance whose programs it takes up.
+    pub fn new(options: Options, socket: String, switch: Option<u32>) -> Result<Self, Error> {
+        let failed = Error::system("make the kernel the fallback");
+        let switch = options
+            .falls_back
+            .then(|| switch.map_or_else(Switch::new, Switch::by_id).map(Arc::new))
+            .transpose()
+            .map_err(&failed)?;
+        let settings = Settings {
+            dpdk: options.dpdk,
+            policy: options.policy()?,
+            polling: options.polling.unwrap_or_default(),
+            cpus: options.cpus.clone().unwrap_or_default(),
+            warning: (options.on_exit().is_none() && !options.dpdk).then_some(FAILS_OPEN),
+            ..Settings::default()
+        };
+        let owner = Owner {
+            instance: Some((socket, serde_json::json!(options))),
+            on_exit: settings.policy.on_exit,
+            switch: switch.as_ref().map(|switch| kernel::id(switch.array())).transpose().map_err(&failed)?,
+            ..Owner::default()
+        };
+        let registry = Registry::new(Engine::Jit(options.hot_path.unwrap_or_default()), switch);
+        Ok(Self {
+            mirror: Mirror::start(registry).map_err(Error::system("start a thread"))?,
+            options,
+            settings,
+            owner,
             began: Instant::now(),
             serving: RwLock::default(),
             own_counters: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
             namespaces: Mutex::default(),
             life: Mutex::default(),
             ended: Condvar::new(),
-        }
+        })
     }
 
     /// Lets a command in, unless the instance is ending.
@@ -76,6 +112,17 @@ impl Instance {
             (life.guests, life.has_had_guests) = (life.guests + 1, true);
             Guest(self)
         })
+    }
+
+    /// The tables of its namespaces, and those of earlier instances that its programs have.
+    pub fn dispatch_tables(&self) -> Vec<Arc<DispatchTable>> {
+        let of_programs =
+            self.mirror.registry.programs().into_iter().filter_map(|program| program.dispatch.clone());
+        let mut tables: Vec<_> =
+            self.namespaces().iter().map(|namespace| namespace.dispatch.clone()).chain(of_programs).collect();
+        tables.sort_unstable_by_key(Arc::as_ptr);
+        tables.dedup_by_key(|table| Arc::as_ptr(table));
+        tables
     }
 
     pub fn add_listener(&self, listener: Arc<seccomp::Listener>) {
@@ -92,14 +139,17 @@ impl Instance {
         if let Some(namespace) = namespaces.iter().find(|namespace| namespace.identity == identity) {
             return Ok(namespace.clone());
         }
-        let namespace = Namespace::start(&self.shared, file, identity)?;
-        namespace.prepare(&self.shared.registry.programs())?;
+        let services = Arc::new(self.mirror.registry.services.for_another_network());
+        let namespace = Namespace::start(&self.mirror, self.settings.clone(), services, file, identity)?;
+        namespace.prepare(&self.mirror.registry.programs())?;
         namespaces.push(namespace.clone());
         Ok(namespace)
     }
 
-    pub fn end(&self) {
-        self.life.lock().is_ending = true;
+    /// `leave` says what the interfaces do afterwards.
+    pub fn end(&self, leave: Option<OnExit>) {
+        let life = &mut *self.life.lock();
+        (life.is_ending, life.leave) = (true, life.leave.or(leave));
         self.ended.notify_all();
     }
 
@@ -108,7 +158,7 @@ impl Instance {
     }
 
     pub fn collect(&self, thoroughly: bool) {
-        if self.shared.registry.collect(thoroughly) {
+        if self.mirror.registry.collect(thoroughly) {
             self.life.lock().last_loss = Some(Instant::now());
         }
         let unused: Vec<_> = self
@@ -133,7 +183,7 @@ impl Instance {
     /// Ends the instance if nothing lives in it, and tells if it is ending.
     fn end_if_empty(&self) -> bool {
         let mut life = self.life.lock();
-        if !self.has_commands(&mut life) && self.shared.registry.is_empty() {
+        if !self.has_commands(&mut life) && self.mirror.registry.is_empty() {
             life.is_ending = true;
             self.ended.notify_all();
         }
@@ -151,7 +201,7 @@ impl Instance {
             if is_ending
                 || !maps_may_go
                 || self.has_commands(&mut life)
-                || !self.shared.registry.programs().is_empty()
+                || !self.mirror.registry.programs().is_empty()
             {
                 return is_ending;
             }
@@ -162,22 +212,29 @@ impl Instance {
 
     /// Counts the frames that steering programs have dropped, and tells if any came from an interface without workers.
     fn count_strays(&self) -> bool {
-        let namespaces = self.namespaces();
-        let strays: Vec<_> = namespaces
+        let too_large = self
+            .mirror
+            .registry
+            .switch
+            .as_ref()
+            .map(|switch| (DropReason::TooLarge, switch.take_too_large()));
+        let tables = self.dispatch_tables();
+        let strays: Vec<_> = tables
             .iter()
-            .flat_map(|namespace| namespace.dispatch.take_strays())
+            .flat_map(|table| table.take_strays())
+            .chain(too_large)
             .filter(|(_, count)| *count > 0)
             .collect();
         for (reason, count) in &strays {
             let (counters, _) = &mut *self.own_counters.lock();
-            counters[0].get_or_insert_with(|| self.shared.telemetry.lend(0)).add_drops(*reason, *count);
+            counters[0].get_or_insert_with(|| self.settings.telemetry.lend(0)).add_drops(*reason, *count);
         }
         strays.iter().any(|(reason, _)| *reason == DropReason::Device)
     }
 
     /// Finds programs in namespaces where no command has made a call: an interface may have moved there.
-    fn search(&self) {
-        for file in netns::all().filter(|file| Namespace::is_needed(&self.shared.registry, file)) {
+    pub fn search(&self) {
+        for file in netns::all().filter(|file| Namespace::is_needed(&self.mirror.registry, file)) {
             match self.namespace(file) {
                 Ok(namespace) => namespace.settle(),
                 Err(error) => log::error!("cannot serve a network namespace: {error}"),
@@ -189,7 +246,7 @@ impl Instance {
     pub fn keep_house(&self) {
         let (mut has_strays, mut searched) = (false, None::<Instant>);
         for tick in (0..TICKS_BETWEEN_CHORES).cycle().take_while(|_| !self.end_if_empty()) {
-            has_strays |= self.count_strays();
+            has_strays |= self.count_strays() | self.mirror.take_lost_track();
             if has_strays && searched.is_none_or(|last| last.elapsed() > SEARCH_EVERY) {
                 self.search();
                 (has_strays, searched) = (false, Some(Instant::now()));
@@ -197,44 +254,42 @@ impl Instance {
             self.ended.wait_while_for(&mut self.life.lock(), |life| !life.is_ending, TICK);
             self.collect(tick == 0);
             if tick == 0 {
-                self.shared.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
+                self.mirror.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
             }
         }
     }
 
-    /// Relays events, and fires the timers while there is no worker to do so.
-    pub fn pump(&self) -> io::Result<()> {
-        let services = &self.shared.registry.services;
+    /// Fires the timers while there is no worker to do so.
+    pub fn fire_timers(&self) -> io::Result<()> {
+        let services = &self.mirror.registry.services;
         loop {
-            let relayed = self.shared.registry.relayed_maps();
-            let is_busy = relayed
-                .iter()
-                .filter_map(|map| map.relay.as_ref())
-                .fold(false, |is_busy, relay| relay.lock().pump() | is_busy);
             let has_timers =
                 services.has_timers() && !self.namespaces().iter().any(|namespace| namespace.has_workers());
             if has_timers {
                 services.run_timers()?;
             }
-            let pause = if has_timers || !relayed.is_empty() { PUMP_EVERY } else { TICK };
-            drop(relayed);
-            if !is_busy {
-                std::thread::sleep(pause);
-            }
+            std::thread::sleep(if has_timers { TIMERS_EVERY } else { TICK });
         }
     }
 
     /// Gives the interfaces, and the contents of maps that outlive the instance, back to the kernel.
     pub fn close(&self) {
         std::mem::forget(self.serving.write());
-        self.namespaces().iter().for_each(|namespace| namespace.close());
-        for map in self.shared.registry.maps() {
+        let default = if self.options.falls_back { OnExit::Kernel } else { OnExit::Open };
+        let leave = self.life.lock().leave.unwrap_or(default);
+        std::mem::forget(self.mirror.obstruct("the instance is ending"));
+        self.mirror
+            .registry
+            .switch
+            .iter()
+            .for_each(|switch| switch.set_afterwards((leave == OnExit::Closed).then_some(Action::Drop)));
+        self.namespaces().iter().for_each(|namespace| namespace.close(leave == OnExit::Open));
+        for map in self.mirror.registry.maps() {
             map.relay.iter().for_each(|relay| relay.lock().flush());
             let is_wanted = || kernel::exists(sys::MAP_GET_NEXT_ID, map.description.id);
-            if let Some(error) = (map.holding == Holding::Own)
-                .then(|| map.write_back().err())
-                .flatten()
-                .filter(|_| is_wanted())
+            if map.holding == Holding::Own
+                && let Err(error) = map.write_back()
+                && is_wanted()
             {
                 log::warn!("the kernel's {map} keeps its old contents: {error}");
             }

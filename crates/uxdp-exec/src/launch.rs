@@ -13,13 +13,16 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::CapabilitySet;
+use serde::Deserialize;
 use uxdp_control::{Client, FOLDER_VARIABLE};
+use uxdp_io::OnExit;
 
-use crate::log_buffer::Line;
+use crate::in_flight::InFlight;
+use crate::log_buffer::{FAREWELL, Line, PREFIX};
 use crate::signals::{self, Mask};
-use crate::{Options, calls, seccomp};
+use crate::{Options, calls, keeper, seccomp};
 
 /// How long an instance may take to end and make way for another.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -65,16 +68,29 @@ fn detach(command: &mut Command) -> io::Result<()> {
     Ok(())
 }
 
-fn join(name: &str, options: &Options, mut instance: Command) -> Result<Client, LaunchError> {
+/// Returns the connection, and what the instance does on a crash if it says so.
+fn join(
+    name: &str,
+    options: &Options,
+    mut instance: Command,
+) -> Result<(Client, Option<OnExit>), LaunchError> {
     detach(&mut instance)?;
     let (began, mut complaint) = (Instant::now(), String::new());
     loop {
-        match Client::own(name)?.map(|client| client.join(serde_json::json!(options)).map(|()| client)) {
+        match Client::own(name)?
+            .map(|client| client.join(serde_json::json!(options)).map(|on_exit| (client, on_exit)))
+        {
             // It was just ending.
             Some(Err(uxdp_core::Error::System { .. })) if began.elapsed() < TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5))
             }
-            Some(joined) => return Ok(joined?),
+            Some(joined) => {
+                complaint
+                    .lines()
+                    .filter(|line| line.starts_with(PREFIX))
+                    .for_each(|line| log::warn!("{line}"));
+                return Ok(joined?);
+            }
             // A complaint means nothing if another command has started the instance at the same time.
             None if complaint.is_empty() && began.elapsed() < TIMEOUT => {
                 instance
@@ -137,6 +153,14 @@ fn spawn(mut command: Command, blocked: Mask) -> Result<(Pid, OwnedFd), LaunchEr
     }
 }
 
+/// Repeats an instance's log in this process, and tells if it came to an orderly end.
+fn repeat(log: impl Iterator<Item = serde_json::Value>) -> bool {
+    log.fold(false, |_, message| {
+        Line::deserialize(&message).iter().for_each(Line::repeat);
+        message == FAREWELL
+    })
+}
+
 /// Runs `command` to its end, with its calls served by the instance `name`. If that is not
 /// running, `instance` must start a process that [serves](crate::serve) it.
 ///
@@ -158,39 +182,66 @@ pub fn launch(
     if is_nested && seccomp::is_filtered() {
         return Err(LaunchError::Command(command.exec()));
     }
-    let client = join(name, options, instance)?;
+    let (client, on_exit) = join(name, options, instance)?;
     signals::restore_default(libc::SIGCHLD);
     let blocked = Mask::all().block();
     command.env(INSTANCE_VARIABLE, name);
     let (child, listener) = spawn(command, blocked)?;
-    let log = client.supervise(listener)?;
-    let is_running = AtomicBool::new(true);
-    let status = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            log.flat_map(serde_json::from_value).for_each(|line: Line| line.repeat());
-            if is_running.load(SeqCst) {
+    let in_flight = InFlight::new()?;
+    if let Some(process) = keeper::watch(&client).filter(|_| on_exit == Some(OnExit::Kernel)) {
+        keeper::start(name, process, &listener, &in_flight)?;
+    }
+    let log = client.supervise(&[in_flight.as_fd(), listener.as_fd()])?;
+    drop(listener);
+    let (is_running, process) =
+        (AtomicBool::new(true), pidfd_open(child, PidfdFlags::empty()).map_err(io::Error::from)?);
+    let (status, has_died) = std::thread::scope(|scope| {
+        let relay = scope.spawn(|| {
+            let has_died = !repeat(log) && on_exit.is_some();
+            if is_running.load(SeqCst) || has_died && on_exit == Some(OnExit::Kernel) {
+                let outcome = match on_exit {
+                    Some(OnExit::Kernel) => "the kernel runs its programs and answers the command's calls",
+                    _ => "the command's calls on maps and programs now fail",
+                };
                 log::warn!(
-                    "uxdp: instance `{name}` has ended, so the command's calls on maps and programs now fail"
+                    "{PREFIX}instance `{name}` has {}, so {outcome}",
+                    if has_died { "died" } else { "ended" }
                 );
             }
+            // Whoever started the command must learn that traffic passes unfiltered. Where it is dropped, the command
+            // is left alone, since on its way out it may detach its program.
+            if has_died && on_exit == Some(OnExit::Open) {
+                _ = pidfd_send_signal(&process, Signal::TERM);
+            }
+            has_died
         });
         let status = signals::wait_for(child);
         is_running.store(false, SeqCst);
         client.leave();
         // From here on, Ctrl-C can end the wait for the instance.
         blocked.restore();
-        status
-    })?;
+        (status, relay.join().unwrap_or(true))
+    });
+    if has_died && on_exit != Some(OnExit::Kernel) {
+        let fate = if on_exit == Some(OnExit::Closed) { "is dropped" } else { "passes unfiltered" };
+        return Err(LaunchError::Instance(format!(
+            "instance `{name}` has died, and its interfaces' traffic {fate}; the next `uxdp exec` takes its programs up again"
+        )));
+    }
+    let status = status?;
     if status.success() && (options.zero_copy.is_some() || options.is_generic.is_some()) {
-        check_served(name)?;
+        check_served(name, on_exit)?;
     }
     Ok(status)
 }
 
 /// Attaching by netlink succeeds before uxdp can refuse, so a mode that was insisted on is checked afterwards.
-fn check_served(name: &str) -> Result<(), LaunchError> {
+fn check_served(name: &str, on_exit: Option<OnExit>) -> Result<(), LaunchError> {
     let Some(client) = Client::own(name)? else { return Ok(()) };
     match client.status()?.interfaces.into_iter().flatten().find_map(|interface| interface.error) {
+        Some(why) if on_exit == Some(OnExit::Kernel) => {
+            Err(LaunchError::Instance(format!("{why}; the kernel runs the program")))
+        }
         Some(why) => Err(LaunchError::Instance(format!(
             "{why}; the interface drops its frames until its program is detached"
         ))),

@@ -1,5 +1,6 @@
-//! An instance has no terminal, so its log goes to the commands that are connected.
+//! An instance's log goes to the commands that are connected, and to its own standard error if it has one.
 
+use std::io::Write;
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::sync::{Arc, Weak};
 
@@ -9,6 +10,10 @@ use serde::{Deserialize, Serialize};
 
 /// The lines that may wait for a slow reader. Workers log too, and must never wait.
 const BACKLOG: usize = 1024;
+/// What warnings and errors start with, among the output of a command.
+pub const PREFIX: &str = "uxdp: ";
+/// What follows the last line that a command gets, unless the instance dies.
+pub const FAREWELL: &str = "farewell";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Line {
@@ -53,7 +58,7 @@ impl Reader {
             self.send(Line {
                 level: Level::Error.to_string(),
                 target: module_path!().into(),
-                text: format!("uxdp: {why}"),
+                text: format!("{PREFIX}{why}"),
             });
         }
     }
@@ -63,7 +68,8 @@ impl Reader {
     }
 }
 
-struct Logger;
+/// The least important lines that go to standard error.
+struct Logger(LevelFilter);
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -72,9 +78,13 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            let prefix = if record.level() <= Level::Warn { "uxdp: " } else { "" };
+            let prefix = if record.level() <= Level::Warn { PREFIX } else { "" };
             let (level, target) = (record.level().to_string(), record.target().into());
             let line = Line { level, target, text: format!("{prefix}{}", record.args()) };
+            if record.level() <= self.0 {
+                // Nobody may be reading any more.
+                _ = writeln!(std::io::stderr(), "{:#}", uxdp_core::Plain(&line.text));
+            }
             READERS.lock().retain(|reader| reader.upgrade().is_some_and(|reader| reader.send(line.clone())));
         }
     }
@@ -82,8 +92,8 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
-pub fn install() {
-    if log::set_logger(&Logger).is_ok() {
+pub fn install(shown: LevelFilter) {
+    if log::set_logger(Box::leak(Box::new(Logger(shown)))).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));

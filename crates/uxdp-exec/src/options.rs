@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
-use uxdp_io::Policy;
-use uxdp_io::{OnExit, Polling, XdpMode, ZeroCopy};
+use uxdp_core::{Error, Result};
+use uxdp_io::{OnExit, Policy, Polling, XdpMode, ZeroCopy};
 
 /// How an instance runs. A command that joins one may leave any of it unsaid, but not contradict it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -12,8 +12,14 @@ pub struct Options {
     /// How workers wait for frames.
     #[serde(with = "polling")]
     pub polling: Option<Polling>,
-    /// Whether traffic is dropped after a crash.
+    /// Whether traffic is kept from the host's stack after a crash.
     pub fails_closed: Option<bool>,
+    /// Whether the kernel then runs the programs.
+    #[serde(default)]
+    pub falls_back: bool,
+    /// The traffic that the programs get, as it was typed.
+    #[serde(default)]
+    pub steer: Option<String>,
     /// Whether sockets must have zero-copy, or must not.
     #[serde(default)]
     pub zero_copy: Option<bool>,
@@ -23,23 +29,64 @@ pub struct Options {
     /// Where the metrics are served.
     #[serde(default)]
     pub metrics: Option<std::net::SocketAddr>,
+    /// The maps whose numbers are among the metrics.
+    #[serde(default)]
+    pub metrics_maps: Vec<String>,
     /// Whether programs are specialised on their traffic.
     #[serde(default)]
     pub hot_path: Option<uxdp_vm::HotPath>,
 }
 
 impl Options {
-    pub(crate) fn policy(&self) -> Policy {
-        Policy {
-            steer: None,
-            on_exit: if self.fails_closed == Some(true) { OnExit::Closed } else { OnExit::Open },
+    /// With this for what becomes of the traffic after a crash, if that was said.
+    pub fn with_on_exit(self, on_exit: Option<OnExit>) -> Self {
+        Self {
+            fails_closed: on_exit.map(|on_exit| on_exit != OnExit::Open),
+            falls_back: on_exit == Some(OnExit::Kernel),
+            ..self
+        }
+    }
+
+    pub(crate) fn on_exit(&self) -> Option<OnExit> {
+        self.fails_closed.map(|is_closed| match (self.falls_back, is_closed) {
+            (true, _) => OnExit::Kernel,
+            (_, true) => OnExit::Closed,
+            _ => OnExit::Open,
+        })
+    }
+
+    /// With what was left unsaid as an `earlier` instance had it.
+    pub(crate) fn or(self, earlier: Self) -> Self {
+        let on_exit = self.on_exit().or(earlier.on_exit());
+        let merged = Self {
+            dpdk: self.dpdk || earlier.dpdk && self.fails_closed.is_none(),
+            steer: self.steer.or(earlier.steer),
+            cpus: self.cpus.or(earlier.cpus),
+            polling: self.polling.or(earlier.polling),
+            zero_copy: self.zero_copy.or(earlier.zero_copy),
+            is_generic: self.is_generic.or(earlier.is_generic),
+            hot_path: self.hot_path.or(earlier.hot_path),
+            ..self
+        };
+        merged.with_on_exit(on_exit)
+    }
+
+    pub(crate) fn policy(&self) -> Result<Policy> {
+        Ok(Policy {
+            steer: self
+                .steer
+                .as_deref()
+                .map(str::parse)
+                .transpose()
+                .map_err(|why| Error::invalid(format!("--steer: {why}")))?,
+            on_exit: self.on_exit().unwrap_or_default(),
             zero_copy: self
                 .zero_copy
                 .map_or(ZeroCopy::Auto, |is_on| if is_on { ZeroCopy::On } else { ZeroCopy::Off }),
             xdp_mode: self
                 .is_generic
                 .map_or(XdpMode::Auto, |is| if is { XdpMode::Generic } else { XdpMode::Native }),
-        }
+        })
     }
 
     /// The flag by which `wanted` contradicts these.
@@ -51,11 +98,13 @@ impl Options {
             ("--dpdk", wanted.dpdk && !self.dpdk),
             ("--cpus", differs(&self.cpus, &wanted.cpus)),
             ("--poll", differs(&self.polling, &wanted.polling)),
-            ("--on-exit", differs(&self.fails_closed, &wanted.fails_closed)),
+            ("--on-exit", differs(&self.on_exit(), &wanted.on_exit())),
+            ("--steer", differs(&self.steer, &wanted.steer)),
             ("--zero-copy", wanted.zero_copy.is_some() && wanted.zero_copy != self.zero_copy),
             ("--xdp-mode", wanted.is_generic.is_some() && wanted.is_generic != self.is_generic),
             ("--hot-path", differs(&self.hot_path, &wanted.hot_path)),
             ("--metrics", wanted.metrics.is_some() && wanted.metrics != self.metrics),
+            ("--metrics-map", wanted.metrics_maps.iter().any(|map| !self.metrics_maps.contains(map))),
         ];
         flags.into_iter().find_map(|(flag, differs)| differs.then_some(flag))
     }
@@ -104,8 +153,8 @@ mod tests {
             serde_json::from_str(r#"{"dpdk":false,"cpus":[0],"polling":"busy","fails_closed":true}"#)
                 .unwrap();
         assert_eq!(
-            (options.polling, options.policy().on_exit, options.metrics),
-            (Some(Polling::Busy), OnExit::Closed, None)
+            (options.polling, options.on_exit(), options.metrics),
+            (Some(Polling::Busy), Some(OnExit::Closed), None)
         );
     }
 }

@@ -1,7 +1,8 @@
 //! The filter that sends `bpf(2)` calls to a listener, and that listener.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
 
 use libc::{sock_filter, sock_fprog};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -74,7 +75,7 @@ pub fn is_filtered() -> bool {
 /// A call that waits for its answer.
 #[derive(Clone, Copy)]
 pub struct Notification {
-    id: u64,
+    pub id: u64,
     /// The calling thread, or zero if it is in a process namespace that this one does not contain.
     pub thread: u32,
     pub command: u32,
@@ -112,6 +113,12 @@ pub struct Listener {
     must_poll: bool,
 }
 
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
         // SAFETY: the argument is a number. Since Linux 6.6, this hands the caller's CPU straight over.
@@ -124,7 +131,7 @@ impl Listener {
     unsafe fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i32, Errno> {
         // SAFETY: the caller passes the type that the request reads or writes.
         match unsafe { libc::ioctl(self.fd.as_raw_fd(), request, std::ptr::from_mut(argument)) } {
-            ..0 => Err(crate::errno(io::Error::last_os_error())),
+            ..0 => Err(uxdp_mirror::errno(io::Error::last_os_error())),
             result => Ok(result),
         }
     }
@@ -147,16 +154,32 @@ impl Listener {
             if events.contains(PollFlags::HUP) {
                 return None;
             }
-            // SAFETY: the kernel wants the structure zeroed, and it is the request's.
-            let (mut raw, request) =
-                (unsafe { std::mem::zeroed::<libc::seccomp_notif>() }, libc::SECCOMP_IOCTL_NOTIF_RECV);
-            // SAFETY: this request fills in a `seccomp_notif`, which `raw` is.
-            if events.contains(PollFlags::IN) && unsafe { self.control(request, &mut raw) }.is_ok() {
-                let [command, attr, size, ..] = raw.data.args;
-                let command = command as u32 & COMMAND_MASK;
-                return Some(Notification { id: raw.id, thread: raw.pid, command, attr, size: size as u32 });
+            if events.contains(PollFlags::IN)
+                && let Some(call) = self.receive()
+            {
+                return Some(call);
             }
         }
+    }
+
+    /// The next call, if one comes in time.
+    pub fn next_within(&self, timeout: Duration) -> Option<Notification> {
+        self.events(Some(&timeout.try_into().ok()?)).contains(PollFlags::IN).then(|| self.receive())?
+    }
+
+    fn receive(&self) -> Option<Notification> {
+        // SAFETY: zeros are valid for the structure, and the kernel wants it zeroed.
+        let mut raw = unsafe { std::mem::zeroed::<libc::seccomp_notif>() };
+        // SAFETY: this request fills in a `seccomp_notif`, which `raw` is.
+        unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut raw) }.ok()?;
+        let [command, attr, size, ..] = raw.data.args;
+        Some(Notification {
+            id: raw.id,
+            thread: raw.pid,
+            command: command as u32 & COMMAND_MASK,
+            attr,
+            size: size as u32,
+        })
     }
 
     /// Whether the call still waits, so that its thread's number is still its own.
@@ -166,23 +189,24 @@ impl Listener {
     }
 
     /// Closes `fd` too, so that the caller never runs while this process holds its link or map alive.
-    fn give(&self, call: &Notification, fd: OwnedFd) -> Result<i32, Errno> {
+    fn give(&self, id: u64, fd: OwnedFd) -> Result<i32, Errno> {
         let (srcfd, newfd_flags) = (fd.as_raw_fd() as u32, libc::O_CLOEXEC as u32);
-        let mut copy = libc::seccomp_notif_addfd { id: call.id, flags: 0, srcfd, newfd: 0, newfd_flags };
+        let mut copy = libc::seccomp_notif_addfd { id, flags: 0, srcfd, newfd: 0, newfd_flags };
         // SAFETY: the structure is the request's.
         unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut copy) }
     }
 
-    pub fn answer(&self, call: &Notification, outcome: Result<Reply, Errno>) {
+    /// Ends the call with this id, if there is one.
+    pub fn respond(&self, id: u64, outcome: Result<Reply, Errno>) {
         let (result, flags) = match outcome {
             Ok(Reply::Continue) => (Ok(0), libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Ok(Reply::Done) => (Ok(0), 0),
             Ok(Reply::Later) => (Err(Errno::AGAIN), 0),
-            Ok(Reply::Descriptor(fd)) => (self.give(call, fd), 0),
+            Ok(Reply::Descriptor(fd)) => (self.give(id, fd), 0),
             Err(errno) => (Err(errno), 0),
         };
         let (val, error) = result.map_or_else(|errno| (0, -errno.raw_os_error()), |value| (value.into(), 0));
-        let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
+        let mut response = libc::seccomp_notif_resp { id, val, error, flags };
         // SAFETY: the structure is the request's.
         _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
@@ -210,7 +234,7 @@ mod tests {
         for _ in 0..2 {
             let notification = listener.next().unwrap();
             assert_eq!((notification.command & COMMAND_MASK, notification.size), (CHOSEN, 8));
-            listener.answer(&notification, Err(Errno::DOM));
+            listener.respond(notification.id, Err(Errno::DOM));
         }
         assert_eq!(caller.join().unwrap(), [false, true, true]);
     }

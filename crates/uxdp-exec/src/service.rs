@@ -1,46 +1,65 @@
 //! What the instance answers to `uxdp exec`, `stats`, `map` and `stop`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use log::LevelFilter;
 use serde_json::{Value, json};
-use uxdp_control::state::{Catalogue, TypedMap};
+use uxdp_control::state::Catalogue;
 use uxdp_control::{Conversation, Listener, MapStatus, Message, Metrics, ProgramStatus, Request, Status};
-use uxdp_core::kernel::sys;
-use uxdp_core::{Error, Plain};
+use uxdp_core::Error;
 use uxdp_dataplane::{DataPlane, Telemetry, cpus};
+use uxdp_io::OnExit;
 use uxdp_maps::flags;
+use uxdp_mirror::{Holding, ServedMap};
 use uxdp_vm::Executable;
 
+use crate::catalogue::Labelled;
+use crate::in_flight::InFlight;
 use crate::instance::{Guest, Instance};
-use crate::log_buffer::{self, Reader};
-use crate::maps::{Holding, ServedMap};
-use crate::{Options, calls, kernel, seccomp, signals};
+use crate::log_buffer::{self, FAREWELL, Reader};
+use crate::signals::Termination;
+use crate::{Options, calls, recovery, seccomp};
 
-/// Runs an instance in this process, until nothing lives in it or it is stopped. Standard error
-/// is closed once it listens, which is how the one who started it knows.
-pub fn serve(name: &str, options: Options) -> Result<(), Error> {
+/// How an instance runs that stays until it is stopped.
+pub struct Foreground<'a> {
+    /// The least important lines of its log.
+    pub level: LevelFilter,
+    /// Called once it answers, and serves what it has taken up.
+    pub on_ready: &'a dyn Fn(Arc<dyn uxdp_control::Instance>),
+}
+
+/// Runs an instance in this process until it is stopped. In the background it also ends when nothing lives in it,
+/// and closes standard error once it listens, which is how the one who started it knows.
+pub fn serve(name: &str, options: Options, foreground: Option<Foreground<'_>>) -> Result<(), Error> {
     if options.dpdk && !cfg!(feature = "dpdk") {
         return Err(Error::Unsupported("this build lacks the `dpdk` feature".into()));
     }
     options.cpus.as_deref().map_or(Ok(()), cpus::check)?;
     let (listener, metrics) = (Listener::bind(name)?, options.metrics.map(Metrics::bind).transpose()?);
-    let instance = Arc::new(Instance::new(options));
-    let (for_signals, for_events, front) =
+    let termination = Termination::defer();
+    log_buffer::install(foreground.as_ref().map_or(LevelFilter::Warn, |foreground| foreground.level));
+    let socket = std::path::absolute(listener.path()).map_err(Error::system("find the instance's socket"))?;
+    let instance = Arc::new(recovery::start(options, socket.display().to_string())?);
+    let (for_signals, for_timers, front) =
         (instance.clone(), instance.clone(), Arc::new(Front(instance.clone())));
-    signals::on_termination(move || for_signals.end());
-    std::thread::spawn(move || for_events.pump());
-    log_buffer::install();
+    termination.handle(move || for_signals.end(None));
+    std::thread::spawn(move || for_timers.fire_timers());
     metrics
-        .map(|metrics| metrics.serve(front.clone()))
+        .map(|metrics| metrics.serve(front.clone(), instance.options.metrics_maps.clone()))
         .transpose()
         .map_err(Error::system("serve the metrics"))?;
-    let _server = listener.serve(front)?;
-    // So that it keeps neither a file system nor a terminal busy. It can run without.
-    _ = std::env::set_current_dir("/");
-    _ = std::fs::File::create("/dev/null").map(rustix::stdio::dup2_stderr);
+    let _for_good = foreground.as_ref().map(|_| instance.welcome());
+    let _server = listener.serve(front.clone())?;
+    if let Some(foreground) = foreground {
+        (foreground.on_ready)(front);
+    } else {
+        // So that it keeps neither a file system nor a terminal busy. It can run without.
+        _ = std::env::set_current_dir("/");
+        _ = std::fs::File::create("/dev/null").map(rustix::stdio::dup2_stderr);
+    }
     instance.keep_house();
     instance.close();
     Ok(())
@@ -48,56 +67,11 @@ pub fn serve(name: &str, options: Options) -> Result<(), Error> {
 
 struct Front(Arc<Instance>);
 
-/// The served maps, by name. One that has no name of its own is `NAME#ID`.
-struct Labelled(Vec<(String, Arc<ServedMap>)>);
-
-impl Labelled {
-    fn new(maps: Vec<Arc<ServedMap>>) -> Self {
-        let mut counts = HashMap::<String, usize>::new();
-        maps.iter().for_each(|map| *counts.entry(map.name().into()).or_default() += 1);
-        let label = |map: Arc<ServedMap>| match map.name() {
-            name if counts[name] == 1 && !name.is_empty() => (name.into(), map),
-            name => (format!("{name}#{}", map.description.id), map),
-        };
-        Self(maps.into_iter().map(label).collect())
-    }
-}
-
-impl Catalogue for Labelled {
-    fn find(&self, name: &str) -> uxdp_core::Result<TypedMap> {
-        // The kernel keeps only the start of a name.
-        let short = kernel::name(&sys::object_name(name));
-        let is_meant = |(label, map): &&(String, Arc<ServedMap>)| {
-            [name, &short].contains(&label.as_str())
-                || name == format!("{}#{}", map.name(), map.description.id)
-        };
-        match self.0.iter().find(is_meant) {
-            Some((_, map)) if matches!(map.holding, Holding::Slots | Holding::Events) => {
-                Err(Error::Invalid(format!(
-                    "the kernel has the contents of {map}; reach them with `uxdp exec -- bpftool map ... id {}`",
-                    map.description.id
-                )))
-            }
-            Some((label, map)) => Ok(map.typed(label)),
-            None => Err(Error::NotFound(format!(
-                "there is no map `{}`; the instance has: {}",
-                Plain(name),
-                uxdp_core::name_list(self.0.iter().map(|(label, _)| label))
-            ))),
-        }
-    }
-
-    fn all(&self) -> Vec<TypedMap> {
-        let is_here = |map: &ServedMap| !matches!(map.holding, Holding::Slots | Holding::Events);
-        self.0.iter().filter(|(_, map)| is_here(map)).map(|(label, map)| map.typed(label)).collect()
-    }
-}
-
 impl Front {
     fn check(&self, wanted: Value) -> uxdp_core::Result<()> {
         let wanted: Options =
             serde_json::from_value(wanted).map_err(|error| Error::Invalid(error.to_string()))?;
-        self.0.shared.options.conflict(&wanted).map_or(Ok(()), |flag| {
+        self.0.options.conflict(&wanted).map_or(Ok(()), |flag| {
             Err(Error::Invalid(format!(
                 "the instance that is running was not started with that {flag}; leave it out, choose another --name, or run `uxdp stop`"
             )))
@@ -105,13 +79,26 @@ impl Front {
     }
 
     /// Serves a command's calls, and sends it the log until it says that it has ended.
-    fn supervise(&self, client: &Conversation<'_>, guest: Guest<'_>, listener: OwnedFd) -> io::Result<()> {
+    fn supervise(
+        &self,
+        client: &Conversation<'_>,
+        guest: Guest<'_>,
+        mut descriptors: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        let listener = descriptors.pop().ok_or(io::ErrorKind::InvalidInput)?;
+        // The first release sends nothing else.
+        let in_flight = descriptors.pop().map_or_else(InFlight::new, InFlight::open)?;
         let (listener, (reader, lines)) = (Arc::new(seccomp::Listener::new(listener)), Reader::subscribe());
         self.0.add_listener(listener.clone());
-        let session = calls::Session::new(self.0.clone(), listener, reader.clone());
+        let session = calls::Session::new(self.0.clone(), listener, in_flight, reader.clone());
         std::thread::Builder::new().name("uxdp-calls".into()).spawn(move || session.serve())?;
         std::thread::scope(|scope| {
-            scope.spawn(move || lines.iter().try_for_each(|line| client.reply(line, &[])));
+            scope.spawn(move || {
+                lines
+                    .iter()
+                    .try_for_each(|line| client.reply(line, &[]))
+                    .and_then(|()| client.reply(FAREWELL, &[]))
+            });
             // This returns when the client hangs up.
             _ = client.request();
             drop(guest);
@@ -120,11 +107,31 @@ impl Front {
             if is_ending { client.linger() } else { Ok(()) }
         })
     }
+
+    fn stop(&self, client: &Conversation<'_>, leave: Option<OnExit>) -> io::Result<()> {
+        if leave == Some(OnExit::Kernel) && !self.0.options.falls_back {
+            return client.refuse(
+                "the kernel cannot run its programs, for it was not started with `--on-exit kernel`",
+            );
+        }
+        let is_stuck = |map: &Arc<ServedMap>| {
+            map.holding == Holding::Own
+                && map.replica.is_none()
+                && map.raw.is_frozen()
+                && map.def().flags & flags::RDONLY_PROG == 0
+        };
+        let warn =
+            |map| format!("{map} is frozen, so what programs wrote in it cannot go back to the kernel");
+        let warnings: Value = self.0.mirror.registry.maps().into_iter().filter(is_stuck).map(warn).collect();
+        client.linger().and_then(|()| client.reply(json!({ "warnings": warnings }), &[]))?;
+        self.0.end(leave);
+        Ok(())
+    }
 }
 
 impl uxdp_control::Instance for Front {
     fn status(&self) -> Status {
-        let (instance, shared, programs) = (&self.0, &self.0.shared, self.0.shared.registry.programs());
+        let (instance, programs) = (&self.0, self.0.mirror.registry.programs());
         let interfaces: Vec<_> =
             instance.namespaces().iter().flat_map(|namespace| namespace.status()).collect();
         let shown: BTreeSet<_> = match &interfaces[..] {
@@ -138,10 +145,12 @@ impl uxdp_control::Instance for Front {
         };
         let mut status = Status {
             program: Vec::from_iter(shown).join(","),
-            maps: Labelled::new(shared.registry.maps()).0.iter().map(describe).collect(),
+            maps: Labelled::new(&instance.mirror).maps.iter().map(describe).collect(),
             object: Some("uxdp exec".into()),
             ports: Some(
-                format!("{} {names}", if shared.options.dpdk { "dpdk" } else { "af_xdp" }).trim_end().into(),
+                format!("{} {names}", if instance.options.dpdk { "dpdk" } else { "af_xdp" })
+                    .trim_end()
+                    .into(),
             ),
             test_runs: Some(instance.own_counters.lock().1),
             programs: Some(
@@ -152,14 +161,16 @@ impl uxdp_control::Instance for Front {
             ),
             interfaces: Some(interfaces),
             side_exits: uxdp_control::SideExit::all(&self.executables()),
-            ..Status::new(&shared.telemetry, instance.began.elapsed())
+            kernel_packets: instance.mirror.kernel_packets(),
+            fallback: instance.mirror.status(),
+            ..Status::new(&instance.settings.telemetry, instance.began.elapsed())
         };
         status.workers.sort_by_key(|worker| worker.cpu);
         status
     }
 
     fn telemetry(&self) -> &Telemetry {
-        &self.0.shared.telemetry
+        &self.0.settings.telemetry
     }
 
     fn dataplanes(&self) -> Vec<Arc<DataPlane>> {
@@ -167,41 +178,32 @@ impl uxdp_control::Instance for Front {
     }
 
     fn executables(&self) -> Vec<Arc<Executable>> {
-        self.0.shared.registry.programs().iter().map(|program| program.executable.clone()).collect()
+        self.0.mirror.registry.programs().iter().map(|program| program.executable.clone()).collect()
     }
 
     fn maps(&self) -> Box<dyn Catalogue + '_> {
-        Box::new(Labelled::new(self.0.shared.registry.maps()))
+        Box::new(Labelled::new(&self.0.mirror))
     }
 
     fn converse(&self, client: &Conversation<'_>) -> io::Result<()> {
         let mut guest = None;
         loop {
-            let Message { head: request, parts, mut descriptors } = client.request()?;
+            let Message { head: request, parts, descriptors } = client.request()?;
             match request {
-                Request::Stop => {
-                    let is_stuck = |map: &Arc<ServedMap>| {
-                        map.holding == Holding::Own
-                            && map.raw.is_frozen()
-                            && map.def().flags & flags::RDONLY_PROG == 0
-                    };
-                    let warn = |map| {
-                        format!("{map} is frozen, so what programs wrote in it cannot go back to the kernel")
-                    };
-                    let warnings: Value =
-                        self.0.shared.registry.maps().into_iter().filter(is_stuck).map(warn).collect();
-                    client.linger().and_then(|()| client.reply(json!({ "warnings": warnings }), &[]))?;
-                    self.0.end();
-                    return Ok(());
-                }
+                Request::Stop => return self.stop(client, None),
+                Request::Leave(leave) => return self.stop(client, Some(leave)),
+                Request::Retire(_) => client.refuse(
+                    "it is one of `uxdp exec`; stop it, and the next `uxdp exec` takes its programs up",
+                ),
                 Request::Join(options) => {
                     guest = Some(self.0.welcome().ok_or(io::ErrorKind::ConnectionAborted)?);
-                    self.check(options).map_or_else(|why| client.refuse(why), |()| client.agree())
+                    self.check(options).map_or_else(
+                        |why| client.refuse(why),
+                        |()| client.reply(json!({ "on_exit": self.0.settings.policy.on_exit }), &[]),
+                    )
                 }
                 Request::Supervise => {
-                    let (guest, listener) =
-                        guest.zip(descriptors.pop()).ok_or(io::ErrorKind::InvalidInput)?;
-                    return self.supervise(client, guest, listener);
+                    return self.supervise(client, guest.ok_or(io::ErrorKind::InvalidInput)?, descriptors);
                 }
                 Request::Replace { .. } => {
                     client.refuse("its programs are its control planes'; replace one under `uxdp exec`")

@@ -108,15 +108,29 @@ pub fn imitate(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
-/// Calls `end` at SIGTERM or SIGINT. It must come before any other thread is started.
-pub fn on_termination(end: impl Fn() + Send + 'static) {
-    let signals = Mask::of([libc::SIGTERM, libc::SIGINT]);
-    signals.block();
-    std::thread::spawn(move || {
-        loop {
-            if signals.wait().is_some() {
-                end();
+/// SIGTERM, SIGINT and SIGHUP, which wait until they are [handled](Self::handle).
+pub struct Termination(Mask);
+
+impl Termination {
+    /// It must come before any other thread is started.
+    pub fn defer() -> Self {
+        let signals = Mask::of([libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+        signals.block();
+        Self(signals)
+    }
+
+    /// Calls `end` at each but SIGHUP, which a service manager sends to ask for a reload.
+    pub fn handle(self, end: impl Fn() + Send + 'static) {
+        std::thread::spawn(move || {
+            loop {
+                match self.0.wait() {
+                    Some(info) if info.si_signo == libc::SIGHUP => {
+                        log::warn!("SIGHUP is ignored, for there is nothing to read again")
+                    }
+                    Some(_) => end(),
+                    None => {}
+                }
             }
-        }
-    });
+        });
+    }
 }

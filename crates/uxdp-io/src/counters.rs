@@ -59,7 +59,7 @@ reasons! {
     NoHost = "no_host",
     /// It came from the host through a DPDK port's TAP device, and could not be sent.
     HostUnsent = "host_unsent",
-    /// It came in on a queue that no worker served, so the program did not see it.
+    /// It came in on a queue that no worker served, or its worker stalled and the kernel took over.
     Unserved = "unserved",
 }
 
@@ -148,6 +148,11 @@ impl Counters {
     }
 
     #[doc(hidden)]
+    pub fn add_action(&self, action: Action, packets: u64) {
+        self.actions[action as usize].add(packets);
+    }
+
+    #[doc(hidden)]
     #[inline]
     pub fn add_hot(&self, packets: usize) {
         self.hot.add(packets as u64);
@@ -189,8 +194,8 @@ impl Counters {
         self.from_application.add(sent);
     }
 
-    #[cfg(feature = "dpdk")]
-    pub(crate) fn add_from_host(&self, frames: u64) {
+    #[doc(hidden)]
+    pub fn add_from_host(&self, frames: u64) {
         self.from_host.add(frames);
     }
 
@@ -227,6 +232,8 @@ pub struct Stats {
     pub packets: u64,
     /// Those of them that finished on a hot path.
     pub hot_packets: u64,
+    /// Packets that the kernel's copy of the program ran on instead. They are in no other count.
+    pub kernel_packets: u64,
     /// Packets that left through a port.
     pub sent: u64,
     /// Packets that were handed to the host.
@@ -260,6 +267,7 @@ impl Stats {
         Self {
             packets: actions.iter().sum(),
             hot_packets,
+            kernel_packets: 0,
             sent: total(&|worker| &worker.sent),
             passed: total(&|worker| &worker.passed),
             copies: total(&|worker| &worker.copies),

@@ -19,10 +19,11 @@ mod link;
 mod memory;
 mod policy;
 mod port;
+mod steer;
 pub mod vlan;
 
 #[cfg(feature = "af-xdp")]
-pub use af_xdp::{AfXdp, open_sockets};
+pub use af_xdp::{AfXdp, attach_lasting, open_sockets};
 pub use bond::Bond;
 pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};
@@ -32,10 +33,11 @@ pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 pub use kernel::{
     Attached, Forecast, Interface, Netlink, Occupant, PROXY_FRAME, Queues, Route, Stripping,
-    disguise_for_proxy, has_multi_buffer,
+    disguise_for_proxy, has_multi_buffer, select,
 };
 pub use link::Link;
 pub use memory::{Frames, Replay};
-pub use policy::{OnExit, Policy, Polling, Steer, SteerError, XdpMode, ZeroCopy};
+pub use policy::{OnExit, Policy, Polling, XdpMode, ZeroCopy};
 pub use port::{Device, Needs, Port, PortList, Wiring};
+pub use steer::{Steer, SteerError};
 pub use uxdp_core::PortError;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_core::{Burst, Packet, Tally};
 
-use crate::{Bond, Counters, DropReason, Link, Polling, PortError};
+use crate::{Bond, Counters, DropReason, Link, OnExit, Policy, Polling, PortError};
 
 /// One queue of frames, served by one worker: it lends a burst, then acts on the verdicts.
 ///
@@ -78,6 +78,10 @@ pub trait Port: Send {
     #[doc(hidden)]
     fn fail(&mut self) {}
 
+    /// Says what is to become of its interface after the stop that follows.
+    #[doc(hidden)]
+    fn leave(&mut self, _: OnExit) {}
+
     /// What the worker needs of a live port. Unsafe code relies on it, so only this crate can make one.
     #[doc(hidden)]
     fn wiring(&self) -> Option<Wiring> {
@@ -139,6 +143,12 @@ pub trait Device {
             "feed a program that stays in the kernel",
             "only an `AfXdp` can; use another engine",
         ))
+    }
+
+    /// The kernel interface that it is, and how that is to be taken over, if the kernel can be its fallback.
+    #[doc(hidden)]
+    fn kernel_interface(&self) -> Option<(String, Policy)> {
+        None
     }
 
     /// How many workers it can keep busy, which decides their number unless CPUs are named.

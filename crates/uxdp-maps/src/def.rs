@@ -182,6 +182,16 @@ impl MapDef {
         self.lock_offset & self.timer_offset != Self::ABSENT
     }
 
+    /// It in words, for errors.
+    pub fn describe(&self) -> String {
+        let Self { kind, key_size, value_size, max_entries, flags, .. } = self;
+        let special = if self.has_special_fields() { ", a lock or timer" } else { "" };
+        let article = if kind.name().to_uppercase().starts_with(['A', 'L', 'X']) { "an" } else { "a" };
+        format!(
+            "{article} {kind} with {key_size}-byte keys, {value_size}-byte values, capacity {max_entries}{special} and flags {flags:#x}"
+        )
+    }
+
     /// Whether `max_entries` of an inner map must equal its template's.
     pub fn fixes_inner_size(&self) -> bool {
         match self.kind {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use uxdp_core::{Burst, Error, Result, Tally};
+use uxdp_core::{Burst, Error, Packet, Result, Tally};
 use uxdp_maps::{Collector, Guard, Participant, lock};
 
 use crate::clock::now;
@@ -111,6 +111,12 @@ impl PinnedRunner<'_> {
     #[inline]
     pub fn hot_packets(&self) -> usize {
         self.state.hot_packets()
+    }
+
+    /// Runs the program on a frame, and changes no map. The frame's verdict is not set, but its redirect target is.
+    pub fn dry_run(&mut self, packet: &mut Packet<'_>) {
+        // SAFETY: `self` holds the guard.
+        unsafe { self.state.executable.dry_run(packet, &mut self.state.env) }
     }
 
     /// Runs the program of a `DEVMAP` or `CPUMAP` entry.

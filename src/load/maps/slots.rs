@@ -26,15 +26,19 @@ impl Map {
         }
         let def = self.loaded.0.object.adjusted(def);
         let is_kept = def.validate().is_ok() && (def.kind.is_fd_map() || Pinned::can_hold(def.kind));
-        let raw = match self.loaded.0.pins.as_ref().filter(|_| is_kept) {
-            Some(pins) => {
+        let spec = MapSpec::new(self.name(), Shape { def, ..self.spec().inner.unwrap_or(self.spec().shape) });
+        let raw = match (
+            self.loaded.0.backend.own_inner_map(&spec),
+            self.loaded.0.pins.as_ref().filter(|_| is_kept),
+        ) {
+            (Some(own), _) => own.map_err(refused)?,
+            (None, Some(pins)) => {
                 pins.sweep(&self.loaded.0.object);
                 pins.create_inner(self.name(), def)?
             }
-            None => uxdp_maps::Map::create(def, None).map_err(|error| refused(error.to_string()))?,
+            (None, None) => uxdp_maps::Map::create(def, None).map_err(|error| refused(error.to_string()))?,
         };
-        let shape = Shape { def, ..self.spec().inner.unwrap_or(self.spec().shape) };
-        self.loaded.0.backend.add_map(&MapSpec::new(self.name(), shape), &raw)?;
+        self.loaded.0.backend.add_map(&spec, &raw)?;
         Ok(self.as_inner(raw))
     }
 
@@ -98,17 +102,22 @@ impl Map {
     /// Refuses a program that would tail-call one of another kind through this map.
     pub(in crate::load) fn check_caller(&self, caller: &Relocated) -> Result<()> {
         let slots = if self.kind() == MapKind::ProgArray { self.entries() } else { Vec::new() };
-        let is_unlike = |name: &&str| self.loaded.0.object.file.attach_type(name) != Some(caller.attach_type);
-        slots.iter().map(|(_, value)| self.program_name(value)).find(is_unlike).map_or(Ok(()), |callee| {
+        let is_unlike = |name: &String| {
+            self.loaded.0.object.file.attach_type(name).is_some_and(|own| own != caller.attach_type)
+        };
+        slots.iter().map(|(key, value)| self.program_name(key, value)).find(is_unlike).map_or(Ok(()), |callee| {
             let (caller, map) = (&caller.name, self.name());
             Err(Error::invalid(format!("program `{caller}` cannot use `{map}`: that holds `{callee}`, whose section is of another kind")))
         })
     }
 
-    /// The name of the program that a program array's value stands for.
-    pub(crate) fn program_name(&self, value: &[u8]) -> &str {
+    /// The name of the program in an entry of a program array.
+    pub(crate) fn program_name(&self, key: &[u8], value: &[u8]) -> String {
+        if let Some(program) = self.raw.target(key).as_ref().and_then(Executable::program_of) {
+            return program.name.clone();
+        }
         let id = value.first_chunk().map_or(0, |id| u32::from_ne_bytes(*id));
-        self.loaded.0.object.programs().nth((id as usize).wrapping_sub(1)).unwrap_or_default()
+        self.loaded.0.object.programs().nth((id as usize).wrapping_sub(1)).unwrap_or_default().into()
     }
 
     /// Stores an interface's index in this `DEVMAP`, with a program of the same object to run on
@@ -174,7 +183,7 @@ impl Map {
         let content = match self.inner(key) {
             Some(inner) if inner.is_inner => Content::Inner(inner.raw, Vec::new()),
             Some(named) => Content::Named(named.name().into()),
-            None if self.kind() == MapKind::ProgArray => Content::Program(self.program_name(&value).into()),
+            None if self.kind() == MapKind::ProgArray => Content::Program(self.program_name(key, &value)),
             None => self.destination_program(key).map_or(Content::Nothing, Content::Program),
         };
         let is_declared = |name: &String| {

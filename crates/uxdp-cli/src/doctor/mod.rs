@@ -15,6 +15,8 @@ use serde_json::{Value, json};
 use uxdp_core::Plain;
 use uxdp_core::kernel::probes::try_verifier;
 
+use crate::orphans::Orphan;
+
 /// What the buffers of an AF_XDP interface with up to four queues lock.
 const LOCKED_MEMORY: u64 = 80 << 20;
 /// What a DPDK port with one queue takes.
@@ -211,10 +213,17 @@ mod interface {
     }
 }
 
+fn orphan(Orphan { found, remedy, is_running, .. }: Orphan) -> Check {
+    Check::new("orphan", found).complain(if is_running { "warning" } else { "failed" }, true, remedy)
+}
+
 pub fn doctor(args: &Doctor) -> Result<ExitCode> {
     let machine = [kernel(), privileges(), verifier(), memlock(), tap(), hugepages(), dpdk_drivers(), vfio()];
-    let checks: Vec<_> =
-        machine.into_iter().chain(args.iface.iter().flat_map(|name| interface::checks(name))).collect();
+    let checks: Vec<_> = machine
+        .into_iter()
+        .chain(crate::orphans::all().into_iter().map(orphan))
+        .chain(args.iface.iter().flat_map(|name| interface::checks(name)))
+        .collect();
     let (is_fit, out) = (checks.iter().all(|check| check.status != "failed"), &mut io::stdout().lock());
     if args.json {
         let describe = |Check { name, status, found, remedy }| json!({ "name": name, "status": status, "found": found, "remedy": remedy });

@@ -16,11 +16,26 @@ use super::{Catalogue, Held, TypedMap, hex, sorted_entries};
 #[derive(Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum MapCommand {
-    Dump { map: Option<String>, json: bool },
-    Lookup { map: String, words: Vec<String>, json: bool },
-    Update { map: String, words: Vec<String> },
-    Delete { map: String, words: Vec<String> },
+    Dump {
+        map: Option<String>,
+        json: bool,
+    },
+    Lookup {
+        map: String,
+        words: Vec<String>,
+        json: bool,
+    },
+    Update {
+        map: String,
+        words: Vec<String>,
+    },
+    Delete {
+        map: String,
+        words: Vec<String>,
+    },
     Load,
+    /// A load that also removes the entries which the state lacks.
+    Replace,
 }
 
 /// The words that follow each keyword.
@@ -133,7 +148,7 @@ impl MapCommand {
             Self::Lookup { map, .. } | Self::Update { map, .. } | Self::Delete { map, .. } => {
                 Some(vec![map.clone()])
             }
-            Self::Load => super::load::names(state),
+            Self::Load | Self::Replace => super::load::names(state),
         }
     }
 
@@ -174,6 +189,7 @@ impl MapCommand {
                 return map.write(&key(&map, words)?, None, 0);
             }
             Self::Load => return super::load(maps, state),
+            Self::Replace => return super::replace(maps, state),
         }
         .map_err(Error::system("write the output"))
     }

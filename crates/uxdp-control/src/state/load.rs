@@ -2,6 +2,7 @@
 //! holds one entry at a time. Keys and values stay unparsed text until their map is known.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::marker::PhantomData;
 
 use serde::Deserialize;
@@ -11,7 +12,10 @@ use uxdp_maps::{MapKind, flags, possible_cpus};
 
 use super::encode::encode_json;
 use super::{Catalogue, TypedMap};
-use uxdp_core::{Error, PortError, Result};
+use uxdp_core::{Error, Plain, PortError, Result, name_list};
+
+/// How many letters of a map's name the kernel keeps.
+const KERNEL_NAME: usize = 15;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an entry, such as {\"key\": \"00000000\", \"value\": \"01\"}")]
@@ -149,8 +153,7 @@ fn text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
 
 /// The names of the maps in a state, unless it is malformed.
 pub(super) fn names(state: &[u8]) -> Option<Vec<String>> {
-    let maps: std::collections::HashMap<String, IgnoredAny> =
-        serde_json::from_str(&text(state).ok()?).ok()?;
+    let maps: HashMap<String, IgnoredAny> = serde_json::from_str(&text(state).ok()?).ok()?;
     Some(maps.into_keys().collect())
 }
 
@@ -161,17 +164,63 @@ fn interface_index(name: &str) -> Result<u32, String> {
         .map_err(|_| PortError::NoInterface(name.into()).to_string())
 }
 
+/// The map that a state means by a name. That may be the kernel's, as `uxdp exec` dumps it: cut short, and with `#ID`.
+fn find(catalogue: &dyn Catalogue, name: &str) -> Result<TypedMap> {
+    catalogue.find(name).or_else(|unknown| {
+        let stem =
+            name.rsplit_once('#').filter(|(_, id)| id.parse::<u32>().is_ok()).map_or(name, |(stem, _)| stem);
+        let is_meant = |map: &TypedMap| {
+            map.spec.name == stem || stem.len() == KERNEL_NAME && map.spec.name.starts_with(stem)
+        };
+        let mut found: Vec<_> = catalogue.all().into_iter().filter(is_meant).collect();
+        if found.len() > 1 {
+            let names = name_list(found.iter().map(|map| &map.spec.name));
+            return Err(Error::invalid(format!(
+                "`{}` could be any of {names}; write the whole name",
+                Plain(name)
+            )));
+        }
+        found.pop().ok_or(unknown)
+    })
+}
+
+/// A state that has the right form, and the map for each of its lists.
+pub(super) struct Parsed<'a> {
+    text: Cow<'a, str>,
+    pub maps: Vec<TypedMap>,
+}
+
+impl<'a> Parsed<'a> {
+    pub fn new(catalogue: &dyn Catalogue, json: &'a [u8]) -> Result<Self> {
+        let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
+        let text = text(json).map_err(malformed)?;
+        let mut parser = serde_json::Deserializer::from_str(&text);
+        let names = parser.deserialize_map(Names).and_then(|names| parser.end().map(|()| names));
+        let names = names.map_err(|error| malformed(error.to_string()))?;
+        let maps = names.iter().map(|name| find(catalogue, name)).collect::<Result<Vec<_>>>()?;
+        let mut meant_by = HashMap::new();
+        for (name, map) in names.iter().zip(&maps) {
+            if let Some(other) = meant_by.insert(&map.spec.name, name).filter(|other| *other != name) {
+                let [other, name, map] = [other, name, &map.spec.name].map(Plain);
+                return Err(Error::invalid(format!(
+                    "both `{other}` and `{name}` could be map `{map}`; remove one from the state"
+                )));
+            }
+        }
+        Ok(Self { text, maps })
+    }
+
+    pub fn load_into(&self, maps: &[TypedMap]) -> Result<()> {
+        let mut failure = String::new();
+        let loaded =
+            serde_json::Deserializer::from_str(&self.text).deserialize_map(LoadAll(maps, &mut failure));
+        loaded.map_err(|_| Error::invalid(failure))
+    }
+}
+
 /// Adds the entries of a JSON state to the maps. After an error, those before it are in place.
 pub fn load(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
-    let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
-    let text = text(json).map_err(malformed)?;
-    let mut parser = serde_json::Deserializer::from_str(&text);
-    let names = parser.deserialize_map(Names).and_then(|names| parser.end().map(|()| names));
-    let names = names.map_err(|error| malformed(error.to_string()))?;
-    let (maps, mut failure) =
-        (names.iter().map(|name| catalogue.find(name)).collect::<Result<Vec<_>>>()?, String::new());
-    let loaded = serde_json::Deserializer::from_str(&text).deserialize_map(LoadAll(&maps, &mut failure));
-    loaded.map_err(|_| Error::invalid(failure))
+    Parsed::new(catalogue, json).and_then(|state| state.load_into(&state.maps))
 }
 
 fn load_entry(map: &TypedMap, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8]) -> Result<(), String> {

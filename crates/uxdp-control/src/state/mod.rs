@@ -7,6 +7,9 @@ mod encode;
 mod events;
 mod file;
 mod load;
+#[cfg(feature = "metrics")]
+mod numbers;
+mod replace;
 mod typed;
 
 pub use command::MapCommand;
@@ -16,6 +19,7 @@ pub use encode::encode_text;
 pub use events::{EventLines, EventSource};
 pub use file::StateFile;
 pub use load::load;
+pub use replace::replace;
 pub use typed::{Catalogue, Held, MapOwner, TypedMap};
 
 use uxdp_core::btf::Type;

@@ -34,26 +34,45 @@ pub enum Held {
     Program(String),
 }
 
-/// What only the loaded object that has a map can do with it.
+fn out_of_reach<T>() -> Result<T> {
+    Err(Error::invalid("the kernel has its contents; reach them with bpftool, under `uxdp exec`"))
+}
+
+/// What only the loaded object that has a map can do with it. An instance of `uxdp exec` can only tell what is held.
 pub trait MapOwner: Send + Sync {
     /// What the slot at `key` refers to, if that is a map or a program.
     fn held(&self, key: &[u8], value: &[u8]) -> Option<Held>;
+
     /// Stores a program in a program array.
-    fn set_program(&self, index: u32, program: &str) -> Result<()>;
+    fn set_program(&self, _index: u32, _program: &str) -> Result<()> {
+        out_of_reach()
+    }
+
     /// Stores a device or a CPU's queue size, with a program to run there.
-    fn set_destination(&self, key: &[u8], number: u32, program: Option<&str>) -> Result<()>;
+    fn set_destination(&self, _key: &[u8], _number: u32, _program: Option<&str>) -> Result<()> {
+        out_of_reach()
+    }
+
     /// Stores the map of this name, or else a new one, once `fill` has filled it.
     fn set_inner(
         &self,
-        key: &[u8],
-        name: Option<&str>,
-        max_entries: Option<u32>,
-        fill: &dyn Fn(&TypedMap) -> Result<()>,
-    ) -> Result<()>;
+        _key: &[u8],
+        _name: Option<&str>,
+        _max_entries: Option<u32>,
+        _fill: &dyn Fn(&TypedMap) -> Result<()>,
+    ) -> Result<()> {
+        out_of_reach()
+    }
+
     /// Is told of each update, with its value, and of each deletion.
-    fn note_write(&self, key: &[u8], value: Option<&[u8]>) -> Result<()>;
+    fn note_write(&self, _key: &[u8], _value: Option<&[u8]>) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts to read its events.
-    fn events(&self) -> Result<Box<dyn EventSource>>;
+    fn events(&self) -> Result<Box<dyn EventSource>> {
+        out_of_reach()
+    }
 }
 
 /// A map whose keys and values can be read and written as JSON.

@@ -1,10 +1,11 @@
-//! Maps and types in the kernel. Nothing is ever pinned, so all ends with its descriptor.
+//! Maps and types in the kernel.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use uxdp_maps::{Errno, MapDef, MapKind, MapStore, Storage, Visit};
 
+use super::Batches;
 use super::sys::{self, address};
 use crate::btf::Btf;
 use crate::{LoadError, MapSpec, Shape};
@@ -18,6 +19,17 @@ impl KernelBtf {
         let bytes = btf?.to_kernel_bytes();
         // SAFETY: the attribute is the types' address, no log, and their size.
         unsafe { sys::bpf_open(sys::BTF_LOAD, &mut [address(&*bytes), 0, bytes.len() as u64]) }.ok().map(Self)
+    }
+
+    /// Types that another process has loaded.
+    pub fn by_id(id: u32) -> io::Result<Self> {
+        sys::open_by_id(sys::BTF_GET_FD_BY_ID, id).map(Self)
+    }
+}
+
+impl AsFd for KernelBtf {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
@@ -70,13 +82,20 @@ impl KernelMap {
             extra: def.extra.into(),
             ..Default::default()
         };
-        // The verifier needs types only to know of locks and timers.
-        if let Some(btf) = btf.filter(|_| def.has_special_fields()) {
+        // SAFETY: the attribute holds no address.
+        let create = |mut attr: sys::MapCreate| unsafe { sys::bpf_open(sys::MAP_CREATE, &mut attr) };
+        let untyped = attr;
+        if let Some(btf) = btf.filter(|_| shape.value_type != 0) {
             (attr.btf_fd, attr.key_type, attr.value_type) =
                 (btf.0.as_raw_fd() as u32, shape.key_type, shape.value_type);
         }
-        // SAFETY: the attribute holds no address.
-        Ok(Self { fd: unsafe { sys::bpf_open(sys::MAP_CREATE, &mut attr) }?, def })
+        // Some kinds of map refuse types. The verifier needs them only to know of locks and timers.
+        let fd = create(attr).or_else(|error| match error.raw_os_error() {
+            Some(libc::ENOMEM) => Err(error),
+            _ if def.has_special_fields() => Err(error),
+            _ => create(untyped),
+        });
+        Ok(Self { fd: fd?, def })
     }
 
     /// The map with this id, whose shape must be `template`'s but for its capacity.
@@ -109,42 +128,6 @@ impl KernelMap {
     /// `BPF_MAP_GET_NEXT_KEY`. An empty key asks for the first.
     pub fn next_key(&self, key: &[u8], next: &mut [u8]) -> Outcome {
         self.element(sys::MAP_GET_NEXT_KEY, key, std::ptr::from_mut(next), self.def.key_size as usize, 0)
-    }
-
-    fn entries_in_batches(&self, visit: Visit<'_>) -> Outcome {
-        let (key_len, value_len) = (self.def.key_size as usize, self.def.value_len());
-        let count =
-            ((16 << 20) / (key_len + value_len)).clamp(32, 1 << 16).min(self.def.max_entries as usize);
-        let (mut keys, mut values) = (vec![0u8; count * key_len], vec![0u8; count * value_len]);
-        let (mut cursor, mut from) = (0u64, 0);
-        loop {
-            let (next, fd) = (&raw mut cursor as u64, self.fd.as_raw_fd() as u32);
-            let mut attr = sys::Batch {
-                from,
-                next,
-                keys: address(&raw mut *keys),
-                values: address(&raw mut *values),
-                count: count as u32,
-                fd,
-                ..Default::default()
-            };
-            // SAFETY: the buffers hold `count` elements, and these maps' cursors have four bytes.
-            let more = present(unsafe { sys::bpf(sys::MAP_LOOKUP_BATCH, &mut attr) }.map_err(errno))?;
-            let size = self.def.value_size as usize;
-            for (key, value) in
-                keys.chunks(key_len).zip(values.chunks_mut(value_len)).take(attr.count as usize)
-            {
-                // The padding between the CPUs' values holds whatever was there.
-                value.chunks_mut(size.next_multiple_of(8)).for_each(|one| one[size..].fill(0));
-                if self.def.kind.storage() != Storage::Array || value.iter().any(|byte| *byte != 0) {
-                    visit(key, value);
-                }
-            }
-            if !more {
-                return Ok(());
-            }
-            from = next;
-        }
     }
 }
 
@@ -193,7 +176,12 @@ impl MapStore for KernelMap {
         match self.def.kind.storage() {
             Storage::Ring | Storage::Bloom | Storage::Queue => Ok(()),
             _ if self.def.kind == MapKind::XskMap => Ok(()),
-            Storage::Array | Storage::Table if !self.def.kind.is_fd_map() => self.entries_in_batches(visit),
+            Storage::Array if !self.def.kind.is_fd_map() => self.elements(visit),
+            Storage::Table if !self.def.kind.is_fd_map() => {
+                let mut batches = Batches::default();
+                while batches.next(self, visit)? {}
+                Ok(())
+            }
             _ => {
                 let (mut key, mut value) = (Vec::new(), vec![0; self.def.value_len()]);
                 let mut next = vec![0; self.def.key_size as usize];
@@ -223,10 +211,10 @@ impl MapStore for KernelMap {
 
 type Outcome = uxdp_maps::Result<()>;
 
-fn errno(error: io::Error) -> Errno {
+pub(super) fn errno(error: io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }
 
-fn present<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<bool> {
+pub(super) fn present<T>(result: uxdp_maps::Result<T>) -> uxdp_maps::Result<bool> {
     if matches!(result, Err(Errno::NOENT)) { Ok(false) } else { result.map(|_| true) }
 }

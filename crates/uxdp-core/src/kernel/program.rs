@@ -8,11 +8,12 @@ use uxdp_maps::Storage;
 
 use super::sys::{self, ATTACH_XDP, HAS_FRAGS, LOG_STATISTICS, LOG_STEPS, address};
 use super::{KernelBtf, KernelMap};
+use crate::asm::Assembler;
 use crate::btf::{Btf, Kind};
 use crate::insn::{Insn, Op, STACK_SIZE, STACK_SLACK};
 use crate::{
-    FRAGMENT_SIZE, FunctionInfo, Hook, LineInfo, LoadError, MAX_FRAGMENTS, MapSpec, Rejection, Relocated,
-    Verified,
+    AttachType, FRAGMENT_SIZE, FunctionInfo, Hook, LineInfo, LoadError, MAX_FRAGMENTS, MIN_FRAME, MapSpec,
+    Rejection, Relocated, Verified,
 };
 
 /// The kernel keeps the end of a longer log.
@@ -78,6 +79,12 @@ fn stack_depth(log: &[u8]) -> Option<usize> {
 pub struct KernelProgram {
     fd: OwnedFd,
     stack_depth: Option<usize>,
+}
+
+impl From<OwnedFd> for KernelProgram {
+    fn from(fd: OwnedFd) -> Self {
+        Self { fd, stack_depth: None }
+    }
 }
 
 impl AsFd for KernelProgram {
@@ -163,6 +170,34 @@ impl KernelProgram {
         load(&mut attr).map(|fd| Self { fd, stack_depth: None }).map_err(|_| rejection(program, &log, error))
     }
 
+    /// Loads a program of uxdp's own that works on maps, and is only ever [run](Self::run_routine) by this process.
+    pub fn load_routine(code: Assembler, maps: &[BorrowedFd<'_>]) -> io::Result<Self> {
+        // Before an XDP program is repeated, the kernel waits for a grace period.
+        let attach_type = AttachType { hook: Hook::Classifier, fragments: false };
+        let (name, license) = ("uxdp_copy".into(), "Dual MIT/GPL".into());
+        let program = Relocated { name, license, attach_type, insns: code.finish(), ..Relocated::default() };
+        Self::load(&program, maps, None).map_err(io::Error::other)
+    }
+
+    /// Runs such a program until it has no runs left. A signal may end a test run early.
+    pub fn run_routine(&self, runs_left: impl Fn() -> usize) -> io::Result<()> {
+        while let left @ 1.. = runs_left() {
+            match self.repeat(&[0; MIN_FRAME], &mut Vec::new(), left as u32) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the verifier's findings go with the instructions that it was given.
+    ///
+    /// # Safety
+    /// It must have been loaded from `program`, with maps of those shapes and constants.
+    pub unsafe fn vouch_for(&self, program: Relocated) -> Verified {
+        Verified::with_stack(program, self.stack_depth)
+    }
+
     /// The loaded program with this id, and its name.
     pub fn by_id(id: u32) -> io::Result<(Self, String)> {
         const NAME: usize = 64;
@@ -177,7 +212,22 @@ impl KernelProgram {
         self.repeat(frame, out, 1)
     }
 
+    /// Like [`Self::run`], as if the frame had come in on this queue of an interface of the calling thread's namespace.
+    pub fn run_from(&self, (ifindex, queue): (u32, u32), frame: &[u8], out: &mut Vec<u8>) -> io::Result<u32> {
+        // A `struct xdp_md`, with offsets for its pointers.
+        let mut context = [0, frame.len() as u32, 0, ifindex, queue, 0];
+        let code = self.test_run(frame, out, 1, &mut context)?;
+        // Any metadata comes first.
+        out.drain(..out.len().min(context[0] as usize));
+        Ok(code)
+    }
+
     pub(super) fn repeat(&self, frame: &[u8], out: &mut Vec<u8>, repeat: u32) -> io::Result<u32> {
+        self.test_run(frame, out, repeat, &mut [])
+    }
+
+    fn test_run(&self, frame: &[u8], out: &mut Vec<u8>, repeat: u32, context: &mut [u32]) -> io::Result<u32> {
+        let (context_size, context) = (size_of_val(context) as u32, address(std::ptr::from_mut(context)));
         out.clear();
         out.reserve((MAX_FRAGMENTS + 1) * FRAGMENT_SIZE);
         let mut attr = sys::TestRun {
@@ -187,9 +237,13 @@ impl KernelProgram {
             data_in: address(frame),
             data_out: out.as_mut_ptr() as u64,
             repeat,
+            context_size_in: context_size,
+            context_size_out: context_size,
+            context_in: context,
+            context_out: context,
             ..Default::default()
         };
-        // SAFETY: both buffers are live with these sizes, and on success the kernel has written
+        // SAFETY: the buffers are live with these sizes, and on success the kernel has written
         // `size_out` bytes.
         unsafe {
             sys::bpf(sys::PROG_TEST_RUN, &mut attr)?;

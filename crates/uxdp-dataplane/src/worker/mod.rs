@@ -4,24 +4,27 @@
 //! has orders. So whoever else gets the lock can change ports and programs freely.
 
 mod idle;
+mod kernel_copy;
 mod timekeeper;
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use timekeeper::Timekeeper;
-use uxdp_core::{Action, Burst, Error, PortError, Tally};
-use uxdp_io::{Port, PortList};
+use uxdp_core::{Action, Burst, Error, PortError};
+use uxdp_io::{OnExit, Port, PortList};
 use uxdp_maps::lock;
 use uxdp_vm::Runner;
 
-use crate::Scope;
 use crate::capture::Point;
 use crate::phase::{Marker, Phase};
 use crate::pool::{Peer, Pool};
 use crate::router::{Application, OtherPorts, Router, Routing};
+use crate::telemetry::Traffic;
 use crate::topology::{Ingress, Topology};
+use crate::{KernelCopy, Pipeline, Scope};
 
 /// The most batches in a round, so that a worker with ports of its own keeps up with both.
 const BATCHES: usize = 8;
@@ -30,7 +33,7 @@ const BATCHES: usize = 8;
 pub type Handler = Box<dyn FnMut(&mut Burst) + Send>;
 
 /// What the worker needs to know of a port in each round.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct RxQueue {
     origin: Option<(u32, u32)>,
     ingress: Option<Ingress>,
@@ -38,6 +41,9 @@ struct RxQueue {
     runner: usize,
     /// How many more frames to take from it. It is zero once the port has ended.
     budget: usize,
+    traffic: Option<Arc<Traffic>>,
+    /// Its program in the kernel, and the number of its state in the switch.
+    kernel_copy: Option<(KernelCopy, u32)>,
 }
 
 pub(crate) struct Worker {
@@ -145,6 +151,11 @@ impl Worker {
         self.positions_of(interface).into_iter().for_each(|index| _ = self.ports[index].close_intake());
     }
 
+    /// Tells the ports what the stop that follows is to leave.
+    pub fn leave(&mut self, how: OnExit) {
+        self.ports.iter_mut().for_each(|port| port.leave(how));
+    }
+
     /// Gives up an interface's ports. [`Self::rewire`] must follow.
     pub fn remove_ports(&mut self, interface: u32) -> PortList {
         let positions = self.positions_of(interface);
@@ -155,11 +166,18 @@ impl Worker {
         positions.into_iter().map(take).collect()
     }
 
-    /// Catches up with a change of ports, workers or pipelines. `scopes` has the scope of each runner.
-    pub fn rewire(&mut self, topology: &Topology, scopes: &[Scope]) {
+    /// Catches up with a change of ports, workers or pipelines.
+    pub fn rewire(&mut self, topology: &Topology, pipelines: &BTreeMap<Scope, Pipeline>) {
         for (queue, port) in self.queues.iter_mut().zip(topology.ports_of(self.peer.index)) {
-            let runner = scopes.binary_search(&port.scope()).unwrap_or(0);
-            *queue = RxQueue { origin: port.origin, ingress: port.ingress(), runner, ..*queue };
+            let kernel_copy = pipelines.get(&port.scope()).and_then(|pipeline| pipeline.kernel_copy.as_ref());
+            *queue = RxQueue {
+                origin: port.origin,
+                ingress: port.ingress(),
+                runner: pipelines.keys().position(|scope| *scope == port.scope()).unwrap_or(0),
+                budget: queue.budget,
+                traffic: port.traffic.clone(),
+                kernel_copy: kernel_copy.and_then(|copy| Some((copy.clone(), copy.state_of(port.origin?)?))),
+            };
         }
         self.router = Router::new(self.pool.clone(), self.peer.clone(), topology);
     }
@@ -238,6 +256,10 @@ impl Worker {
             // A custom port may reuse frames whose redirect target is a map that has since been freed.
             burst.forget_redirects();
         }
+        if let Some(traffic) = &queue.traffic {
+            traffic.add_burst(burst);
+        }
+        let turn = queue.kernel_copy.as_ref().map(|(copy, state)| (copy, copy.switch.begin_turn(*state)));
         let arrivals = capture.is_on().then(|| {
             marker.set(Phase::Dump);
             capture.before(router.capture_point(Point::Before, ifindex), burst)
@@ -247,9 +269,14 @@ impl Worker {
         let runner = &mut self.runners[queue.runner];
         (runner.env().ingress_ifindex, runner.env().rx_queue) = (ifindex, rx_queue);
         let mut pinned = runner.pin();
-        let mut tally = pinned.run(burst);
-        counters.add_verdicts(tally);
-        counters.add_hot(pinned.hot_packets());
+        let mut tally = if let Some((copy, turn)) = turn {
+            copy.run(turn, &mut pinned, burst, self.peer.cpu, counters)
+        } else {
+            let tally = pinned.run(burst);
+            counters.add_verdicts(tally);
+            counters.add_hot(pinned.hot_packets());
+            tally
+        };
         if let Some(arrivals) = arrivals {
             marker.set(Phase::Dump);
             arrivals.after(burst);
@@ -268,8 +295,7 @@ impl Worker {
                 let _named_maps = router.lend(burst, ifindex, application);
                 Routing { router, runner: runner.pin(), ports, ingress }.route(burst, for_application)?;
             }
-            tally = Tally::default();
-            burst.packets().for_each(|packet| tally.add(packet.code()));
+            tally = kernel_copy::tally_of(burst);
         } else {
             drop(pinned);
         }
@@ -328,6 +354,9 @@ impl Worker {
     fn keep_house(&mut self) -> Result<(), PortError> {
         for fault in self.runners.iter_mut().filter_map(Runner::take_fault) {
             log::warn!("aborted a packet: {fault}");
+        }
+        for (copy, state) in self.queues.iter().filter_map(|queue| queue.kernel_copy.as_ref()) {
+            copy.switch.note_progress(*state);
         }
         let tend = |port: &mut Box<dyn Port>| {
             port.tend(&self.peer.counters).or_else(|error| self.pool.tolerate(error))

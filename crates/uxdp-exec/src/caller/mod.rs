@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::errno;
+use uxdp_mirror::netns::in_namespace;
 
 use crate::caller::perf_rings::PerfRings;
-use crate::errno;
-use crate::netns::in_namespace;
 use crate::seccomp::{Listener, Notification};
 
 const PIDFD_THREAD: u32 = libc::O_EXCL as u32;

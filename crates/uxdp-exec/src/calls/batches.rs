@@ -3,14 +3,14 @@
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 
-use uxdp_core::kernel::sys::{self, Batch};
+use uxdp_core::kernel::sys::{self, Batch, address};
 use uxdp_maps::{Errno, Map, Result, Storage};
+use uxdp_mirror::Holding;
+use uxdp_mirror::errno;
+use uxdp_mirror::{Known, Origin};
 
 use super::elements::Access;
 use super::{Call, number};
-use crate::errno;
-use crate::maps::Holding;
-use crate::registry::{Known, Origin};
 use crate::seccomp::Reply;
 
 /// How many bytes are copied at once, which a cache can hold.
@@ -46,7 +46,9 @@ impl Call<'_> {
     pub(super) fn batch(&self) -> Result<Reply> {
         let (attr, command) = (self.attr::<Batch>(), self.command());
         let is_change = matches!(command, sys::MAP_UPDATE_BATCH | sys::MAP_DELETE_BATCH);
+        let update = (command == sys::MAP_UPDATE_BATCH).then_some(attr.element_flags);
         let (fd, map) = match self.map(attr.fd, command != sys::MAP_LOOKUP_BATCH)? {
+            Some((_, Known::Served(map))) if self.is_for_kernel(&map, update) => return Ok(Reply::Continue),
             Some((_, Known::Served(map)))
                 if self.is_urgent && (attr.count > SMALL || map.holding == Holding::Slots) =>
             {
@@ -69,18 +71,20 @@ impl Call<'_> {
             return Ok(Reply::Done);
         }
         self.put(offset_of!(Batch, count), 0)?;
-        let (access, flags) = (Access { map: &map.raw, flags: attr.element_flags }, attr.element_flags);
+        let (access, flags) = (Access::new(&map, attr.element_flags), attr.element_flags);
         match (map.holding, map.def().kind.storage()) {
-            (Holding::Slots, _) if is_change => {
-                self.change_each(access, attr, |key, value| self.change_slot(&fd, &map, key, value, flags))
-            }
+            (Holding::Slots, _) if is_change => self
+                .change_each(access, attr, None, |key, value| self.change_slot(&fd, &map, key, value, flags)),
             (Holding::Slots, _) => {
                 Err(self.refuse(format!("{map} cannot be drained; look its entries up, then delete them")))
             }
-            _ if is_change => self.change_each(access, attr, |key, value| match value {
-                Some(value) => access.update(key, value),
-                None => access.map.delete(key),
-            }),
+            _ if is_change => {
+                self.change_each(access, attr, map.replica.is_none().then_some(&fd), |key, value| match value
+                {
+                    Some(value) => access.update(key, value),
+                    None => access.store.delete(key),
+                })
+            }
             (_, Storage::Table) => self.read_table(access, attr),
             _ => self.read_by_key(access, attr),
         }
@@ -100,11 +104,33 @@ impl Call<'_> {
         unsafe { sys::bpf(self.command(), &mut empty) }.map(drop).map_err(errno)
     }
 
-    /// Calls `change` with each key, and for an update its value, until one fails.
+    /// Repeats the first `count` changes of a page in the kernel's map, where the next instance finds them after a crash.
+    fn write_page_through(&self, fd: &OwnedFd, access: Access<'_>, page: &Page, count: usize) {
+        let (mut done, value_len) = (0, if page.values.is_empty() { 0 } else { access.value_len() });
+        while done < count {
+            let (keys, values) =
+                (address(&page.keys[done * access.key_len()..]), address(&page.values[done * value_len..]));
+            let mut attr = Batch {
+                fd: number(fd),
+                keys,
+                values,
+                count: (count - done) as u32,
+                element_flags: access.flags,
+                ..Batch::default()
+            };
+            // SAFETY: the page has that many keys, and for an update values of the size that the flags call for.
+            _ = unsafe { sys::bpf(self.command(), &mut attr) };
+            // It stops at an entry that only a program has added, or for which there is no room.
+            done += attr.count as usize + 1;
+        }
+    }
+
+    /// Calls `change` with each key, and for an update its value, until one fails. `kernels` is a map to repeat that in.
     fn change_each(
         &self,
         access: Access<'_>,
         attr: Batch,
+        kernels: Option<&OwnedFd>,
         change: impl Fn(&[u8], Option<&[u8]>) -> Result<()>,
     ) -> Result<()> {
         let is_update = self.command() == sys::MAP_UPDATE_BATCH;
@@ -122,14 +148,16 @@ impl Call<'_> {
                     attr.values,
                     value_len,
                 ));
-                for index in 0..whole {
+                let before = done;
+                let outcome = (0..whole).try_for_each(|index| {
                     if let Some(key) = page.keys.chunks(key_len).nth(index + AHEAD) {
                         access.map.prefetch(key);
                     }
                     let value = is_update.then(|| &page.values[index * value_len..][..value_len]);
-                    change(&page.keys[index * key_len..][..key_len], value)?;
-                    done += 1;
-                }
+                    change(&page.keys[index * key_len..][..key_len], value).map(|()| done += 1)
+                });
+                kernels.into_iter().for_each(|fd| self.write_page_through(fd, access, &page, done - before));
+                outcome?;
                 if whole < wanted {
                     return Err(Errno::FAULT);
                 }
@@ -161,7 +189,7 @@ impl Call<'_> {
                 |key, value| {
                     if self.command() == sys::MAP_LOOKUP_BATCH {
                         page.push(access, key, value);
-                    } else if map.take(key, &mut taken, access.read_flags()).is_ok() {
+                    } else if access.store.take(key, &mut taken, access.read_flags()).is_ok() {
                         page.push(access, key, &taken);
                     }
                 },

@@ -2,11 +2,11 @@
 
 use uxdp_core::kernel::sys::{self, MapCreate};
 use uxdp_maps::{Map, MapKind, Result};
+use uxdp_mirror::Origin;
+use uxdp_mirror::errno;
+use uxdp_mirror::kernel::{self, Description};
 
 use super::Call;
-use crate::errno;
-use crate::kernel::{self, Description};
-use crate::registry::Origin;
 use crate::seccomp::Reply;
 
 impl Call<'_> {

@@ -3,13 +3,13 @@
 use std::os::fd::OwnedFd;
 
 use uxdp_core::kernel::sys::{self, Element, address};
-use uxdp_maps::{Errno, Map, MapKind, Result, flags, possible_cpus};
+use uxdp_maps::{Errno, Map, MapKind, MapStore, Result, flags, possible_cpus};
+use uxdp_mirror::{Holding, ServedMap};
+use uxdp_mirror::{Known, Origin};
+use uxdp_mirror::{errno, kernel};
 
 use super::{Call, number};
-use crate::maps::Holding;
-use crate::registry::{Known, Origin};
 use crate::seccomp::Reply;
-use crate::{errno, kernel};
 
 /// A per-CPU map's value is only that of the CPU in the flags' upper half, or one for all CPUs.
 const ONE_CPU: u64 = 8;
@@ -19,10 +19,16 @@ const ALL_CPUS: u64 = 16;
 #[derive(Clone, Copy)]
 pub(super) struct Access<'a> {
     pub map: &'a Map,
+    /// The same map, or its replica, which also keeps the kernel's copy.
+    pub store: &'a dyn MapStore,
     pub flags: u64,
 }
 
-impl Access<'_> {
+impl<'a> Access<'a> {
+    pub fn new(map: &'a ServedMap, flags: u64) -> Self {
+        Self { map: &map.raw, store: map.replica.as_deref().map_or(&map.raw, |replica| replica), flags }
+    }
+
     pub fn key_len(self) -> usize {
         self.map.def().key_size as usize
     }
@@ -48,13 +54,13 @@ impl Access<'_> {
     pub fn update(self, key: &[u8], value: &[u8]) -> Result<()> {
         let existence = self.flags & (flags::NOEXIST | flags::EXIST);
         if !self.is_single() {
-            self.map.update(key, value, self.flags)
+            self.store.update(key, value, self.flags)
         } else if self.flags & ONE_CPU != 0 {
             self.map.update_on((self.flags >> 32) as u32, key, value, existence)
         } else {
             let mut padded = value.to_vec();
             padded.resize(value.len().next_multiple_of(8), 0);
-            self.map.update(key, &padded.repeat(possible_cpus() as usize), existence)
+            self.store.update(key, &padded.repeat(possible_cpus() as usize), existence)
         }
     }
 }
@@ -68,6 +74,13 @@ impl Call<'_> {
             Some((fd, self.registry().map_for_call(id, writes.then(|| self.caller.thread()))))
         };
         Ok(self.descriptor(number)?.and_then(find))
+    }
+
+    /// Whether a call, which may be an update with these flags, is left to the kernel's copy of a map.
+    pub(super) fn is_for_kernel(&self, map: &ServedMap, update: Option<u64>) -> bool {
+        // A replica copies whole values, so it takes one CPU's as it does any write from outside.
+        map.replica.is_some()
+            && (!self.registry().is_owner() || update.is_some_and(|flags| flags & ONE_CPU != 0))
     }
 
     /// Has the kernel check the descriptor's access, the flags, and whether the map is frozen.
@@ -109,7 +122,10 @@ impl Call<'_> {
                 Holding::Own if is_update && map.def().kind == MapKind::BloomFilter => {
                     self.add_member(&fd, &map.raw, attr)
                 }
-                Holding::Own if map.def().key_size > 0 || !needs_key => self.own_element(&fd, &map.raw, attr),
+                Holding::Own if self.is_for_kernel(&map, is_update.then_some(attr.flags)) => {
+                    return Ok(Reply::Continue);
+                }
+                Holding::Own if map.def().key_size > 0 || !needs_key => self.own_element(&fd, &map, attr),
                 Holding::Events if is_update => {
                     let stored = self.caller.read(attr.value, 1).unwrap_or_default();
                     stored
@@ -139,17 +155,41 @@ impl Call<'_> {
         copy.update(&[], &value, attr.flags)
     }
 
-    fn own_element(&self, fd: &OwnedFd, map: &Map, attr: Element) -> Result<()> {
+    /// Repeats a change in the kernel's map, where the next instance finds it after a crash.
+    fn write_through(&self, fd: &OwnedFd, map: &ServedMap, key: &[u8], value: Option<&[u8]>, flags: u64) {
+        if map.replica.is_none() && !key.is_empty() {
+            let (command, flags) = value.map_or((sys::MAP_DELETE_ELEM, 0), |_| {
+                (sys::MAP_UPDATE_ELEM, flags & !(flags::EXIST | flags::NOEXIST))
+            });
+            let mut attr = Element {
+                fd: number(fd),
+                padding: 0,
+                key: address(key),
+                value: value.map_or(0, |value| address(value)),
+                flags,
+            };
+            // SAFETY: the key and the value have the sizes that these flags call for. That map may be full, of what
+            // programs have deleted since.
+            _ = unsafe { sys::bpf(command, &mut attr) };
+        }
+    }
+
+    fn own_element(&self, fd: &OwnedFd, served: &ServedMap, attr: Element) -> Result<()> {
         self.dry_run_element(fd, attr)?;
-        let (access, caller) = (Access { map, flags: attr.flags }, &self.caller);
+        let (access, map, caller) = (Access::new(served, attr.flags), &served.raw, &self.caller);
         let key = || caller.read(attr.key, access.key_len());
         match self.command() {
             sys::MAP_UPDATE_ELEM => {
                 let [key, value] =
                     caller.read_both([(attr.key, access.key_len()), (attr.value, access.value_len())])?;
-                access.update(&key, &value)
+                access
+                    .update(&key, &value)
+                    .map(|()| self.write_through(fd, served, &key, Some(&value), attr.flags))
             }
-            sys::MAP_DELETE_ELEM => map.delete(&key()?),
+            sys::MAP_DELETE_ELEM => {
+                let key = key()?;
+                access.store.delete(&key).map(|()| self.write_through(fd, served, &key, None, 0))
+            }
             sys::MAP_GET_NEXT_KEY => {
                 let (after, mut next) = ((attr.key != 0).then(key).transpose()?, vec![0; access.key_len()]);
                 map.next_key(after.as_deref(), &mut next).and_then(|()| caller.write(attr.value, &next))
@@ -158,9 +198,13 @@ impl Call<'_> {
                 map.lookup(&[], &mut caller.read(attr.value, map.value_len())?, 0)
             }
             command => {
-                let read = if command == sys::MAP_LOOKUP_ELEM { Map::lookup } else { Map::take };
-                let mut value = vec![0; map.value_len()];
-                read(map, &key()?, &mut value, access.read_flags())?;
+                let (key, mut value) = (key()?, vec![0; map.value_len()]);
+                if command == sys::MAP_LOOKUP_ELEM {
+                    access.store.lookup(&key, &mut value, access.read_flags())?;
+                } else {
+                    access.store.take(&key, &mut value, access.read_flags())?;
+                    self.write_through(fd, served, &key, None, 0);
+                }
                 caller.write(attr.value, access.part(&value))
             }
         }

@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 
 use uxdp_core::kernel::sys;
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::{errno, kernel};
 
 use super::Call;
 use crate::seccomp::Reply;
-use crate::{errno, kernel};
 
 impl Call<'_> {
     pub(super) fn create_link(&self) -> Result<Reply> {
@@ -25,14 +25,14 @@ impl Call<'_> {
             return Ok(Reply::Continue);
         }
         let namespace = self.namespace()?;
-        if let Some(is_generic) = self.instance().shared.options.is_generic {
+        if let Some(is_generic) = self.instance().options.is_generic {
             attr[3] = flags & !(sys::xdp_mode(true) | sys::xdp_mode(false)) | sys::xdp_mode(is_generic);
         }
         // SAFETY: the attribute holds no address.
         let link =
             self.caller.impersonate(|| unsafe { sys::bpf_open(sys::LINK_CREATE, &mut attr) }.map_err(errno));
         if let (Err(errno), Some(program), Some(false)) =
-            (&link, &program, self.instance().shared.options.is_generic)
+            (&link, &program, self.instance().options.is_generic)
             && *errno != Errno::PERM
         {
             namespace.explain_refusal(ifindex, program.as_fd());

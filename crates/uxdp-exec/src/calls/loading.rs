@@ -1,19 +1,20 @@
 //! Loading programs. The kernel verifies each; one for XDP is then compiled, and the caller gets its steering program.
 
 use std::mem::offset_of;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use uxdp_core::kernel::KernelProgram;
 use uxdp_core::kernel::sys::{self, ProgLoad};
-use uxdp_core::{LoadError, Relocated, Verified};
+use uxdp_core::{Hook, LoadError, Relocated, Verified};
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::Namespace;
+use uxdp_mirror::errno;
+use uxdp_mirror::{DispatchTable, Owner, Record, ServedMap, kernel};
+use uxdp_mirror::{ServedProgram, Use};
 
 use super::Call;
 use super::translation::Submission;
-use crate::errno;
-use crate::kernel::{self, Description};
-use crate::namespace::Namespace;
-use crate::registry::{ServedProgram, Use};
 use crate::seccomp::Reply;
 
 const PROG_TYPE_EXTENSION: u32 = 28;
@@ -120,7 +121,33 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Compiles what the kernel has loaded as `real`, and returns its steering program.
+    /// What the caller gets for a program: its steering program or, if the kernel is the fallback, the program behind a
+    /// prologue. There one that is not for an interface needs nothing.
+    fn front(
+        &self,
+        attr: &ProgLoad,
+        program: &Relocated,
+        maps: &[Arc<ServedMap>],
+        table: &DispatchTable,
+    ) -> std::io::Result<(Option<OwnedFd>, Record)> {
+        let (switch, policy) = (&self.registry().switch, &self.instance().settings.policy);
+        let needs_table = switch.is_none() || program.attach_type.hook == Hook::Interface;
+        let owner = Owner { table: needs_table.then(|| table.map_ids()), ..self.instance().owner.clone() };
+        let record = Record::new(program, maps.iter().map(|map| map.description.id).collect(), owner)?;
+        let theirs = maps.iter().map(|map| map.description.open()).collect::<std::io::Result<Vec<_>>>()?;
+        let front = match switch {
+            _ if !needs_table => return Ok((None, record)),
+            Some(switch) => table
+                .combined(program, &theirs, switch, &record, policy.steer.as_ref())?
+                .as_fd()
+                .try_clone_to_owned()?,
+            None => table.steering(attr, policy)?,
+        };
+        theirs.iter().try_for_each(|map| kernel::bind_map(&front, map))?;
+        Ok((Some(front), record))
+    }
+
+    /// Compiles what the kernel has loaded as `real`, and returns the program that stands for it.
     fn serve_program(
         &self,
         attr: &ProgLoad,
@@ -134,43 +161,45 @@ impl Call<'_> {
         let failed = |why: &dyn std::fmt::Display| format!("program `{name}` cannot run: {why}");
         let real_id = kernel::id(&real).map_err(|why| failed(&why))?;
 
-        let changes = self.registry().changes();
-        let adoption = changes.adoption(Some(real_id));
-        // No map is taken over unless all can be.
-        let check = |id: &u32| Description::of(*id).and_then(|map| adoption.check(&map).map(|()| map));
-        let adopt = |maps: Vec<_>| maps.into_iter().map(|map| adoption.adopt(map)).collect();
-        let maps: Vec<_> = submission
-            .code
-            .maps
-            .iter()
-            .map(check)
-            .collect::<std::result::Result<_, _>>()
-            .and_then(adopt)
-            .map_err(|why| failed(&why))?;
-        program.maps = maps.iter().map(|map| map.spec()).collect();
+        let maps = {
+            let changes = self.registry().changes();
+            let maps = changes
+                .adoption(Some(real_id))
+                .adopt_all(&submission.code.maps)
+                .map_err(|why| failed(&why))?;
+            program.maps = maps.iter().map(|map| map.spec()).collect();
+            maps
+        };
+        let (front, record) =
+            self.front(attr, &program, &maps, &namespace.dispatch).map_err(|why| failed(&why))?;
         // SAFETY: the kernel has accepted these instructions with these maps, and what was frozen
         // then was read from it afterwards.
         let verified = unsafe { Verified::accepted(program, statistics) };
-        let executable = compile(
-            verified,
-            maps.iter().map(|map| map.raw.clone()).collect(),
-            self.instance().shared.options.hot_path.unwrap_or_default(),
-        )
-        .map_err(|why| failed(&why))?;
+        let executable = self.registry().engine.compile(verified, &maps).map_err(|why| failed(&why))?;
 
+        let (given, real, dispatch) = match front {
+            Some(front) => {
+                (front, Some(Arc::new(KernelProgram::from(real))), Some(namespace.dispatch.clone()))
+            }
+            None => (real, None, None),
+        };
         let finish = || {
-            let steering = namespace.dispatch.steering(attr)?;
-            submission.map_descriptors().try_for_each(|map| kernel::bind_map(&steering, map))?;
-            let (id, dispatch) = (kernel::id(&steering)?, namespace.dispatch.clone());
-            let program = Arc::new(ServedProgram { id, real, real_id, executable, maps, dispatch });
-            changes.add_program(program.clone());
+            kernel::bind_map(&given, &record)?;
+            let program = Arc::new(ServedProgram {
+                id: kernel::id(&given)?,
+                real,
+                executable,
+                maps,
+                dispatch,
+                record: Some(record),
+            });
+            self.registry().changes().add_program(program.clone());
             self.instance()
                 .namespaces()
                 .iter()
-                .try_for_each(|namespace| namespace.prepare(std::slice::from_ref(&program)))?;
-            std::io::Result::Ok(steering)
+                .try_for_each(|namespace| namespace.prepare(std::slice::from_ref(&program)))
         };
-        finish().map_err(|why| failed(&why))
+        finish().map(|()| given).map_err(|why| failed(&why))
     }
 
     pub(super) fn bind_map(&self) -> Result<Reply> {
@@ -180,30 +209,8 @@ impl Call<'_> {
             && flags == 0
             && self.is_only::<[u32; 3]>()
         {
-            kernel::bind_map(&program.real, map).map_err(errno)?;
+            program.real.iter().try_for_each(|real| kernel::bind_map(real, &map)).map_err(errno)?;
         }
         Ok(Reply::Continue)
     }
-}
-
-/// Compiles a program, with one of `maps` for each of its own.
-#[cfg_attr(not(feature = "jit"), allow(unused_variables))]
-fn compile(
-    program: Verified,
-    maps: Vec<uxdp_maps::Map>,
-    hot_path: uxdp_vm::HotPath,
-) -> uxdp_core::Result<Arc<uxdp_vm::Executable>> {
-    // SAFETY: the source is the compiler, with the verified program.
-    #[cfg(feature = "jit")]
-    return unsafe {
-        uxdp_vm::Executable::native(
-            Relocated::clone(&program),
-            maps,
-            Box::new(uxdp_jit::Compiler::new(program)),
-            hot_path,
-            Default::default(),
-        )
-    };
-    #[cfg(not(feature = "jit"))]
-    Err(uxdp_core::Error::Unsupported("this build has no JIT; enable the `jit` feature".into()))
 }

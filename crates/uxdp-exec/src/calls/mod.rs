@@ -23,15 +23,16 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 use uxdp_core::kernel::sys::{self, *};
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::Namespace;
+use uxdp_mirror::{Registry, ServedProgram};
+use uxdp_mirror::{errno, kernel};
 
 use crate::caller::perf_rings::PerfRings;
 use crate::caller::{Caller, Handles};
+use crate::in_flight::InFlight;
 use crate::instance::Instance;
 use crate::log_buffer::Reader;
-use crate::namespace::Namespace;
-use crate::registry::{Registry, ServedProgram};
 use crate::seccomp::{Listener, Notification, Reply};
-use crate::{errno, kernel};
 
 /// The commands that the filter sends here.
 pub const COMMANDS: &[u32] = &[
@@ -63,6 +64,7 @@ const MAX_ATTR: u32 = 4096;
 pub struct Session {
     instance: Arc<Instance>,
     listener: Arc<Listener>,
+    in_flight: InFlight,
     reader: Arc<Reader>,
     handles: Handles,
     perf_rings: PerfRings,
@@ -80,10 +82,16 @@ struct Call<'a> {
 }
 
 impl Session {
-    pub fn new(instance: Arc<Instance>, listener: Arc<Listener>, reader: Arc<Reader>) -> Self {
+    pub fn new(
+        instance: Arc<Instance>,
+        listener: Arc<Listener>,
+        in_flight: InFlight,
+        reader: Arc<Reader>,
+    ) -> Self {
         Self {
             instance,
             listener,
+            in_flight,
             reader,
             handles: Handles::default(),
             perf_rings: PerfRings::default(),
@@ -95,7 +103,8 @@ impl Session {
     pub fn serve(&self) {
         std::thread::scope(|scope| {
             while let Some(notification) = self.listener.next() {
-                self.instance.shared.registry.end_call(notification.thread);
+                self.in_flight.note_taken(notification.id);
+                self.instance.mirror.registry.end_call(notification.thread);
                 let caller = Caller {
                     listener: &self.listener,
                     handles: &self.handles,
@@ -109,7 +118,7 @@ impl Session {
                         std::thread::Builder::new().spawn_scoped(scope, task).map(drop).map_err(errno)
                     }
                 });
-                later.unwrap_or_else(|errno| self.listener.answer(&notification, Err(errno)));
+                later.unwrap_or_else(|errno| self.listener.respond(notification.id, Err(errno)));
             }
         });
     }
@@ -134,10 +143,14 @@ impl<'a> Call<'a> {
 
     /// Tells if it has answered, or must [wait](Reply::Later).
     fn answer(&self) -> bool {
-        let _serving = self.instance().serving.read();
+        let (_serving, id) = (self.instance().serving.read(), self.caller.notification.id);
+        // These change the caller's attribute, or take something out of a map.
+        let is_repeatable =
+            !matches!(self.command(), MAP_LOOKUP_BATCH..=MAP_DELETE_BATCH | MAP_LOOKUP_AND_DELETE_ELEM);
+        let _begun = (!is_repeatable || !self.is_urgent).then(|| self.session.in_flight.begin(id));
         match catch_unwind(AssertUnwindSafe(|| self.dispatch())).unwrap_or(Err(Errno::IO)) {
             Ok(Reply::Later) if self.is_urgent => return false,
-            outcome => self.session.listener.answer(&self.caller.notification, outcome),
+            outcome => self.session.listener.respond(id, outcome),
         }
         true
     }
@@ -172,7 +185,7 @@ impl<'a> Call<'a> {
     }
 
     fn registry(&self) -> &'a Registry {
-        &self.session.instance.shared.registry
+        &self.session.instance.mirror.registry
     }
 
     /// The start of the attribute, with zeros for what the caller left out.

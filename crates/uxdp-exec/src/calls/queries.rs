@@ -4,10 +4,10 @@ use std::mem::offset_of;
 
 use uxdp_core::kernel::sys::{self, InfoQuery, address};
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::{errno, kernel};
 
 use super::Call;
 use crate::seccomp::Reply;
-use crate::{errno, kernel};
 
 /// The size of `struct bpf_prog_info`, as far as its fields are known here.
 const INFO_SIZE: usize = 232;
@@ -28,7 +28,10 @@ const ARRAYS: [(usize, usize, usize); 9] = [
 impl Call<'_> {
     pub(super) fn program_info(&self) -> Result<Reply> {
         let attr = self.attr::<InfoQuery>();
-        let Some(program) = self.served_program(&self.descriptor(attr.fd)?) else {
+        let Some((id, real)) = self
+            .served_program(&self.descriptor(attr.fd)?)
+            .and_then(|program| Some((program.id, program.real.clone()?)))
+        else {
             return Ok(Reply::Continue);
         };
         self.require_only::<InfoQuery>()?;
@@ -42,7 +45,7 @@ impl Call<'_> {
         }
         info.resize(INFO_SIZE, 0);
 
-        let whole: [u8; INFO_SIZE] = sys::info(&program.real).map_err(errno)?;
+        let whole: [u8; INFO_SIZE] = sys::info(&*real).map_err(errno)?;
         let mut arrays = ARRAYS.map(|(pointer, length, item)| {
             let theirs: u64 = bytemuck::pod_read_unaligned(&info[pointer..][..8]);
             let count_in = |info: &[u8]| bytemuck::pod_read_unaligned::<u32>(&info[length..][..4]);
@@ -56,7 +59,7 @@ impl Call<'_> {
             (pointer, theirs, buffer)
         });
         // SAFETY: each array has room for its count, or is in the page that is never mapped.
-        self.caller.impersonate(|| unsafe { sys::fill_info(&program.real, &mut info) }.map_err(errno))?;
+        self.caller.impersonate(|| unsafe { sys::fill_info(&*real, &mut info) }.map_err(errno))?;
         // The kernel clears the address of what the caller may not see.
         for (pointer, theirs, buffer) in &mut arrays {
             if info[*pointer..][..8] != [0; 8] {
@@ -64,7 +67,7 @@ impl Call<'_> {
                 info[*pointer..][..8].copy_from_slice(&theirs.to_ne_bytes());
             }
         }
-        info[ID..][..4].copy_from_slice(&program.id.to_ne_bytes());
+        info[ID..][..4].copy_from_slice(&id.to_ne_bytes());
         info.truncate(attr.size as usize);
         self.caller.write(attr.info, &info)?;
         self.put(offset_of!(InfoQuery, size), info.len() as u32).map(|()| Reply::Done)
@@ -75,7 +78,7 @@ impl Call<'_> {
         let [mut id, _] = self.attr::<[u32; 2]>();
         self.require_only::<[u32; 2]>()?;
         let [programs, mut maps] = self.registry().private_ids();
-        maps.extend(self.instance().namespaces().iter().flat_map(|namespace| namespace.dispatch.map_ids()));
+        maps.extend(self.instance().dispatch_tables().iter().flat_map(|table| table.map_ids()));
         let (command, private) =
             (self.command(), if self.command() == sys::MAP_GET_NEXT_ID { maps } else { programs });
         self.caller.impersonate(|| {

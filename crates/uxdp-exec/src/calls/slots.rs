@@ -5,11 +5,11 @@ use std::os::fd::OwnedFd;
 
 use uxdp_core::kernel::sys::{self, Element, address};
 use uxdp_maps::{Collector, MapKind, Result};
+use uxdp_mirror::ServedMap;
+use uxdp_mirror::errno;
+use uxdp_mirror::kernel::{self, Description};
 
 use super::{Call, number};
-use crate::errno;
-use crate::kernel::{self, Description};
-use crate::maps::ServedMap;
 
 /// The most values of a batch that are checked before the kernel gets it.
 const MAX_CHECKED: u32 = 1 << 20;

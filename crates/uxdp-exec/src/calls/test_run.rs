@@ -5,14 +5,14 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use uxdp_core::kernel::sys::{self, TestRun, address};
-use uxdp_core::{Action, BurstBuffer, Tally};
+use uxdp_core::kernel::sys::{self, ProgLoad, TestRun, address};
+use uxdp_core::{Action, AttachType, BurstBuffer, Hook, Tally};
 use uxdp_core::{FRAGMENT_SIZE, MAX_FRAGMENTS};
 use uxdp_maps::{Errno, Result};
+use uxdp_mirror::ServedProgram;
+use uxdp_mirror::errno;
 
 use super::{Call, number};
-use crate::errno;
-use crate::registry::ServedProgram;
 use crate::seccomp::Reply;
 
 const LIVE_FRAMES: u32 = 1 << 1;
@@ -38,9 +38,17 @@ impl Call<'_> {
     pub(super) fn test_run(&self) -> Result<Reply> {
         let attr = self.attr::<TestRun>();
         let steering = self.descriptor(attr.fd)?;
-        let Some((program, steering)) = self.served_program(&steering).zip(steering) else {
-            return Ok(Reply::Continue);
-        };
+        let served = self.served_program(&steering).zip(steering).filter(|_| self.registry().is_owner());
+        let Some((program, mut steering)) = served else { return Ok(Reply::Continue) };
+        if self.registry().switch.is_some() {
+            // The caller's descriptor is of the program itself, which must not run twice.
+            let AttachType { hook, fragments } = program.executable.program().attach_type;
+            let like = ProgLoad { flags: if fragments { sys::HAS_FRAGS } else { 0 }, ..ProgLoad::default() };
+            if hook != Hook::Interface {
+                return Ok(Reply::Continue);
+            }
+            steering = self.namespace()?.dispatch.steering(&like, &Default::default()).map_err(errno)?;
+        }
         self.require_only::<TestRun>()?;
         if attr.flags == LIVE_FRAMES {
             return Err(self.refuse("a test run in uxdp cannot have live frames"));
@@ -152,7 +160,7 @@ impl Call<'_> {
             // This also keeps two test runs off one CPU's values.
             let (counters, total) = &mut *self.instance().own_counters.lock();
             let counters =
-                counters[cpu as usize].get_or_insert_with(|| self.instance().shared.telemetry.lend(cpu));
+                counters[cpu as usize].get_or_insert_with(|| self.instance().settings.telemetry.lend(cpu));
             let mut turn = || {
                 let began = Instant::now();
                 while left > 0 && began.elapsed() < TURN {

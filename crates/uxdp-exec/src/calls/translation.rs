@@ -11,9 +11,9 @@ use uxdp_core::insn::{CALL, Insn, LOAD_WIDE, POISON, pseudo};
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
 use uxdp_core::{AttachType, FunctionInfo, Hook, MAX_INSNS, MapSpec, Relocated};
 use uxdp_maps::{Errno, MapDef, MapKind, Result};
+use uxdp_mirror::kernel;
 
 use super::{Call, number};
-use crate::kernel;
 
 /// The most descriptors that one program may name.
 const MAX_DESCRIPTORS: usize = 4096;
@@ -28,8 +28,8 @@ pub(super) struct Code {
     insns: Vec<Insn>,
     /// The caller's `fd_array`.
     array: Vec<u32>,
-    /// The copies, by the caller's numbers.
-    descriptors: HashMap<u32, Option<OwnedFd>>,
+    /// The copies that the instructions and the array name.
+    _descriptors: HashMap<u32, Option<OwnedFd>>,
     /// The ids of its maps, in the order of their first use.
     pub maps: Vec<u32>,
     /// Which of those the instruction at each position names.
@@ -87,7 +87,7 @@ impl Call<'_> {
         }
         let ids: HashMap<_, _> =
             descriptors.values().flatten().filter_map(|fd| Some((number(fd), kernel::map_id(fd)?))).collect();
-        let mut code = Code { insns, array, descriptors, maps: Vec::new(), uses: Vec::new() };
+        let mut code = Code { insns, array, _descriptors: descriptors, maps: Vec::new(), uses: Vec::new() };
         for (pc, id) in named.into_iter().filter_map(|(pc, fd)| Some((pc, *ids.get(&fd)?))) {
             let place = code.maps.iter().position(|known| *known == id).unwrap_or(code.maps.len());
             code.maps.extend((place == code.maps.len()).then_some(id));
@@ -150,13 +150,7 @@ impl Submission {
         // SAFETY: every address and count in the attribute describes a live slice, and the array
         // reaches to the last index that the instructions have.
         let result = unsafe { sys::bpf_open(sys::PROG_LOAD, &mut attr) };
-        (result.map_err(crate::errno), attr.whole_log_size)
-    }
-
-    /// Its maps, as the caller has them open.
-    pub fn map_descriptors(&self) -> impl Iterator<Item = &OwnedFd> {
-        let copies = || self.code.descriptors.values().flatten();
-        self.code.maps.iter().filter_map(move |id| copies().find(|fd| kernel::map_id(fd) == Some(*id)))
+        (result.map_err(uxdp_mirror::errno), attr.whole_log_size)
     }
 
     /// The program as the compiler takes it, with maps that are yet to be filled in.

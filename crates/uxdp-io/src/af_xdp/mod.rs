@@ -19,12 +19,13 @@ use crate::{Device, Needs, OnExit, Policy, Port, PortError, PortList, Steer, Xdp
 pub struct AfXdp {
     interface: String,
     policy: Policy,
+    has_on_exit: bool,
 }
 
 impl AfXdp {
     /// The interface with this name, in the network namespace of the thread that starts the workers.
     pub fn new(interface: impl Into<String>) -> Self {
-        Self { interface: interface.into(), policy: Policy::default() }
+        Self { interface: interface.into(), policy: Policy::default(), has_on_exit: false }
     }
 
     /// Takes only this traffic. The rest never leaves the kernel.
@@ -33,9 +34,10 @@ impl AfXdp {
         self
     }
 
-    /// Says what becomes of the traffic if the process dies.
+    /// Says what becomes of the traffic if the process dies. The default is [`OnExit::Kernel`] for an object
+    /// that is kept in the kernel, and otherwise [`OnExit::Open`].
     pub fn on_exit(mut self, on_exit: OnExit) -> Self {
-        self.policy.on_exit = on_exit;
+        (self.policy.on_exit, self.has_on_exit) = (on_exit, true);
         self
     }
 
@@ -68,8 +70,21 @@ pub fn open_sockets(
     open::open(Takeover::attached(interface, policy, needs, false)?, needs)
 }
 
+/// Attaches such a program by netlink, to the hook that suits the interface. It outlasts the process.
+pub fn attach_lasting(
+    interface: &Interface,
+    policy: &Policy,
+    program: &KernelProgram,
+    fragments: bool,
+) -> Result<(), PortError> {
+    Takeover::attach_lasting(interface, policy, program, fragments)
+}
+
 impl Device for AfXdp {
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
+        self.policy.refuse_fallback(
+            "the kernel has no copy of the program; call `Object::keep_in_kernel` before the load",
+        )?;
         let takeover =
             Takeover::with_steering(&Interface::find(&self.interface)?, &self.policy, needs, false)?;
         open::open(takeover, needs).map(|(ports, _)| ports)
@@ -103,6 +118,11 @@ impl Device for AfXdp {
             stored.map_err(|error| PortError::system(action, error))?;
         }
         Ok(ports)
+    }
+
+    fn kernel_interface(&self) -> Option<(String, Policy)> {
+        let on_exit = if self.has_on_exit { self.policy.on_exit } else { OnExit::Kernel };
+        Some((self.interface.clone(), Policy { on_exit, ..self.policy.clone() }))
     }
 
     fn queues(&self) -> usize {

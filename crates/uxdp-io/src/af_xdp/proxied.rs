@@ -10,7 +10,7 @@ use uxdp_core::{Action, BURST, Burst, Frame, MAX_LINEAR, MIN_FRAME, Packet, Tall
 use super::queue::Queue;
 use crate::kernel::{CHUNK, PROXY_FRAME, PROXY_QUEUE, Takeover, Tap};
 use crate::vlan::{keep_tag, restore_tag};
-use crate::{Counters, DropReason, Port, PortError, Wiring};
+use crate::{Counters, DropReason, OnExit, Port, PortError, Wiring};
 
 /// Where a frame starts in its buffer, as in the kernel.
 const START: usize = 256;
@@ -170,6 +170,10 @@ impl Port for Proxied {
 
     fn fail(&mut self) {
         self.sender.fail();
+    }
+
+    fn leave(&mut self, how: OnExit) {
+        self.sender.leave(how);
     }
 
     fn wiring(&self) -> Option<Wiring> {

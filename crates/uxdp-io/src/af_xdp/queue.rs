@@ -17,7 +17,7 @@ use super::socket::Socket;
 use crate::kernel::{CHUNK, Member, SocketLosses, Takeover, finish_checksums};
 use crate::link::fits;
 use crate::vlan::{Tags, keep_tag, restore_tag};
-use crate::{Counters, DropReason, Needs, Port, PortError, Wiring};
+use crate::{Counters, DropReason, Needs, OnExit, Port, PortError, Wiring};
 
 /// How long the last frames may take to leave.
 const FINISH_TIMEOUT: Duration = Duration::from_millis(250);
@@ -323,6 +323,10 @@ impl Port for Queue {
 
     fn fail(&mut self) {
         self.takeover.fail();
+    }
+
+    fn leave(&mut self, how: OnExit) {
+        self.takeover.leave(how);
     }
 
     fn close_intake(&mut self) -> usize {

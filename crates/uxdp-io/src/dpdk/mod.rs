@@ -92,6 +92,7 @@ pub fn open_diverted(
 
 impl Device for Dpdk {
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
+        self.policy.refuse_fallback("it cannot under DPDK; use AF_XDP, or `--on-exit closed`")?;
         let interfaces =
             self.interfaces.iter().map(|name| Interface::find(name)).collect::<Result<Vec<_>, _>>()?;
         if let Some((interface, mtu)) =

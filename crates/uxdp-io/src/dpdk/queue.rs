@@ -14,7 +14,7 @@ use super::ports::{Host, Ports};
 use crate::kernel::{SocketLosses, Takeover, Tap, finish_checksums};
 use crate::link::{Link, fits};
 use crate::vlan::{TAG_ROOM, Tags, keep_tag, restore_tag};
-use crate::{Counters, DropReason, Port, PortError, Wiring};
+use crate::{Counters, DropReason, OnExit, Port, PortError, Wiring};
 
 /// What a frame is padded to, if it is too short for the NIC. On the wire it would be anyway.
 const PADDED: usize = 60;
@@ -386,6 +386,12 @@ impl Port for Queue {
     fn fail(&mut self) {
         if let Some(takeover) = self.takeover() {
             takeover.fail();
+        }
+    }
+
+    fn leave(&mut self, how: OnExit) {
+        if let Some(takeover) = self.takeover() {
+            takeover.leave(how);
         }
     }
 

@@ -30,6 +30,7 @@ pub(crate) use losses::SocketLosses;
 pub use netlink::Netlink;
 pub(crate) use proxy::PROXY_QUEUE;
 pub use proxy::{PROXY_FRAME, disguise_for_proxy};
+pub use select::select;
 pub use survey::has_multi_buffer;
 pub use takeover::Route;
 pub(crate) use takeover::{Member, Takeover};

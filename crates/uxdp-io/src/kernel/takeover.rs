@@ -18,7 +18,7 @@ use super::monitor::{Monitor, Subject};
 use super::proxy::{Proxy, Reader};
 use super::steering::{MAX_QUEUES, Steering, Target};
 use super::survey::{Nic, Purpose, Survey};
-use super::{Interface, Netlink, Tap};
+use super::{Buffers, Interface, Netlink, PROXY_QUEUE, Tap};
 use crate::link::Link;
 use crate::vlan::Tags;
 use crate::{Bond, Counters, DropReason, Needs, OnExit, Policy, PortError, Wiring, XdpMode, ZeroCopy};
@@ -31,6 +31,15 @@ pub enum Route {
     Redirect(u32),
     /// Not at all: on these interfaces it must pass them, and a filter takes them.
     Pass(Vec<u32>),
+}
+
+impl Route {
+    /// Each interface that has ports, how many it has, and how many frames can wait for one of them.
+    pub fn queues(&self, ifindex: u32) -> Vec<(u32, u32, u32)> {
+        let Self::Sockets(members) = self else { return vec![(ifindex, 1, PROXY_QUEUE)] };
+        let counted = members.iter().map(|(member, sockets)| (*member, sockets.len() as u32));
+        counted.map(|(member, count)| (member, count, Buffers::new(count, 0).ring)).collect()
+    }
 }
 
 /// An interface whose queues get ports: the one that was taken over, or a slave of that bond.
@@ -69,6 +78,8 @@ pub struct Takeover {
     was_closed: bool,
     has_failed: AtomicBool,
     is_released: AtomicBool,
+    /// Whether an orderly stop is to leave it closed.
+    is_left_closed: AtomicBool,
 }
 
 impl Takeover {
@@ -94,6 +105,7 @@ impl Takeover {
             was_closed: false,
             has_failed: false.into(),
             is_released: false.into(),
+            is_left_closed: false.into(),
         };
         Ok((takeover, survey))
     }
@@ -146,6 +158,22 @@ impl Takeover {
         this.add_members(&survey, None, needs).map(|()| this)
     }
 
+    /// Attaches a steering program of the caller's, which stays after this returns.
+    pub fn attach_lasting(
+        interface: &Interface,
+        policy: &Policy,
+        program: &KernelProgram,
+        fragments: bool,
+    ) -> Result<(), PortError> {
+        let (mut this, survey) = Self::claim(interface, policy)?;
+        let obstacle = survey.obstacle(false, Purpose { fragments, owns_steering: false, is_dpdk: false });
+        this.choose_hook(obstacle.as_deref(), |this, is_generic| {
+            this.attach(program, is_generic, OnExit::Closed)
+        })?;
+        this.hold = None;
+        Ok(())
+    }
+
     /// Takes an interface whose steering program is the caller's, and is attached already.
     pub fn attached(
         interface: &Interface,
@@ -168,6 +196,11 @@ impl Takeover {
             is_dpdk.then(|| "DPDK's AF_XDP driver would want a program of its own there".into());
         if let Some(why) = own_program.or_else(|| survey.obstacle(is_generic, purpose)) {
             // A native program cannot redirect to a proxy, so it passes the frames to a filter.
+            if !is_generic && (policy.on_exit == OnExit::Kernel || policy.steer.is_some()) {
+                let flag = if policy.steer.is_some() { "--steer" } else { "the kernel as the fallback" };
+                let why = format!("{why}, so it needs a proxy device; attach its program in generic mode");
+                return Err(PortError::because(format!("serve {interface} in native mode with {flag}"), why));
+            }
             this.make_proxy(why, is_dpdk, is_generic)?;
             this.is_diverted = !is_generic;
         }
@@ -281,6 +314,15 @@ impl Takeover {
                 log::warn!(
                     "{interface}: uxdp cannot ask this veth for stripped VLAN tags; if its peer gets a bridge or a VLAN device, restart uxdp"
                 );
+            }
+            if matches!(tags, Tags::Unstripped { .. }) && self.policy.on_exit == OnExit::Kernel {
+                let why = format!(
+                    "it strips VLAN tags, which AF_XDP would lose; run `ethtool -K {interface} rxvlan off`, and the program sees them on both sides"
+                );
+                return Err(PortError::because(
+                    format!("serve {interface} with the kernel as the fallback"),
+                    why,
+                ));
             }
             let host = self.lock.take_if(|_| !on_slaves).map_or_else(|| Host::lock(&interface), Ok)?;
             self.open_host(&host, &interface, needs)?;
@@ -457,10 +499,14 @@ impl Takeover {
         self.has_failed.store(true, Relaxed);
     }
 
+    /// Says what the stop that follows is to leave.
+    pub fn leave(&self, how: OnExit) {
+        self.is_left_closed.store(how == OnExit::Closed && self.steering.is_some(), Relaxed);
+    }
+
     fn stays_closed(&self) -> bool {
-        self.policy.on_exit == OnExit::Closed
-            && self.has_failed.load(Relaxed)
-            && !self.is_released.load(Relaxed)
+        let has_failed_closed = self.policy.on_exit == OnExit::Closed && self.has_failed.load(Relaxed);
+        (has_failed_closed || self.is_left_closed.load(Relaxed)) && !self.is_released.load(Relaxed)
     }
 
     /// Leaves new frames to the kernel, unless the interface is to stay closed after a failure. The
@@ -493,6 +539,20 @@ impl Takeover {
         _ = self.netlink.swap_program(self.interface.index, self.is_generic, programs);
     }
 
+    /// Makes the steering program outlast the process. A link must go first, so a filter drops the frames in between.
+    fn outlast(&mut self) {
+        let index = self.interface.index;
+        let is_blocked = matches!(self.hold, Some(Hold::Link(_))) && self.netlink.block(index).is_ok();
+        self.hold = None;
+        // DPDK, too, takes any program off as its device ends.
+        self.set_attached(true);
+        if is_blocked {
+            // If this fails, the frames that are still on their way are a few microseconds' worth.
+            _ = uxdp_core::kernel::wait_for_programs();
+            self.netlink.clear_filter(index);
+        }
+    }
+
     fn detach(&mut self) {
         if let Some(Hold::Netlink) = self.hold.take() {
             self.set_attached(false);
@@ -508,8 +568,7 @@ impl Drop for Takeover {
         if !self.stays_closed() {
             self.detach();
         } else if self.hold.is_some() {
-            // DPDK takes any program off as its device ends.
-            self.set_attached(true);
+            self.outlast();
         }
     }
 }

@@ -144,6 +144,14 @@ impl Netlink {
         Ok(self.socket.change(&request)?)
     }
 
+    /// Has an interface drop all that gets past its XDP hook, until the filter is cleared.
+    pub(super) fn block(&self, index: u32) -> io::Result<()> {
+        const SHOT: i32 = 2;
+        let mut code = Assembler::default();
+        code.set(0, SHOT).exit();
+        self.set_filter(index, Direction::Ingress, code)
+    }
+
     /// Removes uxdp's ingress filter, if there is one.
     pub(super) fn clear_filter(&self, index: u32) {
         let mut request = tc::Request::new().op_deltfilter_do(&filter_header(index, Direction::Ingress));

@@ -3,6 +3,7 @@
 pub(crate) mod pinned;
 mod recovery;
 mod slots;
+mod tracking;
 mod walk;
 
 pub use pinned::Pinned;

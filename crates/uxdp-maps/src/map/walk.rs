@@ -112,23 +112,6 @@ impl Map {
 
     /// The indices of an array that lie in touched memory on any CPU, in order.
     pub(crate) fn touched_indices(&self) -> impl Iterator<Item = u32> {
-        let layout = self.raw().layout();
-        let mut spans: Vec<(u64, u64)> = (0..u64::from(layout.cpus))
-            .map(|cpu| layout.cpu_areas + cpu * layout.cpu_area_size)
-            .flat_map(|area| {
-                let extents =
-                    self.region().extents(area..area + u64::from(self.def().max_entries) * layout.stride);
-                extents.map(move |bytes| {
-                    ((bytes.start - area) / layout.stride, (bytes.end - area).div_ceil(layout.stride))
-                })
-            })
-            .collect();
-        spans.sort_unstable();
-        let mut done = 0;
-        spans.into_iter().flat_map(move |(start, end)| {
-            let fresh = start.max(done) as u32..end as u32;
-            done = done.max(end);
-            fresh
-        })
+        self.touched().into_iter().flatten()
     }
 }

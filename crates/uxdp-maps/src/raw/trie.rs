@@ -57,6 +57,13 @@ impl<'k> Prefix<'k> {
     }
 }
 
+/// Clears the bits beyond a key's prefix.
+pub(crate) fn mask(key: &mut [u8]) {
+    let (prefix, mut buffer) = (Prefix::of(key), [0; MAX_KEY]);
+    let len = prefix.masked(prefix.len, &mut buffer).len();
+    key.copy_from_slice(&buffer[..len]);
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Trie<'a>(pub RawMap<'a>);
 

@@ -35,6 +35,30 @@ pub unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Whether the bytes at `shared`, which others may be writing, are `expected`.
+///
+/// # Safety
+/// `shared` must be valid for as many bytes, and aligned to a word if there is a whole one.
+#[inline]
+pub(crate) unsafe fn equal_words(shared: *const u8, expected: &[u8]) -> bool {
+    let (words, tail) = expected.as_chunks();
+    // SAFETY: each access lies within the bytes that the caller vouches for.
+    unsafe {
+        let word = |(at, word): (usize, &[u8; 8])| {
+            shared.cast::<u64>().add(at).read_volatile() ^ u64::from_ne_bytes(*word)
+        };
+        let byte =
+            |(at, byte): (usize, &u8)| u64::from(shared.add(8 * words.len() + at).read_volatile() ^ byte);
+        words
+            .iter()
+            .enumerate()
+            .map(word)
+            .chain(tail.iter().enumerate().map(byte))
+            .fold(0, |all, one| all | one)
+            == 0
+    }
+}
+
 /// One element's value: in its entry, or once in each CPU's area.
 #[derive(Clone, Copy)]
 pub(crate) struct Value<'a> {
@@ -95,6 +119,15 @@ impl<'a> Value<'a> {
             // SAFETY: the slice and the element both have `size` bytes.
             unsafe { self.copy(self.on(cpu), into[..size].as_mut_ptr()) };
         }
+    }
+
+    /// Whether [`Self::read`] would give `expected`. A lock that is held makes it differ.
+    #[inline]
+    pub fn equals(self, expected: &[u8]) -> bool {
+        let size = self.map.stored_value_size();
+        let mut each = (0..self.map.layout().cpus).zip(expected.chunks(size.next_multiple_of(8)));
+        // SAFETY: each CPU's area has a whole value, aligned to a word.
+        each.all(|(cpu, expected)| unsafe { equal_words(self.on(cpu), &expected[..size]) })
     }
 
     /// Disowns the value's timer, which then never fires.

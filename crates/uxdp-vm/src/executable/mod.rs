@@ -13,7 +13,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use tiers::Tiers;
-use uxdp_core::{Action, Burst, BurstBuffer, Error, Frame, MAX_LINEAR, Redirect, Relocated, Result, Tally};
+use uxdp_core::{
+    Action, Burst, BurstBuffer, Error, Frame, MAX_LINEAR, Packet, Redirect, Relocated, Result, Tally,
+};
 use uxdp_maps::{Collector, Map, Target};
 
 use crate::checked::{Callee, Scratch};
@@ -140,6 +142,18 @@ impl Executable {
         tiers.train(traces)
     }
 
+    /// # Safety
+    /// The calling thread must be pinned.
+    pub(crate) unsafe fn dry_run(&self, packet: &mut Packet<'_>, env: &mut Env) {
+        let interpreter = match &self.engine {
+            Engine::Native(native) => &native.tiers.interpreter,
+            Engine::Checked(interpreter) => interpreter,
+            Engine::Upstream(_) | Engine::Dropping => return,
+        };
+        // SAFETY: the caller is pinned.
+        unsafe { interpreter.dry_run(packet, env, &mut Scratch::default()) };
+    }
+
     /// The hot path of its last training, compiled again as `form`.
     pub fn trained(&self, form: Form, cpu: Option<&str>) -> Result<Option<Specialised>> {
         self.tiers().map_or(Ok(None), |tiers| tiers.trained(form, cpu))
@@ -199,6 +213,12 @@ impl Executable {
         let new = Callee { address, interpreter: interpreter.clone(), stack_size: source.stack_size(), code };
         let callee = native.callee.get_or_init(|| new.into());
         Ok((callee.address, callee.clone()))
+    }
+
+    /// The program for which [`Self::callee`] has given this owner, if it runs in uxdp.
+    pub fn program_of(callee: &Target) -> Option<&Relocated> {
+        let interpreter = callee.downcast_ref::<Callee>().map(|native| &*native.interpreter);
+        Some(&interpreter.or(callee.downcast_ref::<Interpreter>())?.program)
     }
 
     /// Adds instrumented variants of its tail-call target and, `with_burst`, of its burst loop. Returns the

@@ -4,8 +4,9 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use uxdp_core::Relocated;
-use uxdp_maps::{Collector, Guard, Map};
+use uxdp_maps::{Collector, Guard, Map, lock};
 
 use super::edges::EdgeProfile;
 use super::helpers::{self, Helper};
@@ -60,6 +61,19 @@ impl Services {
         let time = now(libc::CLOCK_MONOTONIC);
         while env.run_timers(&participant.pin(), time) {}
         Ok(())
+    }
+
+    /// Keeps the calling thread off the runners' CPUs, if the process has others.
+    pub fn avoid_runners(&self) {
+        let Ok(all) = sched_getaffinity(Some(rustix::process::getpid())) else { return };
+        let mut others = all;
+        lock(&self.runner_cpus)
+            .iter()
+            .map(|cpu| *cpu as usize)
+            .filter(|cpu| *cpu < CpuSet::MAX_CPU)
+            .for_each(|cpu| others.unset(cpu));
+        // If the kernel refuses, the thread stays where it is.
+        _ = sched_setaffinity(None, if others.count() > 0 { &others } else { &all });
     }
 
     /// Starts what `program` will need: the mirror of the calling thread's network namespace.

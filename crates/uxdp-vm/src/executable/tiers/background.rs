@@ -1,13 +1,13 @@
 //! The one thread on which a process compiles its hot paths.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, OnceLock};
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use crate::Services;
 
-/// The workers' CPUs, and the work.
-type Job = (Vec<u32>, Box<dyn FnOnce() + Send>);
+/// What knows the workers' CPUs, and the work.
+type Job = (Arc<Services>, Box<dyn FnOnce() + Send>);
 
 /// Where it must share a CPU with a worker, it then gets about a quarter.
 const NICENESS: i32 = 5;
@@ -23,8 +23,9 @@ pub fn prepare() {
             block_signals();
             // It can do its work at any priority.
             _ = rustix::process::nice(NICENESS);
-            for (workers, job) in waiting {
-                avoid(&workers);
+            for (services, job) in waiting {
+                services.avoid_runners();
+                drop(services);
                 IS_BUSY.store(true, SeqCst);
                 job();
                 IS_BUSY.store(false, SeqCst);
@@ -35,11 +36,11 @@ pub fn prepare() {
     });
 }
 
-/// Has `job` run there, on other CPUs than `workers` if the process has any.
-pub fn run(workers: Vec<u32>, job: impl FnOnce() + Send + 'static) {
+/// Has `job` run there, on other CPUs than the runners of `services` if the process has any.
+pub fn run(services: Arc<Services>, job: impl FnOnce() + Send + 'static) {
     if let Some(jobs) = JOBS.get().and_then(Option::as_ref) {
         // Without the thread the general code simply goes on.
-        _ = jobs.send((workers, Box::new(job)));
+        _ = jobs.send((services, Box::new(job)));
     }
 }
 
@@ -56,16 +57,4 @@ fn block_signals() {
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
     }
-}
-
-fn avoid(workers: &[u32]) {
-    let Ok(all) = sched_getaffinity(Some(rustix::process::getpid())) else { return };
-    let mut others = all;
-    workers
-        .iter()
-        .map(|cpu| *cpu as usize)
-        .filter(|cpu| *cpu < CpuSet::MAX_CPU)
-        .for_each(|cpu| others.unset(cpu));
-    // If the kernel refuses, the thread stays where it is.
-    _ = sched_setaffinity(None, if others.count() > 0 { &others } else { &all });
 }

@@ -194,7 +194,7 @@ impl Tiers {
     }
 
     /// Takes a runner's sample. The last one starts the compiler.
-    fn add_sample(self: &Arc<Self>, trace: Trace, services: &Services) {
+    fn add_sample(self: &Arc<Self>, trace: Trace, services: &Arc<Services>) {
         let mut state = self.state();
         state.traces.iter_mut().zip([trace]).for_each(|(traces, trace)| traces.push(trace));
         let Some(traces) = state.traces.take_if(|traces| traces.len() >= SAMPLES) else { return };
@@ -202,7 +202,7 @@ impl Tiers {
         self.revision.fetch_add(1, Release);
         drop(state);
         let tiers = Arc::downgrade(self);
-        background::run(lock(&services.runner_cpus).clone(), move || {
+        background::run(services.clone(), move || {
             let outcome = improve(&tiers, traces, false);
             let Some(tiers) = tiers.upgrade() else { return };
             if let Err(error) = outcome {

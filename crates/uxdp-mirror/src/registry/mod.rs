@@ -4,42 +4,30 @@
 //! long as it would without uxdp. What the kernel has freed is noticed afterwards.
 
 mod adoption;
+mod programs;
 mod sharing;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use uxdp_core::ObjectFile;
 use uxdp_core::kernel::sys;
+use uxdp_dataplane::Switch;
 use uxdp_maps::{Collector, Map, MapDef, MapKind};
-use uxdp_vm::{Executable, Services};
+use uxdp_vm::Services;
+
+pub use programs::{Engine, ServedProgram};
 
 use crate::dispatch::DispatchTable;
 use crate::kernel;
 use crate::maps::{Holding, ServedMap};
+use crate::replica::Replica;
 
 /// How long a call that was left to the kernel may keep a map from being taken over.
 const CALL_TIMEOUT: Duration = Duration::from_millis(250);
-
-pub struct ServedProgram {
-    /// The steering program's, which is the only one that control planes see.
-    pub id: u32,
-    /// What the kernel verified. It never runs, but answers questions about itself.
-    pub real: OwnedFd,
-    pub real_id: u32,
-    pub executable: Arc<Executable>,
-    pub maps: Vec<Arc<ServedMap>>,
-    /// That of the network namespace in which it was loaded, which is served for as long as this lives.
-    pub dispatch: Arc<DispatchTable>,
-}
-
-impl ServedProgram {
-    pub fn name(&self) -> &str {
-        &self.executable.program().name
-    }
-}
 
 /// What must be known from a map's making, because the kernel will not tell it later.
 #[derive(Clone)]
@@ -69,6 +57,17 @@ pub struct Registry {
     changes: Mutex<()>,
     /// The timers of all maps.
     pub services: Arc<Services>,
+    /// The map that is being copied from the kernel, for which calls must wait.
+    arriving: (Mutex<Option<u32>>, Condvar),
+    pub engine: Engine,
+    /// If the kernel is the fallback.
+    pub switch: Option<Arc<Switch>>,
+    /// Whether uxdp's copies of the maps are then the ones in use. It changes only under `changes`.
+    is_owner: AtomicBool,
+    /// The objects that programs in slots may have been loaded from.
+    pub objects: Mutex<Vec<ObjectFile>>,
+    /// The tables of programs that are about to be taken up, by the ids of their maps.
+    pub reopened: Mutex<HashMap<[u32; 3], Arc<DispatchTable>>>,
 }
 
 /// The sole right to change a registry.
@@ -93,6 +92,24 @@ pub enum Known {
 }
 
 impl Registry {
+    pub fn new(engine: Engine, switch: Option<Arc<Switch>>) -> Self {
+        Self { engine, switch, ..Self::default() }
+    }
+
+    /// Whether uxdp's copies of the maps are the ones in use, as they always are unless the kernel is the fallback.
+    pub fn is_owner(&self) -> bool {
+        self.switch.is_none() || self.is_owner.load(SeqCst)
+    }
+
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.tables.read().maps.values().filter_map(|map| map.replica.clone()).collect()
+    }
+
+    /// The map whose contents uxdp has in this one.
+    pub fn map_of(&self, raw: &Map) -> Option<Arc<ServedMap>> {
+        self.tables.read().maps.values().find(|map| map.raw.id() == raw.id()).cloned()
+    }
+
     pub fn changes(&self) -> Changes<'_> {
         Changes { registry: self, _alone: self.changes.lock() }
     }
@@ -126,12 +143,17 @@ impl Registry {
     /// Finds a map for a thread's call. If that may go on to change it in the kernel, the map is
     /// not taken over until the call has ended.
     pub fn map_for_call(&self, id: u32, writer: Option<u32>) -> Known {
+        let mut arriving = self.arriving.0.lock();
+        self.arriving.1.wait_while(&mut arriving, |arriving| *arriving == Some(id));
         let tables = self.tables.read();
-        if let Some(map) = tables.maps.get(&id) {
-            return Known::Served(map.clone());
-        }
-        if let Some(thread) = writer {
+        let served = tables.maps.get(&id);
+        if let Some(thread) =
+            writer.filter(|_| served.is_none_or(|map| map.replica.is_some() && !self.is_owner()))
+        {
             self.note_call(thread, vec![id], Use::Write);
+        }
+        if let Some(map) = served {
+            return Known::Served(map.clone());
         }
         tables.origins.get(&id).cloned().map_or(Known::Nothing, Known::Origin)
     }
@@ -161,7 +183,11 @@ impl Registry {
 
     /// The ids of the programs and of the maps that uxdp has in the kernel for its own use.
     pub fn private_ids(&self) -> [HashSet<u32>; 2] {
-        let mut ids = [self.programs().iter().map(|program| program.real_id).collect(), HashSet::new()];
+        let mut ids =
+            [self.programs().iter().filter_map(|program| program.real_id()).collect(), HashSet::new()];
+        let records =
+            self.programs().into_iter().filter_map(|program| kernel::id(program.record.as_ref()?).ok());
+        ids[1].extend(records.chain(self.switch.iter().flat_map(|switch| kernel::id(switch.array()))));
         for relay in self.maps().iter().filter_map(|map| map.relay.as_ref()) {
             ids.iter_mut().zip(relay.lock().ids).for_each(|(ids, id)| _ = ids.insert(id));
         }
@@ -178,6 +204,15 @@ impl Registry {
 impl Changes<'_> {
     pub fn add_program(&self, program: Arc<ServedProgram>) {
         self.registry.tables.write().programs.insert(program.id, program);
+    }
+
+    /// Says that uxdp's copies of the maps are about to be the ones in use, or are no longer.
+    pub fn set_owner(&self, is_owner: bool) {
+        let registry = self.registry;
+        registry.is_owner.store(is_owner, SeqCst);
+        if is_owner {
+            registry.maps().iter().for_each(|map| registry.wait_for_calls(map.description.id, Use::Write));
+        }
     }
 
     pub fn add_origin(&self, map: u32, origin: Origin) {
@@ -198,9 +233,17 @@ impl Changes<'_> {
             // Of any other map the kernel has all, so it is let go once no program or slot holds it.
             let (id, is_held) = (map.description.id, Arc::strong_count(&map) > 2);
             let lingers = map.relay.as_ref().is_some_and(|relay| relay.lock().lingers(is_held));
-            if if map.holding == Holding::Own { is_freed(&id) } else { !is_held && !lingers } {
+            if if map.holding == Holding::Own && map.replica.is_none() {
+                is_freed(&id)
+            } else {
+                !is_held && !lingers
+            } {
+                if let Some(Err(error)) = map.replica.as_ref().map(|replica| replica.write_back(true)) {
+                    log::warn!("{error}");
+                }
                 registry.tables.write().maps.remove(&id);
             } else if thoroughly
+                && registry.switch.is_none()
                 && matches!(map.def().kind, MapKind::ProgArray | MapKind::DevMap | MapKind::DevMapHash)
             {
                 // The kernel empties these by itself: when the last descriptor or pin goes, or a device.

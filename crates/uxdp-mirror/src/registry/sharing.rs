@@ -6,7 +6,7 @@ use std::sync::Arc;
 use uxdp_core::kernel::sys;
 use uxdp_maps::MapKind;
 
-use super::Changes;
+use super::{Changes, Registry};
 use crate::maps::{Holding, ServedMap};
 use crate::{dispatch, kernel};
 
@@ -32,21 +32,44 @@ impl KernelUsers {
     }
 }
 
+impl Registry {
+    /// An error if this program, which runs in the kernel, uses one of the served maps.
+    pub fn check_foreign(&self, program: u32) -> Result<(), String> {
+        let Ok((name, maps)) = kernel::program_maps(program) else { return Ok(()) };
+        let shared =
+            with_inner_maps(&maps).filter_map(|id| self.map(id)).find(|map| !map.holding.can_be_shared());
+        shared.map_or(Ok(()), |map| Err(split(map.name(), &name)))
+    }
+}
+
 impl Changes<'_> {
     /// `loading` is the id of a program that is about to be served.
     pub fn kernel_users(&self, loading: Option<u32>) -> KernelUsers {
         let ([private, _], mut users) = (self.registry.private_ids(), HashMap::new());
-        let is_foreign =
-            |id: &u32| !private.contains(id) && Some(*id) != loading && self.registry.program(*id).is_none();
+        // With the kernel as the fallback, an XDP program matters only while it is on a hook, where its namespace finds it.
+        let is_foreign = |id: &u32| match self.registry.switch {
+            Some(_) => !kernel::is_xdp(*id),
+            None => !private.contains(id) && Some(*id) != loading && self.registry.program(*id).is_none(),
+        };
         for (name, maps) in
             kernel::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
         {
             // A steering program uses none of the maps that are bound to it.
-            if !maps.iter().take(2).any(|id| kernel::map_name(*id) == dispatch::SOCKETS) {
+            if name != "uxdp_copy"
+                && !maps.iter().take(2).any(|id| kernel::map_name(*id) == dispatch::SOCKETS)
+            {
                 users.extend(with_inner_maps(&maps).map(|map| (map, name.clone())));
             }
         }
         KernelUsers(users)
+    }
+
+    /// An error if a program of another type has come to use one of the served maps in the kernel.
+    pub fn check_kernel_users(&self) -> Result<(), String> {
+        let (users, maps) = (self.kernel_users(None), self.registry.maps());
+        maps.iter()
+            .filter(|map| !map.holding.can_be_shared())
+            .try_for_each(|map| users.check(map.description.id, map.name()))
     }
 
     /// Gives a map back to the kernel, if no program, slot or call has it. Tells if it did.

@@ -1,6 +1,7 @@
 //! Taking maps over from the kernel, and mirroring their slots. An error is the reason, for people.
 
 use std::cell::OnceCell;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use uxdp_maps::{Errno, MapDef, MapKind, MapStore, flags};
@@ -9,6 +10,8 @@ use super::sharing::KernelUsers;
 use super::{Changes, Origin, ServedProgram, Use};
 use crate::kernel::{self, Description};
 use crate::maps::{Holding, Mirrored, ServedMap};
+use crate::record::Record;
+use crate::replica;
 
 /// Takes over any number of maps, and asks the kernel only once who else uses them.
 pub struct Adoption<'a> {
@@ -30,9 +33,38 @@ impl Changes<'_> {
 
     /// A program that is to go in a map, which must be served.
     pub fn program_for(&self, map: &ServedMap, id: u32) -> Result<Arc<ServedProgram>, String> {
-        let unserved =
-            || format!("{map} is served by uxdp, but program {id} was not loaded under this `uxdp exec`");
-        self.registry.program(id).ok_or_else(unserved)
+        let program = match self.registry.program(id) {
+            Some(program) => program,
+            None if self.registry.switch.is_some() || !self.registry.reopened.lock().is_empty() => self
+                .take_up(id)
+                .map_err(|why| format!("{map} holds a program that uxdp cannot run: {why}"))?,
+            None => {
+                return Err(format!(
+                    "{map} is served by uxdp, but program {id} was not loaded under this `uxdp exec`"
+                ));
+            }
+        };
+        program
+            .record
+            .iter()
+            .filter(|_| map.def().kind == MapKind::ProgArray)
+            .for_each(Record::mark_as_callee);
+        Ok(program)
+    }
+
+    /// Makes all slots hold what the kernel's do, whoever has changed them.
+    pub fn mirror_all(&self) -> Result<(), String> {
+        let (adoption, mut done) = (self.adoption(None), HashSet::new());
+        // Each may bring more.
+        while let Some(map) = self
+            .registry
+            .maps()
+            .into_iter()
+            .find(|map| map.holding == Holding::Slots && done.insert(map.description.id))
+        {
+            adoption.mirror_map(&map)?;
+        }
+        Ok(())
     }
 }
 
@@ -55,6 +87,12 @@ impl Adoption<'_> {
         let why = match map.shape.def.kind {
             _ if registry.map(map.id).is_some() => return Ok(()),
             MapKind::XskMap => "frames in uxdp cannot reach a control plane's own AF_XDP sockets",
+            _ if let Some(why) = replica::obstacle(&map.shape.def).filter(|_| registry.switch.is_some()) => {
+                return Err(format!(
+                    "map `{}`: {why}, so the kernel cannot be the fallback; use `--on-exit closed`",
+                    map.name
+                ));
+            }
             MapKind::BloomFilter if !registry.tables.read().origins.contains_key(&map.id) => {
                 "the kernel does not reveal a bloom filter's contents; make it under `uxdp exec`"
             }
@@ -84,29 +122,53 @@ impl Adoption<'_> {
             return Ok(map);
         }
         self.check(&description)?;
-        let mut tables = registry.tables.write();
-        registry.wait_for_calls(id, Use::Write);
-        let origin = tables.origins.get(&id);
-        let template = self.template(&description, origin)?;
-        let filled = if let Some(Origin::Members(copy)) = origin { Some(copy.clone()) } else { None };
-        let failed = |error| format!("map `{name}` cannot be taken over: {error}");
-        let map = Arc::new(
-            ServedMap::adopt(description, template, filled, registry.services.clone()).map_err(failed)?,
-        );
-        tables.maps.insert(id, map.clone());
-        drop(tables);
-
-        if map.holding == Holding::Slots {
-            let mut keys = Vec::new();
-            let listed = map
-                .description
-                .open()
-                .and_then(|theirs| Ok(theirs.entries(&mut |key, _| keys.push(key.to_vec()))?));
-            let mirrored =
-                listed.map_err(failed).and_then(|()| keys.iter().try_for_each(|key| self.mirror(&map, key)));
-            mirrored.inspect_err(|_| _ = registry.tables.write().maps.remove(&id))?;
+        let origin = registry.tables.read().origins.get(&id).cloned();
+        let template = self.template(&description, origin.as_ref())?;
+        let filled = if let Some(Origin::Members(copy)) = origin { Some(copy) } else { None };
+        let copy = || {
+            registry.wait_for_calls(id, Use::Write);
+            let map = Arc::new(ServedMap::adopt(
+                description,
+                template,
+                filled,
+                registry.services.clone(),
+                registry.switch.is_some(),
+            )?);
+            map.replica.iter().filter(|_| registry.is_owner()).try_for_each(|replica| replica.take_over())?;
+            registry.tables.write().maps.insert(id, map.clone());
+            std::io::Result::Ok(map)
+        };
+        *registry.arriving.0.lock() = Some(id);
+        let map = copy();
+        *registry.arriving.0.lock() = None;
+        registry.arriving.1.notify_all();
+        let map = map.map_err(|error| format!("map `{name}` cannot be taken over: {error}"))?;
+        // While the kernel is the owner, its slots can wait.
+        if map.holding == Holding::Slots && registry.is_owner() {
+            self.mirror_map(&map).inspect_err(|_| _ = registry.tables.write().maps.remove(&id))?;
         }
         Ok(map)
+    }
+
+    /// The served maps with these ids. None is taken over unless all can be.
+    pub fn adopt_all(&self, ids: &[u32]) -> Result<Vec<Arc<ServedMap>>, String> {
+        let check = |id: &u32| Description::of(*id).and_then(|map| self.check(&map).map(|()| map));
+        ids.iter().map(check).collect::<Result<Vec<_>, _>>()?.into_iter().map(|map| self.adopt(map)).collect()
+    }
+
+    fn mirror_map(&self, map: &ServedMap) -> Result<(), String> {
+        let slots = match map.description.slots() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            other => other.map_err(|error| format!("{map} cannot be mirrored: {error}"))?,
+        };
+        let mut stale: HashSet<_> = map.slots.lock().keys().cloned().collect();
+        for (key, value) in slots {
+            stale.remove(&key);
+            if map.slots.lock().get(&key).is_none_or(|known| known.value != value) {
+                self.mirror(map, &key)?;
+            }
+        }
+        stale.iter().try_for_each(|key| self.mirror(map, key))
     }
 
     fn mirror(&self, map: &ServedMap, key: &[u8]) -> Result<(), String> {

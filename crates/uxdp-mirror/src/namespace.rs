@@ -7,39 +7,45 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use uxdp_control::InterfaceStatus;
-use uxdp_core::kernel::sys;
+use uxdp_core::Plain;
+use uxdp_core::kernel::{sys, wait_for_programs};
 use uxdp_core::netlink::Notifications;
-use uxdp_dataplane::{Config, DataPlane, Pipeline, Scope, Telemetry};
-use uxdp_io::{Attached, Interface, Needs, Netlink, PortError, PortList, Queues, Route};
+use uxdp_dataplane::switch::QueueStates;
+use uxdp_dataplane::{Config, DataPlane, KernelCopy, Pipeline, Scope, Telemetry};
+use uxdp_io::{
+    Attached, Interface, Needs, Netlink, OnExit, Policy, Polling, PortError, PortList, Queues, Route,
+};
 use uxdp_vm::Services;
 
 use crate::dispatch::{Connection, DispatchTable};
+use crate::fallback::{Mirror, Obstacle};
+use crate::kernel;
 use crate::netns::in_namespace;
+use crate::record::Record;
 use crate::registry::{Registry, ServedProgram};
-use crate::{Options, kernel};
 
 /// How often all interfaces are read without cause, and one that could not be served is tried again.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What all the namespaces of an instance have in common.
-#[derive(Default)]
-pub struct Shared {
-    pub options: Options,
-    pub registry: Registry,
+/// How a namespace's interfaces are served.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub dpdk: bool,
+    pub policy: Policy,
+    pub polling: Polling,
+    /// Those of the workers, unless there is one for each queue.
+    pub cpus: Vec<u32>,
     pub telemetry: Arc<Telemetry>,
-    /// DPDK's devices are added and removed by one thread at a time.
-    devices: Mutex<()>,
-}
-
-impl Shared {
-    pub fn new(options: Options) -> Self {
-        Self { options, ..Self::default() }
-    }
+    /// Workers that are the caller's, and go on with no interface.
+    pub dataplane: Option<Arc<DataPlane>>,
+    /// Logged when an interface is first served.
+    pub warning: Option<&'static str>,
 }
 
 /// What the ports were opened for. After any change they are opened again.
@@ -84,20 +90,29 @@ struct Attachment {
     program: Arc<ServedProgram>,
     /// Or why the interface is not served, and since when.
     ports: Result<Ports, (String, Instant)>,
+    /// While it is not served, the kernel must run all programs.
+    _obstacle: Option<Obstacle>,
 }
 
 struct Ports {
     route: Route,
     connections: Vec<Connection>,
+    /// If the kernel is the fallback, the states of each member's queues.
+    states: Vec<(u32, QueueStates)>,
 }
 
 struct Attachments {
-    shared: Arc<Shared>,
+    mirror: Arc<Mirror>,
+    settings: Settings,
     services: Arc<Services>,
     netlink: Netlink,
     /// There is one while any interface is served.
     dataplane: Option<Arc<DataPlane>>,
     by_index: BTreeMap<u32, Attachment>,
+    /// The interfaces whose programs are not served, but use maps that are.
+    foreign: BTreeMap<u32, Obstacle>,
+    status: Arc<Mutex<Vec<InterfaceStatus>>>,
+    has_started: bool,
     is_closed: bool,
 }
 
@@ -107,28 +122,46 @@ pub struct Namespace {
     pub identity: u64,
     pub services: Arc<Services>,
     pub dispatch: Arc<DispatchTable>,
+    mirror: Arc<Mirror>,
     attachments: Mutex<Attachments>,
+    /// A copy of their state, which can be read while they change.
+    status: Arc<Mutex<Vec<InterfaceStatus>>>,
 }
 
 fn open_ports(
-    options: &Options,
+    settings: &Settings,
+    mirror: &Mirror,
     interface: &Interface,
     needs: Needs,
 ) -> Result<(PortList, Route), PortError> {
+    let on_exit = if mirror.registry.switch.is_some() { OnExit::Kernel } else { settings.policy.on_exit };
+    let policy = Policy { on_exit, ..settings.policy.clone() };
     #[cfg(feature = "dpdk")]
-    if options.dpdk {
-        return uxdp_io::open_diverted(interface, &options.policy(), needs);
+    if settings.dpdk {
+        return uxdp_io::open_diverted(interface, &policy, needs);
     }
-    uxdp_io::open_sockets(interface, &options.policy(), needs)
+    uxdp_io::open_sockets(interface, &policy, needs)
 }
 
 impl Ports {
+    fn first_states(&self) -> Vec<(u32, u32)> {
+        self.states.iter().map(|(member, states)| (*member, states.range.start)).collect()
+    }
+
     fn connect(&mut self, ifindex: u32, program: &ServedProgram) -> io::Result<()> {
-        let dispatch = &program.dispatch;
+        let dispatch = program.dispatch.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         if !self.connections.iter().any(|known| Arc::ptr_eq(&known.dispatch, dispatch)) {
-            self.connections.extend(dispatch.connect(ifindex, &self.route)?);
+            self.connections.extend(dispatch.connect(ifindex, &self.route, &self.first_states())?);
         }
         Ok(())
+    }
+
+    fn pipeline(&self, program: &ServedProgram, services: &Arc<Services>, registry: &Registry) -> Pipeline {
+        let mut pipeline = Pipeline::new(program.executable.clone(), services.clone());
+        let sides = registry.switch.clone().zip(program.real.clone());
+        pipeline.kernel_copy =
+            sides.map(|(switch, program)| KernelCopy { switch, program, queues: self.first_states() });
+        pipeline
     }
 }
 
@@ -136,19 +169,27 @@ type Failure = Box<dyn std::error::Error>;
 
 impl Attachments {
     fn open(&mut self, interface: Interface, form: &Form, program: &ServedProgram) -> Result<Ports, Failure> {
-        let index = interface.index;
-        let polling = self.shared.options.polling.unwrap_or_default();
+        let (index, registry, polling) = (interface.index, &self.mirror.registry, self.settings.polling);
+        if is_also_callee(registry, program) {
+            return Err(
+                "it is in a program array too, and its prologue cannot tell a tail call from a new frame"
+                    .into(),
+            );
+        }
         let needs = Needs::new(1, form.has_fragments, polling, program.executable.program().may_pass());
-        let (opened, route) = open_ports(&self.shared.options, &interface, needs)?;
-        let mut ports = Ports { route, connections: Vec::new() };
+        let (opened, route) = open_ports(&self.settings, &self.mirror, &interface, needs)?;
+        let mut ports = Ports { route, connections: Vec::new(), states: Vec::new() };
+        if let Some(switch) = &registry.switch {
+            for (member, count, _) in ports.route.queues(index) {
+                ports.states.push((member, switch.add_queues(count)?));
+            }
+        }
         ports.connect(index, program)?;
-        let (scope, pipeline) =
-            (Scope::Interface(index), Pipeline::new(program.executable.clone(), self.services.clone()));
+        let (scope, pipeline) = (Scope::Interface(index), ports.pipeline(program, &self.services, registry));
         let dataplane = match &self.dataplane {
             Some(dataplane) => dataplane.install(scope, pipeline).map(|()| dataplane.clone()),
             None => {
-                let (cpus, telemetry) =
-                    (self.shared.options.cpus.clone().unwrap_or_default(), self.shared.telemetry.clone());
+                let Settings { cpus, telemetry, .. } = self.settings.clone();
                 let config =
                     Config { may_grow: cpus.is_empty(), cpus, polling, is_persistent: true, telemetry };
                 DataPlane::new(config, scope, pipeline).map(Arc::new)
@@ -156,12 +197,27 @@ impl Attachments {
         }?;
         dataplane.add_ports(opened)?;
         self.dataplane.insert(dataplane).start(|_| Vec::new())?;
+        self.settings.warning.take().into_iter().for_each(|warning| log::warn!("{warning}"));
         Ok(ports)
     }
 
+    /// Has the kernel run the programs while an interface's ports change, if it is their fallback.
+    fn make_way(&self) -> Obstacle {
+        let was_owner = self.mirror.registry.switch.as_ref().is_some_and(|switch| switch.is_uxdp());
+        let obstacle = self.mirror.obstruct("an interface is changing");
+        // Until then frames may still be on their way to the sockets.
+        if was_owner && let Err(error) = wait_for_programs() {
+            log::warn!("frames may be lost, because the kernel's programs cannot be waited for: {error}");
+        }
+        obstacle
+    }
+
     fn close(&mut self, index: u32) -> Result<(), Failure> {
+        let _changing = self.by_index.contains_key(&index).then(|| self.make_way());
         let was_served = self.by_index.remove(&index).is_some_and(|attachment| attachment.ports.is_ok());
-        if !self.by_index.values().any(|attachment| attachment.ports.is_ok()) {
+        if self.settings.dataplane.is_none()
+            && !self.by_index.values().any(|attachment| attachment.ports.is_ok())
+        {
             return Ok(self.dataplane.take().map_or(Ok(()), |dataplane| dataplane.join())?);
         }
         self.dataplane.iter().filter(|_| was_served).for_each(|dataplane| dataplane.remove_interface(index));
@@ -171,24 +227,36 @@ impl Attachments {
     /// Makes the workers do for one interface what its XDP program stands for.
     fn follow(&mut self, index: u32, thoroughly: bool) -> Result<(), Failure> {
         let interface = match self.netlink.interface(index) {
-            Err(PortError::NoInterface(_)) => return self.close(index),
+            Err(PortError::NoInterface(_)) => {
+                // It may have moved to another namespace.
+                self.mirror.has_lost_track.fetch_or(self.by_index.contains_key(&index), SeqCst);
+                self.foreign.remove(&index);
+                return self.close(index);
+            }
             other => other?,
         };
-        let served = |Attached { id, is_generic }| Some((self.shared.registry.program(id)?, is_generic));
-        let Some((program, is_generic)) = interface.program.and_then(served) else {
-            return self.close(index);
+        let mirror = self.mirror.clone();
+        let served = |Attached { id, is_generic }| {
+            Some((mirror.registry.program(id).filter(|program| program.dispatch.is_some())?, is_generic))
         };
+        let Some((program, is_generic)) = interface.program.and_then(served) else {
+            let closed = self.close(index);
+            self.watch_foreign(&interface);
+            return closed;
+        };
+        self.foreign.remove(&index);
         let known = self.by_index.get(&index).filter(|_| !thoroughly).map(|present| &present.form);
         let form = Form::new(&self.netlink, &interface, is_generic, &program, known);
         let mut known_failure = None;
         match self.by_index.get_mut(&index).filter(|present| present.form == form) {
+            Some(Attachment { ports: Ok(_), .. }) if is_also_callee(&mirror.registry, &program) => {}
             Some(Attachment { program: present, ports: Ok(_), .. }) if present.id == program.id => {
                 return Ok(());
             }
             Some(Attachment { program: present, ports: Ok(ports), .. }) => {
                 // If the new program cannot reach these sockets, opening others will say why.
                 if let Ok(()) = ports.connect(index, &program) {
-                    let pipeline = Pipeline::new(program.executable.clone(), self.services.clone());
+                    let pipeline = ports.pipeline(&program, &self.services, &mirror.registry);
                     self.dataplane
                         .as_ref()
                         .map_or(Ok(()), |dataplane| dataplane.install(Scope::Interface(index), pipeline))?;
@@ -206,27 +274,61 @@ impl Attachments {
             }
             _ => {}
         }
+        let _changing = self.make_way();
         self.close(index)?;
         let name = interface.name.clone();
         let ports = self.open(interface, &form, &program).map_err(|why| (why.to_string(), Instant::now()));
         if let Some((why, _)) = ports.as_ref().err().filter(|(why, _)| Some(why) != known_failure.as_ref()) {
-            log::error!(
-                "{}: its XDP program cannot run, so its frames are dropped: {why}",
-                uxdp_core::Plain(&name)
-            );
+            let outcome = if mirror.registry.switch.is_some() {
+                "stays in the kernel"
+            } else {
+                "cannot run, so its frames are dropped"
+            };
+            // A caller that has given its own workers reports a failed start itself.
+            if self.settings.dataplane.is_none() || self.has_started {
+                log::error!("{}: its XDP program {outcome}: {why}", Plain(&name));
+            }
         }
-        self.by_index.insert(index, Attachment { name, form, program, ports });
+        let _obstacle = ports.as_ref().err().map(|(why, _)| mirror.obstruct(why));
+        self.by_index.insert(index, Attachment { name, form, program, ports, _obstacle });
         Ok(())
+    }
+
+    /// Has the kernel run all programs while it runs one on this interface that shares their maps.
+    fn watch_foreign(&mut self, interface: &Interface) {
+        let registry = &self.mirror.registry;
+        let conflict = interface
+            .program
+            .filter(|_| registry.switch.is_some())
+            .and_then(|attached| registry.check_foreign(attached.id).err());
+        match conflict {
+            None => _ = self.foreign.remove(&interface.index),
+            Some(_) if self.foreign.contains_key(&interface.index) => {}
+            Some(why) => {
+                if self.settings.dataplane.is_none() {
+                    log::warn!("the kernel runs the programs for as long as {interface} has its own: {why}");
+                }
+                self.foreign.insert(interface.index, self.mirror.obstruct(format!("on {interface}, {why}")));
+            }
+        }
     }
 
     /// Follows the interfaces that it has, and with `thoroughly` all others too.
     fn reconcile(&mut self, thoroughly: bool) {
         let found = thoroughly.then(|| self.netlink.with_programs()).into_iter().flatten().flatten();
-        let indices: BTreeSet<_> =
-            self.by_index.keys().copied().chain(found).filter(|_| !self.is_closed).collect();
-        let shared = self.shared.clone();
-        let _alone = shared.devices.lock();
-        if let Some(dataplane) = self.dataplane.take_if(|dataplane| dataplane.wait_for_stop(Duration::ZERO)) {
+        let indices: BTreeSet<_> = self
+            .by_index
+            .keys()
+            .chain(self.foreign.keys())
+            .copied()
+            .chain(found)
+            .filter(|_| !self.is_closed)
+            .collect();
+        let mirror = self.mirror.clone();
+        let _alone = mirror.devices.lock();
+        if self.settings.dataplane.as_ref().is_some_and(|dataplane| dataplane.is_stopping()) {
+            return;
+        } else if let Some(dataplane) = self.dataplane.take_if(|dataplane| dataplane.is_stopping()) {
             // A worker has panicked. Every interface is opened again, by new workers.
             dataplane.join().unwrap_or_else(|error| log::error!("{error}"));
             self.by_index.clear();
@@ -234,36 +336,57 @@ impl Attachments {
         for index in indices {
             self.follow(index, thoroughly).unwrap_or_else(|error| log::error!("{error}"));
         }
+        let describe = |Attachment { name, program, ports, .. }: &Attachment| InterfaceStatus {
+            name: name.clone(),
+            program: program.name().into(),
+            error: ports.as_ref().err().map(|(why, _)| why.clone()),
+        };
+        *self.status.lock() = self.by_index.values().map(describe).collect();
+        self.has_started |= !self.by_index.is_empty();
     }
 
-    /// Takes a steering program off its interface, unless a link holds it there.
+    /// Takes a program off its interface.
     fn detach(&self, index: u32, attachment: &Attachment) -> io::Result<()> {
-        let steering = sys::open_by_id(sys::PROG_GET_FD_BY_ID, attachment.program.id)?;
-        let by_netlink =
-            self.netlink.swap_program(index, attachment.form.is_generic, [Some(steering.as_fd()), None]);
-        by_netlink.or_else(|_| kernel::detach_links(attachment.program.id))
+        let program = sys::open_by_id(sys::PROG_GET_FD_BY_ID, attachment.program.id)?;
+        kernel::swap_program(&self.netlink, index, attachment.form.is_generic, program.as_fd(), None)
     }
 }
 
+fn is_also_callee(registry: &Registry, program: &ServedProgram) -> bool {
+    registry.switch.is_some() && program.record.as_ref().is_some_and(Record::is_callee)
+}
+
 impl Namespace {
-    pub fn start(shared: &Arc<Shared>, file: File, identity: u64) -> io::Result<Arc<Self>> {
+    /// Serves the namespace that `file` is, whose inode is `identity`. `services` are for its workers.
+    pub fn start(
+        mirror: &Arc<Mirror>,
+        settings: Settings,
+        services: Arc<Services>,
+        file: File,
+        identity: u64,
+    ) -> io::Result<Arc<Self>> {
         let start = || {
-            let (options, services) =
-                (&shared.options, Arc::new(shared.registry.services.for_another_network()));
+            let status = Arc::<Mutex<_>>::default();
             let attachments = Attachments {
-                shared: shared.clone(),
+                mirror: mirror.clone(),
+                dataplane: settings.dataplane.clone(),
+                settings,
                 services: services.clone(),
                 netlink: Netlink::new().map_err(io::Error::other)?,
-                dataplane: None,
                 by_index: BTreeMap::new(),
+                foreign: BTreeMap::new(),
+                status: status.clone(),
+                has_started: false,
                 is_closed: false,
             };
             let namespace = Arc::new(Self {
                 file: file.try_clone()?,
                 identity,
                 services,
-                dispatch: Arc::new(DispatchTable::new(options.fails_closed.unwrap_or(false))?),
+                dispatch: Arc::new(DispatchTable::new()?),
+                mirror: mirror.clone(),
                 attachments: attachments.into(),
+                status,
             });
             let (events, weak) =
                 (Notifications::subscribe(&[libc::RTNLGRP_LINK])?, Arc::downgrade(&namespace));
@@ -284,6 +407,7 @@ impl Namespace {
         let settled = in_namespace(&self.file, || self.attachments.lock().reconcile(true));
         // A failure is logged, and the work goes on.
         _ = settled.inspect_err(|error| log::error!("cannot enter a network namespace: {error}"));
+        self.mirror.catch_up();
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -337,27 +461,28 @@ impl Namespace {
     }
 
     pub fn status(&self) -> Vec<InterfaceStatus> {
-        let describe = |Attachment { name, program, ports, .. }: &Attachment| InterfaceStatus {
-            name: name.clone(),
-            program: program.name().into(),
-            error: ports.as_ref().err().map(|(why, _)| why.clone()),
-        };
-        self.attachments.lock().by_index.values().map(describe).collect()
+        self.status.lock().clone()
     }
 
-    /// Returns every interface to the kernel, for good.
-    pub fn close(&self) {
+    /// Runs `task` in the namespace, while nothing else changes what is served there.
+    pub(crate) fn exclusively<T: Send>(&self, task: impl FnOnce(&Netlink) -> T + Send) -> io::Result<T> {
+        Ok(in_namespace(&self.file, || task(&self.attachments.lock().netlink))?)
+    }
+
+    /// Stops serving, for good. The programs are taken off their interfaces if it `detaches`.
+    pub fn close(&self, detaches: bool) {
         // If the namespace cannot be entered, its programs stay attached.
         _ = in_namespace(&self.file, || {
-            let mut attachments = self.attachments.lock();
-            for (index, attachment) in &attachments.by_index {
-                let warn = |error: &_| {
-                    log::warn!("cannot detach from {}: {error}", uxdp_core::Plain(&attachment.name))
-                };
-                // A failure is logged, and the work goes on.
-                _ = attachments.detach(*index, attachment).inspect_err(warn);
+            let attachments = &mut *self.attachments.lock();
+            let (_for_good, _alone) = (attachments.make_way(), self.mirror.devices.lock());
+            for (index, attachment) in attachments.by_index.iter().filter(|_| detaches) {
+                if let Err(error) = attachments.detach(*index, attachment) {
+                    log::warn!("cannot detach from {}: {error}", Plain(&attachment.name));
+                }
             }
-            attachments.reconcile(false);
+            for index in Vec::from_iter(attachments.by_index.keys().copied()) {
+                attachments.close(index).unwrap_or_else(|error| log::error!("{error}"));
+            }
             attachments.is_closed = true;
         });
     }

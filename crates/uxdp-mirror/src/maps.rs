@@ -14,11 +14,12 @@ use uxdp_vm::Services;
 
 use crate::kernel::Description;
 use crate::relay::Relay;
+use crate::replica::Replica;
 
 /// Where the truth about a map's contents is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holding {
-    /// In uxdp's map. The kernel's keeps what it had.
+    /// In uxdp's map. The kernel's keeps what it had, unless the map has a replica.
     Own,
     /// In the kernel's memory, which uxdp's map has mapped.
     Mapped,
@@ -62,17 +63,20 @@ pub struct ServedMap {
     pub raw: Map,
     pub slots: Mutex<HashMap<Vec<u8>, Mirrored>>,
     pub relay: Option<Mutex<Relay>>,
+    /// If the kernel is the fallback, and the contents are not the same memory on both sides.
+    pub replica: Option<Arc<Replica>>,
     services: Arc<Services>,
 }
 
 impl ServedMap {
     /// Takes a map over. `template` is for a map of maps, whose slots start empty. `filled` is a
-    /// map that has the contents already.
+    /// map that has the contents already. With a replica, the contents are copied only when uxdp becomes the owner.
     pub fn adopt(
         description: Description,
         template: Option<MapDef>,
         filled: Option<Map>,
         services: Arc<Services>,
+        has_replica: bool,
     ) -> io::Result<Self> {
         let (def, holding, theirs) = (description.shape.def, Holding::of(&description), description.open()?);
         let raw = match (filled, holding) {
@@ -82,12 +86,18 @@ impl ServedMap {
             (None, _) => Map::create(def, template),
         }
         .map_err(io::Error::other)?;
+        let has_replica = has_replica && holding == Holding::Own;
         if matches!(holding, Holding::Own | Holding::Constant) {
-            theirs.copy_to(&raw)?;
+            if !has_replica {
+                theirs.copy_to(&raw)?;
+            }
             if description.is_frozen {
                 raw.freeze()?;
             }
         }
+        let replica = has_replica
+            .then(|| Replica::new(&description.name, raw.clone(), description.open()?).map(Arc::new))
+            .transpose()?;
         let relay = (holding == Holding::Events).then(|| Relay::new(theirs, raw.clone())).transpose()?;
         services.admit([raw.clone()].into_iter());
         Ok(Self {
@@ -96,12 +106,18 @@ impl ServedMap {
             raw,
             slots: Mutex::default(),
             relay: relay.map(Mutex::new),
+            replica,
             services,
         })
     }
 
     pub fn def(&self) -> &MapDef {
         self.raw.def()
+    }
+
+    /// Its contents, for a control plane.
+    pub fn store(&self) -> Arc<dyn MapStore> {
+        self.replica.clone().map_or_else(|| Arc::new(self.raw.clone()) as _, |replica| replica as _)
     }
 
     /// The section that it holds, if it is global data with types.
@@ -134,16 +150,22 @@ impl ServedMap {
     pub fn typed(&self, name: &str) -> TypedMap {
         let mut spec = MapSpec::new(name, self.description.shape);
         (spec.data, spec.frozen) = (self.section().map(|_| Arc::default()), self.raw.is_frozen());
-        TypedMap::new(spec, self.description.btf.clone(), Arc::new(self.raw.clone()))
+        TypedMap::new(spec, self.description.btf.clone(), self.store())
     }
 
     /// Gives the kernel's map the present contents.
     pub fn write_back(&self) -> io::Result<()> {
+        if let Some(replica) = &self.replica {
+            return replica.write_back(false);
+        }
         let (theirs, mut stale) = (self.description.open()?, Vec::new());
+        let (zeros, mut value) = (vec![0; self.raw.value_len()], vec![0; self.raw.value_len()]);
         let is_array = self.def().kind.storage() == Storage::Array;
-        // This also empties a queue.
-        theirs.export(&mut |key, _| stale.extend((!key.is_empty()).then(|| key.to_vec())))?;
-        let zeros = vec![0; self.raw.value_len()];
+        // This also empties a queue. An array's elements that are about to be written need no clearing.
+        theirs.export(&mut |key, _| {
+            let is_written = is_array && self.raw.read_exact(key, &mut value).is_some() && value != zeros;
+            stale.extend((!key.is_empty() && !is_written).then(|| key.to_vec()));
+        })?;
         let clear = |key: &Vec<u8>| if is_array { theirs.update(key, &zeros, 0) } else { theirs.delete(key) };
         stale.iter().try_for_each(clear)?;
         Ok(self.raw.copy_to(&theirs)?)

@@ -5,19 +5,18 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use memmap2::{MmapMut, MmapOptions};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use uxdp_core::asm::{Assembler, memory};
 use uxdp_core::insn::Alu;
 use uxdp_core::insn::Condition::{Greater, GreaterOrEqual, NotEqual};
 use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::insn::helper::{PERF_EVENT_OUTPUT, RINGBUF_OUTPUT};
-use uxdp_core::kernel::{KernelMap, KernelProgram};
-use uxdp_core::{MIN_FRAME, MapSpec, Relocated};
-use uxdp_maps::{Map, MapDef, MapKind, MapStore, Record, Ring, flags};
+use uxdp_core::kernel::{KernelMap, KernelProgram, SharedArray};
+use uxdp_core::{MIN_FRAME, Relocated};
+use uxdp_maps::{Map, MapKind, Record, Ring};
 
 use crate::kernel;
 
@@ -36,7 +35,7 @@ const LARGEST_SAMPLE: u32 = (1 << 16) - 256;
 pub struct Relay {
     source: Map,
     program: KernelProgram,
-    staging: MmapMut,
+    staging: SharedArray,
     /// The largest record, and the last offset at which one may start.
     limit: usize,
     /// What the kernel's ring had no room for yet.
@@ -81,19 +80,15 @@ impl Relay {
     pub fn new(target: KernelMap, source: Map) -> io::Result<Self> {
         let is_perf = source.def().kind == MapKind::PerfEventArray;
         let limit = if is_perf { LARGEST_SAMPLE } else { source.def().max_entries.min(LARGEST_RECORD) };
-        let def = MapDef::new(MapKind::Array, 4, 2 * limit + HEADER as u32, 1).with_flags(flags::MMAPABLE);
-        let specs = vec![MapSpec::new("uxdp_events", def), MapSpec::new("target", *target.def())];
-        let array = KernelMap::create(&specs[0], None).map_err(io::Error::other)?;
-        // SAFETY: nobody else writes the array, which cannot change its size.
-        let staging =
-            unsafe { MmapOptions::new().len(def.value_size as usize).map_mut(array.as_fd().as_raw_fd()) }?;
+        let staging = SharedArray::new("uxdp_events", 2 * limit as usize + HEADER)?;
         let insns = assemble(is_perf, limit as i32).finish();
         let (name, license) = ("uxdp_events".into(), crate::LICENSE.into());
-        let program = Relocated { name, license, insns, maps: specs, ..Relocated::default() };
-        let program = KernelProgram::load(&program, &[&array, &target], None).map_err(io::Error::other)?;
+        let program = Relocated { name, license, insns, ..Relocated::default() };
+        let program = KernelProgram::load(&program, &[staging.as_fd(), target.as_fd()], None)
+            .map_err(io::Error::other)?;
         // The kernel does not say whether a perf event array has readers.
         source.count_consumer(true);
-        let (ids, limit) = ([kernel::id(&program)?, kernel::id(&array)?], limit as usize);
+        let (ids, limit) = ([kernel::id(&program)?, kernel::id(&staging)?], limit as usize);
         Ok(Self {
             source,
             program,
@@ -166,11 +161,11 @@ impl Relay {
             if offset > self.limit {
                 break;
             }
-            self.staging[offset..][..4].copy_from_slice(&(data.len() as u32).to_ne_bytes());
-            self.staging[offset + HEADER..][..data.len()].copy_from_slice(data);
+            self.staging.bytes(offset)[..4].copy_from_slice(&(data.len() as u32).to_ne_bytes());
+            self.staging.bytes(offset + HEADER)[..data.len()].copy_from_slice(data);
             (offset, count) = (offset + HEADER + data.len().next_multiple_of(8), count + 1u32);
         }
-        self.staging[..4].copy_from_slice(&count.to_ne_bytes());
+        self.staging.bytes(0)[..4].copy_from_slice(&count.to_ne_bytes());
         let done = self.program.run(&[0; MIN_FRAME], &mut self.output).unwrap_or(0).min(count);
         if self.waiting.drain(..done as usize).len() > 0 {
             self.last_wanted = Instant::now();

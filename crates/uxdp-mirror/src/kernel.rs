@@ -1,14 +1,16 @@
 //! What the kernel says about its maps, programs and types.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use uxdp_core::btf::Btf;
-use uxdp_core::kernel::KernelMap;
+use uxdp_core::insn::Insn;
 use uxdp_core::kernel::sys::{self, address};
-use uxdp_core::{MapSpec, Shape};
+use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
+use uxdp_core::{LoadError, MapSpec, Relocated, Shape};
+use uxdp_io::Netlink;
 use uxdp_maps::{MapDef, MapKind, MapStore, flags};
 
 /// `struct bpf_map_info`.
@@ -35,10 +37,18 @@ struct MapInfo {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ProgramInfo {
-    unused: [u32; 13],
+    kind: u32,
+    id_and_tag: [u32; 3],
+    native_size: u32,
+    size: u32,
+    native: u64,
+    instructions: u64,
+    load_time_and_user: [u32; 3],
     map_count: u32,
     maps: u64,
     name: [u8; 16],
+    ifindex: u32,
+    flags: u32,
 }
 
 /// A kernel object's name.
@@ -91,16 +101,73 @@ pub fn exists(command: u32, id: u32) -> bool {
     next_id(command, id - 1).map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |next| next == id)
 }
 
-/// Detaches every link of a program. Their descriptors and pins stay, and hold nothing.
-pub fn detach_links(program: u32) -> io::Result<()> {
-    for id in ids(sys::LINK_GET_NEXT_ID) {
-        let Ok(link) = sys::open_by_id(sys::LINK_GET_FD_BY_ID, id) else { continue };
-        if matches!(sys::info::<[u32; 3]>(&link)?, [_, _, own] if own == program) {
-            // SAFETY: the attribute is a descriptor.
-            unsafe { sys::bpf(sys::LINK_DETACH, &mut link.as_raw_fd()) }?;
+/// The links that hold a program on XDP hooks, each with its interface's index.
+pub fn links_of(program: u32) -> impl Iterator<Item = (OwnedFd, u32)> {
+    let open = |id| sys::open_by_id(sys::LINK_GET_FD_BY_ID, id).ok();
+    ids(sys::LINK_GET_NEXT_ID).filter_map(open).filter_map(move |link| {
+        let [_, _, own, _, ifindex] = sys::info::<[u32; 5]>(&link).ok()?;
+        (own == program).then_some((link, ifindex))
+    })
+}
+
+/// Puts `new` in the place of `old` on an interface of the calling thread's namespace, with no gap, or takes `old` off.
+/// A link that holds `old` goes on to hold `new`, and lives as long as it would have.
+pub fn swap_program(
+    netlink: &Netlink,
+    index: u32,
+    is_generic: bool,
+    old: BorrowedFd<'_>,
+    new: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    const REPLACE: i32 = 1 << 2;
+    let Err(refusal) = netlink.swap_program(index, is_generic, [Some(old), new]) else { return Ok(()) };
+    let (link, _) = links_of(id(old)?).find(|(_, ifindex)| *ifindex == index).ok_or(refusal)?;
+    // SAFETY: each attribute holds only descriptors and flags.
+    unsafe {
+        match new {
+            Some(new) => {
+                sys::bpf(sys::LINK_UPDATE, &mut [link.as_raw_fd(), new.as_raw_fd(), REPLACE, old.as_raw_fd()])
+            }
+            None => sys::bpf(sys::LINK_DETACH, &mut link.as_raw_fd()),
         }
     }
-    Ok(())
+    .map(drop)
+}
+
+/// Loads a program with its own types, as it runs on a device that has no receive metadata.
+pub fn load(program: &Relocated, maps: &[impl AsFd]) -> Result<KernelProgram, LoadError> {
+    KernelProgram::load(&program.clone().unbound(), maps, KernelBtf::load(program.btf.as_deref()).as_ref())
+}
+
+/// A program's instructions, as the verifier has rewritten them.
+pub fn instructions(program: impl AsFd) -> io::Result<Vec<Insn>> {
+    let size = sys::info::<ProgramInfo>(&program)?.size;
+    let mut insns = vec![Insn::default(); size as usize / size_of::<Insn>()];
+    let mut info = ProgramInfo { size, instructions: address(&raw mut *insns), ..Zeroable::zeroed() };
+    // SAFETY: the only array has the size given.
+    unsafe { sys::fill_info(&program, bytemuck::bytes_of_mut(&mut info)) }?;
+    match info.instructions {
+        0 => Err(io::Error::other(
+            "the kernel hides its instructions; set kernel.kptr_restrict to 1, or net.core.bpf_jit_harden below 2",
+        )),
+        _ => Ok(insns),
+    }
+}
+
+pub fn is_bound_to_device(program: BorrowedFd<'_>) -> bool {
+    sys::info::<ProgramInfo>(program).is_ok_and(|info| info.ifindex != 0)
+}
+
+pub fn is_xdp(id: u32) -> bool {
+    sys::open_by_id(sys::PROG_GET_FD_BY_ID, id)
+        .and_then(sys::info::<u32>)
+        .is_ok_and(|kind| kind == sys::PROG_TYPE_XDP)
+}
+
+/// The id of the program in a slot's value, if it has one.
+pub fn program_in(kind: MapKind, value: &[u8]) -> Option<u32> {
+    let word = if kind == MapKind::ProgArray { Some(0) } else { kind.holds_destinations().then_some(1) };
+    value.as_chunks().0.get(word?).copied().map(u32::from_ne_bytes).filter(|id| *id != 0)
 }
 
 pub fn read_btf(fd: impl AsFd) -> io::Result<Btf> {
@@ -181,6 +248,11 @@ impl Description {
     /// Whether neither programs nor control planes can change it any more.
     pub fn is_constant(&self) -> bool {
         self.is_frozen && self.shape.def.flags & flags::RDONLY_PROG != 0
+    }
+
+    /// The keys and values of a map whose entries name other objects.
+    pub fn slots(&self) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        uxdp_control::state::sorted_entries(&self.open()?, false)
     }
 
     pub fn open(&self) -> io::Result<KernelMap> {

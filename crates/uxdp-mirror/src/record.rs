@@ -1,0 +1,162 @@
+//! What a later process must know of a program that uxdp has put in the kernel.
+//!
+//! The kernel returns only rewritten instructions, so the originals are kept in a map that is bound to the program, and
+//! lives exactly as long. Its one value has a flag, a format version, and then JSON.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use serde::{Deserialize, Serialize};
+use uxdp_control::state::hex;
+use uxdp_core::btf::Btf;
+use uxdp_core::kernel::SharedArray;
+use uxdp_core::{AttachType, Hook, MapSpec, Relocated};
+use uxdp_io::OnExit;
+use uxdp_maps::{MapDef, MapKind};
+
+use crate::kernel;
+
+const NAME: &str = "uxdp_record";
+/// 1 once the program is in a program array.
+pub const IS_CALLEE: usize = 0;
+const VERSION_AT: usize = 4;
+const JSON: usize = 8;
+const VERSION: u32 = 1;
+const HOOKS: [Hook; 3] = [Hook::Interface, Hook::DevMap, Hook::CpuMap];
+
+/// One of an object's maps in the kernel.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeptMap {
+    pub name: String,
+    pub id: u32,
+    /// The name, offset and size of each of its global variables.
+    pub variables: Vec<(String, usize, usize)>,
+}
+
+/// Who has loaded a program, and how frames get from it to that process.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Owner {
+    /// The socket of the instance of `uxdp exec`, and its options.
+    pub instance: Option<(String, serde_json::Value)>,
+    pub on_exit: OnExit,
+    /// The ids of its dispatch table's maps, if it is for an interface.
+    pub table: Option<[u32; 3]>,
+    /// The id of the switch, if the kernel is the fallback.
+    pub switch: Option<u32>,
+    /// All maps of the object that `uxdp run` has loaded.
+    pub object: Vec<KeptMap>,
+    /// The program that `uxdp run` has adopted, and is to give back.
+    pub original: Option<u32>,
+}
+
+/// A [`Relocated`], with its bytes in hex and the ids of its maps.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    name: String,
+    license: String,
+    hook: usize,
+    fragments: bool,
+    kfuncs: Vec<String>,
+    maps: Vec<u32>,
+    insns: String,
+    functions: String,
+    lines: String,
+    btf: Option<String>,
+    owner: Owner,
+}
+
+pub struct Record {
+    array: SharedArray,
+    saved: Saved,
+}
+
+impl AsFd for Record {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.array.as_fd()
+    }
+}
+
+fn unhex<T: bytemuck::Pod>(text: &str) -> io::Result<Vec<T>> {
+    Ok(bytemuck::pod_collect_to_vec(&hex_simd::decode_to_vec(text).map_err(io::Error::other)?))
+}
+
+impl Record {
+    /// A record for a program that uses the maps with these ids. It is not yet bound to anything.
+    pub fn new(program: &Relocated, maps: Vec<u32>, owner: Owner) -> io::Result<Self> {
+        let saved = Saved {
+            name: program.name.clone(),
+            license: program.license.clone(),
+            hook: HOOKS.iter().position(|hook| *hook == program.attach_type.hook).unwrap_or(0),
+            fragments: program.attach_type.fragments,
+            kfuncs: program.kfuncs.clone(),
+            maps,
+            insns: hex(bytemuck::cast_slice(&program.insns)),
+            functions: hex(bytemuck::cast_slice(&program.functions)),
+            lines: hex(bytemuck::cast_slice(&program.lines)),
+            btf: program.btf.as_ref().map(|btf| hex(&btf.to_bytes())),
+            owner,
+        };
+        let json = serde_json::to_vec(&saved)?;
+        let mut array = SharedArray::new(NAME, JSON + json.len())?;
+        array.word(VERSION_AT).store(VERSION, SeqCst);
+        array.bytes(JSON).copy_from_slice(&json);
+        Ok(Self { array, saved })
+    }
+
+    /// The record of the program with this id, if it has one.
+    pub fn of(program: u32) -> io::Result<Option<Self>> {
+        let (_, maps) = kernel::program_maps(program)?;
+        let Some(id) = maps.into_iter().rfind(|id| kernel::map_name(*id) == NAME) else { return Ok(None) };
+        let mut array = SharedArray::by_id(id)?;
+        if array.size() < JSON || array.word(VERSION_AT).load(SeqCst) != VERSION {
+            return Err(io::Error::other(format!(
+                "program {program} was loaded by a later uxdp; use that one"
+            )));
+        }
+        Ok(Some(Self { saved: serde_json::from_slice(array.bytes(JSON))?, array }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.saved.name
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.saved.owner
+    }
+
+    /// The ids of the program's maps, in its order.
+    pub fn maps(&self) -> &[u32] {
+        &self.saved.maps
+    }
+
+    /// The program, with maps that are yet to be filled in. Anyone with root can change a record, so it must be verified again.
+    pub fn program(&self) -> io::Result<Relocated> {
+        let saved = &self.saved;
+        let btf =
+            saved.btf.as_ref().map(|text| Btf::parse(&unhex(text)?).map(Arc::new).map_err(io::Error::other));
+        let hook = *HOOKS.get(saved.hook).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Relocated {
+            name: saved.name.clone(),
+            license: saved.license.clone(),
+            attach_type: AttachType { hook, fragments: saved.fragments },
+            insns: unhex(&saved.insns)?,
+            maps: vec![MapSpec::new("", MapDef::new(MapKind::Array, 4, 4, 1)); saved.maps.len()],
+            kfuncs: saved.kfuncs.clone(),
+            btf: btf.transpose()?,
+            functions: unhex(&saved.functions)?,
+            lines: unhex(&saved.lines)?,
+            poisoned: Default::default(),
+        })
+    }
+
+    /// Whether the program is in a program array, or has been. Its prologue then does nothing.
+    pub fn is_callee(&self) -> bool {
+        self.array.word(IS_CALLEE).load(SeqCst) != 0
+    }
+
+    pub fn mark_as_callee(&self) {
+        self.array.word(IS_CALLEE).store(1, SeqCst);
+    }
+}
