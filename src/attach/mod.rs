@@ -9,6 +9,7 @@ pub use workers::Workers;
 
 use std::sync::Arc;
 
+use uxdp_core::kernel::XdpLink;
 use uxdp_dataplane::{Config, DataPlane, Handler, Pipeline, Scope, Telemetry, cpus};
 use uxdp_maps::MapKind;
 
@@ -143,11 +144,23 @@ impl Attachment {
         workers.start_housekeeping().map(|()| (workers, sockets))
     }
 
+    /// The links that hold programs on the interfaces. While they are open, the end of their process leaves no gap.
+    fn links(&self) -> Vec<XdpLink> {
+        #[cfg(not(feature = "af-xdp"))]
+        return Vec::new();
+        #[cfg(feature = "af-xdp")]
+        Vec::from_iter(self.devices.iter().filter_map(|device| {
+            let interface = uxdp_io::Interface::find(&device.kernel_interface()?.0).ok()?;
+            XdpLink::find(interface.program?.id, interface.index)
+        }))
+    }
+
     fn open(self, socket_maps: Vec<String>) -> Result<Workers> {
         let (cpus, mut pipeline) = (self.checked_cpus()?, self.program.pipeline(&socket_maps)?);
         let program = self.program.executable.program();
         let needs = Needs::new(cpus.len(), program.attach_type.fragments, self.polling, program.may_pass());
         let telemetry = Arc::<Telemetry>::default();
+        let _links = self.program.loaded.0.object.upgrades.as_ref().map(|_| self.links());
         self.program.loaded.succeed(&telemetry)?;
         let ports = self.program.loaded.0.backend.open(&mut pipeline, self.devices, needs)?;
         let description = format!("{} port{}", ports.len(), if ports.len() == 1 { "" } else { "s" });

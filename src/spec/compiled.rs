@@ -129,7 +129,7 @@ pub(crate) fn is_compiled(bytes: &[u8]) -> bool {
 }
 
 fn shapes(spec: &MapSpec) -> (MapDef, Option<MapDef>, Option<&[u8]>) {
-    (*spec.def(), spec.inner.map(|inner| inner.def), spec.constant())
+    (spec.def().essence(), spec.inner.map(|inner| inner.def), spec.constant())
 }
 
 impl Stored {

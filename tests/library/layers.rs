@@ -14,6 +14,7 @@ const CRATES: &[&[&str]] = &[
     &["uxdp-vm", "uxdp-io"],
     &["uxdp-jit", "uxdp-dataplane", "uxdp-testkit"],
     &["uxdp-control"],
+    &["uxdp-mirror"],
     &["uxdp", "uxdp-exec", "uxdp-profile"],
     &["uxdp-cli"],
 ];

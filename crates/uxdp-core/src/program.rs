@@ -67,7 +67,8 @@ impl MapSpec {
 
     /// Whether a map is of this shape. Compiled code takes a map's layout from the shape alone.
     pub fn describes(&self, map: &uxdp_maps::Map) -> bool {
-        self.def() == map.def() && self.inner.map(|inner| inner.def).as_ref() == map.template()
+        self.def().essence() == map.def().essence()
+            && self.inner.map(|inner| inner.def).as_ref() == map.template()
     }
 
     /// Gives a new map of this shape its global data, and freezes it if that is constant.

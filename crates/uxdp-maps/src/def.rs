@@ -182,6 +182,11 @@ impl MapDef {
         self.lock_offset & self.timer_offset != Self::ABSENT
     }
 
+    /// Without `BPF_F_MMAPABLE` if it has a single element. A loader may give global data that flag, and it changes no layout.
+    pub fn essence(&self) -> Self {
+        self.with_flags(if self.max_entries == 1 { self.flags & !flags::MMAPABLE } else { self.flags })
+    }
+
     /// It in words, for errors.
     pub fn describe(&self) -> String {
         let Self { kind, key_size, value_size, max_entries, flags, .. } = self;

@@ -1,14 +1,14 @@
 //! What the kernel says about its maps, programs and types.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use uxdp_core::btf::Btf;
 use uxdp_core::insn::Insn;
 use uxdp_core::kernel::sys::{self, address};
-use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram};
+use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram, XdpLink};
 use uxdp_core::{LoadError, MapSpec, Relocated, Shape};
 use uxdp_io::Netlink;
 use uxdp_maps::{MapDef, MapKind, MapStore, flags};
@@ -83,31 +83,10 @@ pub fn map_id(fd: impl AsFd) -> Option<u32> {
     id_if(fd.as_fd(), "bpf-map")
 }
 
-/// The first id above `id`. `command` says of what.
-pub fn next_id(command: u32, id: u32) -> io::Result<u32> {
-    assert!(matches!(command, sys::PROG_GET_NEXT_ID | sys::MAP_GET_NEXT_ID | sys::LINK_GET_NEXT_ID));
-    let mut attr = [id, 0];
-    // SAFETY: the attribute is two ids.
-    unsafe { sys::bpf(command, &mut attr) }.map(|_| attr[1])
-}
-
-/// Every id. `command` says of what.
-pub fn ids(command: u32) -> impl Iterator<Item = u32> {
-    std::iter::successors(next_id(command, 0).ok(), move |id| next_id(command, *id).ok())
-}
-
 /// Whether an object still exists. Asking does not keep it alive.
 pub fn exists(command: u32, id: u32) -> bool {
-    next_id(command, id - 1).map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |next| next == id)
-}
-
-/// The links that hold a program on XDP hooks, each with its interface's index.
-pub fn links_of(program: u32) -> impl Iterator<Item = (OwnedFd, u32)> {
-    let open = |id| sys::open_by_id(sys::LINK_GET_FD_BY_ID, id).ok();
-    ids(sys::LINK_GET_NEXT_ID).filter_map(open).filter_map(move |link| {
-        let [_, _, own, _, ifindex] = sys::info::<[u32; 5]>(&link).ok()?;
-        (own == program).then_some((link, ifindex))
-    })
+    sys::next_id(command, id - 1)
+        .map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |next| next == id)
 }
 
 /// Puts `new` in the place of `old` on an interface of the calling thread's namespace, with no gap, or takes `old` off.
@@ -119,19 +98,8 @@ pub fn swap_program(
     old: BorrowedFd<'_>,
     new: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
-    const REPLACE: i32 = 1 << 2;
     let Err(refusal) = netlink.swap_program(index, is_generic, [Some(old), new]) else { return Ok(()) };
-    let (link, _) = links_of(id(old)?).find(|(_, ifindex)| *ifindex == index).ok_or(refusal)?;
-    // SAFETY: each attribute holds only descriptors and flags.
-    unsafe {
-        match new {
-            Some(new) => {
-                sys::bpf(sys::LINK_UPDATE, &mut [link.as_raw_fd(), new.as_raw_fd(), REPLACE, old.as_raw_fd()])
-            }
-            None => sys::bpf(sys::LINK_DETACH, &mut link.as_raw_fd()),
-        }
-    }
-    .map(drop)
+    XdpLink::find(id(old)?, index).ok_or(refusal)?.swap(old, new)
 }
 
 /// Loads a program with its own types, as it runs on a device that has no receive metadata.

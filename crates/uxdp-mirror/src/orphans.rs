@@ -110,7 +110,7 @@ pub fn orphans() -> Vec<Orphan> {
 
 /// The ids and records of the programs that were loaded under the instance of `uxdp exec` with this socket.
 pub fn survivors(socket: &str) -> Vec<(u32, Record)> {
-    let all = kernel::ids(sys::PROG_GET_NEXT_ID)
+    let all = sys::ids(sys::PROG_GET_NEXT_ID)
         .filter(|id| kernel::is_xdp(*id))
         .filter_map(|id| Some((id, Record::of(id).ok()??)));
     all.filter(|(_, record)| record.owner().instance.as_ref().is_some_and(|(own, _)| own == socket)).collect()

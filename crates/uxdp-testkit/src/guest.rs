@@ -149,7 +149,8 @@ impl Guest<'_> {
                 let connect = || UnixStream::connect(&monitor).expect("QEMU's monitor");
                 writeln!(connection.get_or_insert_with(connect), "{order}").expect("QEMU takes the command");
             }
-            status = line.strip_prefix(STATUS).map(|code| code == "0").or(status);
+            // A message of the kernel's may follow on the same line.
+            status = line.strip_prefix(STATUS).map(|code| code.starts_with('0')).or(status);
             text += &format!("{line}\n");
         }
         qemu.wait().expect("QEMU ends");

@@ -7,6 +7,7 @@ mod dumps;
 mod errors;
 mod examples;
 mod exec;
+mod fallback;
 mod golden;
 mod host;
 mod instances;

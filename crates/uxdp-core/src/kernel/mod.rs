@@ -2,6 +2,7 @@
 
 mod bulk;
 mod events;
+mod link;
 mod map;
 mod peer;
 pub mod probes;
@@ -12,6 +13,7 @@ mod timing;
 
 pub use bulk::{ArrayReader, Batches};
 pub use events::KernelEvents;
+pub use link::XdpLink;
 pub use map::{KernelBtf, KernelMap};
 pub use peer::Peer;
 pub use program::{KernelProgram, verify};

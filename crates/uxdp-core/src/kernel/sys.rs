@@ -222,3 +222,16 @@ pub fn object_name(name: &str) -> [u8; 16] {
     short[..15].iter_mut().zip(letters).for_each(|(slot, letter)| *slot = letter);
     short
 }
+
+/// The first id above `id`. `command` says of what.
+pub fn next_id(command: u32, id: u32) -> io::Result<u32> {
+    assert!(matches!(command, PROG_GET_NEXT_ID | MAP_GET_NEXT_ID | LINK_GET_NEXT_ID));
+    let mut attr = [id, 0];
+    // SAFETY: the attribute is two ids.
+    unsafe { bpf(command, &mut attr) }.map(|_| attr[1])
+}
+
+/// Every id. `command` says of what.
+pub fn ids(command: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(next_id(command, 0).ok(), move |id| next_id(command, *id).ok())
+}

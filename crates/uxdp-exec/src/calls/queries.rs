@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use uxdp_core::kernel::sys::{self, InfoQuery, address};
 use uxdp_maps::{Errno, Result};
-use uxdp_mirror::{errno, kernel};
+use uxdp_mirror::errno;
 
 use super::Call;
 use crate::seccomp::Reply;
@@ -83,7 +83,7 @@ impl Call<'_> {
             (self.command(), if self.command() == sys::MAP_GET_NEXT_ID { maps } else { programs });
         self.caller.impersonate(|| {
             loop {
-                id = kernel::next_id(command, id).map_err(errno)?;
+                id = sys::next_id(command, id).map_err(errno)?;
                 if !private.contains(&id) {
                     return Ok(());
                 }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
-use uxdp_core::kernel::KernelProgram;
+use uxdp_core::kernel::{KernelProgram, XdpLink};
 use uxdp_core::netlink::Error;
 
 use super::steering::STEERING;
@@ -66,8 +66,20 @@ pub fn attach(
     mut old: Option<Present>,
     on_exit: OnExit,
 ) -> Result<Hold, Error> {
-    let detached = old.take_if(|old| old.is_generic != is_generic || on_exit == OnExit::Open);
-    detached.iter().try_for_each(|old| old.detach(netlink, index))?;
+    // The link of a process that is being upgraded, which this one has kept alive.
+    let link = old.as_ref().and_then(|old| XdpLink::find(old.id, index));
+    let detached =
+        old.take_if(|old| old.is_generic != is_generic || (on_exit == OnExit::Open) != link.is_some());
+    let _meanwhile = detached.as_ref().filter(|old| old.is_steering()).map(|_| netlink.block(index));
+    match (link, &old, &detached) {
+        (Some(link), Some(old), _) => {
+            link.swap(old.program.as_fd(), Some(program.as_fd()))?;
+            return Ok(Hold::Link(link.0));
+        }
+        (Some(link), _, Some(old)) => link.swap(old.program.as_fd(), None)?,
+        (_, _, Some(old)) => old.detach(netlink, index)?,
+        _ => {}
+    }
     let attached = if on_exit == OnExit::Closed {
         let programs = [old.as_ref().map(|old| old.program.as_fd()), Some(program.as_fd())];
         netlink.swap_program(index, is_generic, programs).map(|()| Hold::Netlink)

@@ -541,16 +541,11 @@ impl Takeover {
 
     /// Makes the steering program outlast the process. A link must go first, so a filter drops the frames in between.
     fn outlast(&mut self) {
-        let index = self.interface.index;
-        let is_blocked = matches!(self.hold, Some(Hold::Link(_))) && self.netlink.block(index).is_ok();
+        let _meanwhile =
+            matches!(self.hold, Some(Hold::Link(_))).then(|| self.netlink.block(self.interface.index));
         self.hold = None;
         // DPDK, too, takes any program off as its device ends.
         self.set_attached(true);
-        if is_blocked {
-            // If this fails, the frames that are still on their way are a few microseconds' worth.
-            _ = uxdp_core::kernel::wait_for_programs();
-            self.netlink.clear_filter(index);
-        }
     }
 
     fn detach(&mut self) {

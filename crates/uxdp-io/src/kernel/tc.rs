@@ -54,6 +54,17 @@ fn load(code: Assembler) -> io::Result<KernelProgram> {
     KernelProgram::load(&program, &[] as &[KernelMap], None).map_err(load_error)
 }
 
+/// A filter that keeps an interface closed while its hook has no program.
+pub(super) struct Blockade<'a>(&'a Netlink, u32);
+
+impl Drop for Blockade<'_> {
+    fn drop(&mut self) {
+        // If this fails, the frames that are still on their way are a few microseconds' worth.
+        _ = uxdp_core::kernel::wait_for_programs();
+        self.0.clear_filter(self.1);
+    }
+}
+
 impl Netlink {
     /// Has an interface's new frames go out through `tap`, before any other tc program can end their
     /// way. Returns the link that holds the filter, unless the filter outlasts the process.
@@ -144,12 +155,12 @@ impl Netlink {
         Ok(self.socket.change(&request)?)
     }
 
-    /// Has an interface drop all that gets past its XDP hook, until the filter is cleared.
-    pub(super) fn block(&self, index: u32) -> io::Result<()> {
+    /// Has an interface drop all that gets past its XDP hook, for as long as the result lives.
+    pub(super) fn block(&self, index: u32) -> io::Result<Blockade<'_>> {
         const SHOT: i32 = 2;
         let mut code = Assembler::default();
         code.set(0, SHOT).exit();
-        self.set_filter(index, Direction::Ingress, code)
+        self.set_filter(index, Direction::Ingress, code).map(|()| Blockade(self, index))
     }
 
     /// Removes uxdp's ingress filter, if there is one.

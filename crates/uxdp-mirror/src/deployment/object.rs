@@ -9,7 +9,7 @@ use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram, sys};
 use uxdp_core::{Error, MapSpec, ObjectFile, Plain, Result};
 use uxdp_dataplane::Switch;
 use uxdp_io::Interface;
-use uxdp_maps::{Errno, MapDef, MapKind, MapStore, flags};
+use uxdp_maps::{Errno, MapKind, MapStore, flags};
 use uxdp_vm::Executable;
 
 use super::occupant::Occupant;
@@ -64,11 +64,6 @@ pub struct KernelObject {
 fn variables(file: &ObjectFile, map: usize) -> Vec<(String, usize, usize)> {
     let own = file.globals.iter().filter(|global| global.map == map);
     Vec::from_iter(BTreeSet::from_iter(own.map(|global| (global.name.clone(), global.offset, global.size))))
-}
-
-/// A definition without what a loader is free to choose.
-fn essence(def: &MapDef) -> MapDef {
-    def.with_flags(def.flags & !flags::MMAPABLE)
 }
 
 fn holds_programs(kind: MapKind) -> bool {
@@ -217,7 +212,7 @@ impl KernelObject {
     fn inherit_maps(&mut self, file: &ObjectFile) -> Result<()> {
         for (index, spec) in file.maps.iter().enumerate() {
             let map = match self.earlier(spec).filter(|_| !spec.frozen) {
-                Some((kept, old)) => match (essence(old.def()) == essence(spec.def()), &spec.data) {
+                Some((kept, old)) => match (old.def().essence() == spec.def().essence(), &spec.data) {
                     (false, None) => {
                         return Err(Error::invalid(format!(
                             "map `{0}` does not match: in the kernel it is {1}, and would be {2}; to start it empty, use `--reset {0}`",
@@ -275,7 +270,7 @@ impl KernelObject {
             if let Ok((map, _)) = &map {
                 let (spec, theirs) = (&mut file.maps[index], map.spec());
                 (spec.shape.def, spec.inner, spec.frozen) = (
-                    essence(map.def()),
+                    map.def().essence(),
                     spec.inner
                         .zip(theirs.inner)
                         .map(|(own, theirs)| uxdp_core::Shape { def: theirs.def, ..own }),

@@ -51,8 +51,7 @@ impl Changes<'_> {
             Some(_) => !kernel::is_xdp(*id),
             None => !private.contains(id) && Some(*id) != loading && self.registry.program(*id).is_none(),
         };
-        for (name, maps) in
-            kernel::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
+        for (name, maps) in sys::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
         {
             // A steering program uses none of the maps that are bound to it.
             if name != "uxdp_copy"

@@ -94,6 +94,8 @@ enum Task {
     Nic(Backend),
     Devices,
     Helpers,
+    /// The moves between the kernel and uxdp.
+    Moves,
 }
 
 struct Cell {
@@ -112,6 +114,9 @@ fn cells() -> Vec<Cell> {
         tasks.extend(nic.dpdk.map(|_| (format!("{}/dpdk", nic.name), nic, Task::Nic(Backend::DpdkPci))));
         if ["igb", "virtio-4-queues"].contains(&nic.name) {
             tasks.push((format!("{}/exec", nic.name), nic, Task::Nic(Backend::Exec)));
+        }
+        if ["igb", "virtio"].contains(&nic.name) {
+            tasks.push((format!("{}/moves", nic.name), nic, Task::Moves));
         }
     }
     let of_kernel = |kernel: usize| {
@@ -231,6 +236,11 @@ fn run_inside(cell: &Cell, programs: &Path) {
     match cell.task {
         Task::Nic(backend) => nic_conforms(cell, backend, programs, is_thorough),
         Task::Helpers => helpers_agree(programs),
+        Task::Moves => {
+            let (rig, _) = rig_of_nics();
+            succeeds("ethtool -K near0 rxvlan off");
+            crate::fallback::in_guest(programs, &rig.far, cell.nic.modes[cell.kernel]);
+        }
         Task::Devices => {
             for (device, mode) in DEVICES {
                 println!("{device:?}");
@@ -251,7 +261,7 @@ fn parts() -> PathBuf {
 /// Boots a cell's guest, and has it run this test. The error is its console.
 fn run_outside(cell: &Cell, guest: Guest<'_>, programs: &Workspace) -> Result<String, String> {
     let test = std::thread::current().name().unwrap().to_owned();
-    let inherited = ["UXDP_GUESTS", "UXDP_BINARY"]
+    let inherited = ["UXDP_GUESTS", "UXDP_BINARY", "UXDP_ROUNDS"]
         .map(|name| std::env::var(name).map(|value| format!("{name}='{value}'")));
     let script = format!(
         "{} {CELL}='{}' {PROGRAMS}='{}' '{}' --exact {test} --nocapture",
@@ -293,6 +303,7 @@ fn drivers_conform() {
         return skip("`make test` unpacks the guests that it needs");
     }
     programs.write("helpers.o", clang::compile(include_str!("helpers.c"), &[]));
+    crate::fallback::build_guard(&programs);
     let mut rng = fastrand::Rng::with_seed(1);
     let noise: Vec<Vec<u8>> =
         (0..1500).map(|_| (0..rng.usize(32..200)).map(|_| rng.u8(..)).collect()).collect();
@@ -309,6 +320,11 @@ fn drivers_conform() {
                 if outcome.is_ok() { "ok" } else { "FAILED" },
                 began.elapsed().as_secs()
             );
+            outcome
+                .iter()
+                .flat_map(|console| console.lines())
+                .filter(|line| line.starts_with("note: "))
+                .for_each(|line| println!("  {line}"));
             if let Err(console) = outcome {
                 println!("{console}");
                 failures.lock().unwrap().push(cell.name.clone());

@@ -4,7 +4,7 @@
 mod devices;
 mod frames;
 mod guests;
-mod rig;
+pub mod rig;
 mod subject;
 
 use std::path::Path;
@@ -250,11 +250,18 @@ impl Suite<'_> {
 
         let Some(mut jumbo) = jumbo else { return };
         // Linux 6.12's generic XDP forgets that a program has cut a fragment, unlike its drivers and other kernels.
-        let (cut, others) = JUMBO.split_last().unwrap();
+        let cut = JUMBO.last().unwrap();
         let is_uncut = |(name, _): &(&str, _), frames: &mut Vec<Arrival>| {
             *name == cut.name && frames[0].bytes.len() > cut.size
         };
-        let cases = if jumbo.extract_if(.., is_uncut).count() > 0 { others } else { JUMBO };
+        let was_uncut = jumbo.extract_if(.., is_uncut).count() > 0;
+        // Linux 6.1 redirects no frame that has fragments, and uxdp does as later kernels do.
+        let is_refused = |case: &Case| {
+            case.command.verdict() == "redirect" && jumbo.keys().all(|(name, _)| *name != case.name)
+        };
+        let cases = &Vec::from_iter(
+            JUMBO.iter().copied().filter(|case| !(was_uncut && case.name == cut.name || is_refused(case))),
+        );
         let mtu = if self.backend == Backend::DpdkPci {
             self.rig.set_far_mtu(9100);
             "--mtu 9000"

@@ -19,9 +19,9 @@ use crate::{Outcome, Workspace, binary};
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/control_planes");
 
 /// A workspace on a machine of its own, as it were: with a wire, and empty pins. No instance outlives it.
-struct Machine {
+pub(crate) struct Machine {
     workspace: Workspace,
-    wire: Wire,
+    pub wire: Wire,
 }
 
 impl Deref for Machine {
@@ -33,13 +33,13 @@ impl Deref for Machine {
 }
 
 impl Machine {
-    fn with(examples: &[&str]) -> Self {
+    pub fn with(examples: &[&str]) -> Self {
         enter_new_mounts();
         Self { workspace: Workspace::with(examples), wire: Wire::new(1) }
     }
 
     /// A shell script, in which `uxdp` is the command under test and `x` stands for `uxdp exec --`.
-    fn script(&self, script: &str) -> Command {
+    pub fn script(&self, script: &str) -> Command {
         let (like, mut shell) = (self.command(""), Command::new("sh"));
         let prelude = format!("uxdp() {{ '{}' \"$@\"; }}; x() {{ uxdp exec -- \"$@\"; }}", binary());
         shell.args(["-ec", &format!("{prelude}\n{script}")]).current_dir(self.path(""));
@@ -51,12 +51,12 @@ impl Machine {
         shell
     }
 
-    fn try_shell(&self, script: &str) -> Outcome {
+    pub fn try_shell(&self, script: &str) -> Outcome {
         Outcome::of(self.script(script).spawn().unwrap())
     }
 
     #[track_caller]
-    fn shell(&self, script: &str) -> String {
+    pub fn shell(&self, script: &str) -> String {
         self.try_shell(script).text()
     }
 
@@ -65,22 +65,22 @@ impl Machine {
         self.compile(&format!("{name}.o"), &format!("#include \"{SOURCES}/{name}.bpf.c\""));
     }
 
-    fn stats(&self) -> Value {
+    pub fn stats(&self) -> Value {
         self.run("stats --json").json()
     }
 
     /// Waits until uxdp's workers have given this verdict so many times.
     #[track_caller]
-    fn expect(&self, action: &str, packets: u64) {
+    pub fn expect(&self, action: &str, packets: u64) {
         eventually(|| count(&self.stats()["actions"][action]) >= packets);
         assert_eq!(count(&self.stats()["actions"][action]), packets);
     }
 
-    fn has_instance(&self) -> bool {
+    pub fn has_instance(&self) -> bool {
         self.run("list --json").json()["instances"] != serde_json::json!([])
     }
 
-    fn has_program(&self) -> bool {
+    pub fn has_program(&self) -> bool {
         self.shell("ip link show dev near").contains("xdp")
     }
 }
