@@ -67,8 +67,12 @@ impl Attachment {
 
 impl Fallback for Deployment {
     fn replace(&self, program: &Program) -> Result<()> {
-        let object =
-            program.loaded.kernel_object().ok_or(Error::invalid("the object is not kept in the kernel"))?;
+        let object = program
+            .loaded
+            .0
+            .backend
+            .kernel_object()
+            .ok_or(Error::invalid("the object is not kept in the kernel"))?;
         Deployment::replace(self, object, &program.executable, || {
             object.take_variables(&program.loaded.0.object.assigned);
             program.loaded.write_assigned();

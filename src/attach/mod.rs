@@ -117,7 +117,7 @@ impl Attachment {
     /// Opens the devices, shares all their ports out among the workers, and starts those.
     pub fn start(mut self) -> Result<Workers> {
         #[cfg(feature = "af-xdp")]
-        if let Some(object) = self.program.loaded.kernel_object().cloned() {
+        if let Some(object) = self.program.loaded.0.backend.kernel_object().cloned() {
             return self.deploy(&object);
         }
         let (maps, mut factories): (_, Vec<_>) = std::mem::take(&mut self.applications).into_iter().unzip();

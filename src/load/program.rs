@@ -134,6 +134,12 @@ impl Loaded {
         Ok(Program { loaded: self.clone(), executable: programs[name].clone() })
     }
 
+    /// The program that the interface has, if the object has [adopted](Object::adopt) that.
+    #[cfg(feature = "af-xdp")]
+    pub fn adopted(&self) -> Option<Program> {
+        self.program(self.0.backend.kernel_object()?.matched.as_ref()?).ok()
+    }
+
     fn prepare(&self, name: &str) -> Result<Arc<Executable>> {
         let object = &self.0.object;
         let stored = object.stored.as_ref().and_then(|file| file.program(object, name));

@@ -1,6 +1,5 @@
 //! The one place where running in the kernel differs from running in uxdp.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use uxdp_core::kernel::KernelEvents;
@@ -25,7 +24,13 @@ pub(crate) enum Referent<'a> {
 
 /// Where a loaded object's programs run, and its maps' contents are. Every map has a [`Map`] in this
 /// process, by which it is known here. The defaults are for uxdp's own engines.
-pub(crate) trait Backend: Any + Send + Sync {
+pub(crate) trait Backend: Send + Sync {
+    /// What the kernel has of the object, if that is its fallback.
+    #[cfg(feature = "af-xdp")]
+    fn kernel_object(&self) -> Option<&Arc<uxdp_mirror::KernelObject>> {
+        None
+    }
+
     /// The backend of an object that takes this one's place, if that is not a new one.
     fn successor(&self, _: &Object) -> Result<Option<Box<dyn Backend>>> {
         self.require_userspace("take part in a replacement").map(|()| None)

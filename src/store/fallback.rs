@@ -1,6 +1,5 @@
 //! The backend for programs that run in uxdp, and in the kernel whenever uxdp does not.
 
-use std::any::Any;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use uxdp_vm::{Executable, Services};
 
 use super::kernel::{Change, Mirrored, event_buffers, slot_value};
 use super::{Backend, Content, Opened, Referent, Slot};
-use crate::{Device, Engine, Error, Loaded, Needs, Object, Program, Result};
+use crate::{Device, Engine, Error, Needs, Object, Result};
 
 pub(super) struct Fallback(Arc<KernelObject>);
 
@@ -53,17 +52,6 @@ impl Object {
     }
 }
 
-impl Loaded {
-    /// The program that the interface has, if the object has [adopted](Object::adopt) that.
-    pub fn adopted(&self) -> Option<Program> {
-        self.program(self.kernel_object()?.matched.as_ref()?).ok()
-    }
-
-    pub(crate) fn kernel_object(&self) -> Option<&Arc<KernelObject>> {
-        (&*self.0.backend as &dyn Any).downcast_ref().map(|Fallback(object)| object)
-    }
-}
-
 impl Fallback {
     pub fn new(object: &mut Object, wishes: Wishes) -> Result<Self> {
         let engine = match object.engine {
@@ -97,6 +85,10 @@ impl Fallback {
 }
 
 impl Backend for Fallback {
+    fn kernel_object(&self) -> Option<&Arc<KernelObject>> {
+        Some(&self.0)
+    }
+
     fn successor(&self, object: &Object) -> Result<Option<Box<dyn Backend>>> {
         Ok(Some(Box::new(Self(Arc::new(self.0.successor(&object.file, &object.reset)?)))))
     }

@@ -36,6 +36,30 @@ fn every_spelling_of_an_entry_gives_the_same_bytes() {
 }
 
 #[test]
+fn a_replacement_removes_what_the_state_lacks_unless_that_is_malformed() {
+    let loaded = checked(SOURCE);
+    let keys = |map| Vec::from_iter(entries(&loaded, map).into_iter().map(|(key, _)| key));
+    loaded.load_state(r#"{"plain": [{"key": 1, "value": 1}, {"key": 2, "value": 2}], "steps": [{"key": 1, "program": "test"}],
+        "routes": [{"key": "10.0.0.0/8", "value": 1}, {"key": "10.1.0.0/16", "value": 1}]}"#).unwrap();
+    assert!(loaded.replace_state(r#"{"steps": [], "plain": [{"key": 3, "value": 3}, {"key": 4}]}"#).is_err());
+    assert_eq!((keys("plain").len(), keys("steps").len()), (2, 1));
+
+    loaded.replace_state(r#"{"plain": [{"key": 2, "value": 5}], "routes": [{"key": "080000000a010203", "value": 1}], "plain": [{"key": 3, "value": 3}]}"#).unwrap();
+    assert_eq!(
+        (keys("plain"), keys("routes").len(), keys("steps").len()),
+        (vec!["00000002".into(), "00000003".into()], 1, 1)
+    );
+
+    let capacity = loaded.map("plain").unwrap().max_entries();
+    let full = |first: u32, count: u32| {
+        serde_json::json!({"steps": [], "plain": Vec::from_iter((first..first + count).map(|key| serde_json::json!({"key": key, "value": 0})))}).to_string()
+    };
+    assert!(loaded.replace_state(full(100, capacity + 1)).is_err());
+    loaded.replace_state(full(100, capacity)).unwrap();
+    assert_eq!((keys("plain").len(), keys("steps").len()), (capacity as usize, 0));
+}
+
+#[test]
 fn typed_entries_load_and_a_dump_loads_again() {
     let state = r#"{
         "services": [{"key": {"addr": "203.0.113.1", "port": 80, "mac": "02:00:00:00:00:0A", "v6": "2001:db8::1"},

@@ -35,12 +35,12 @@ pub fn list(args: &List) -> Result<ExitCode> {
         ]
     };
     let orphans = crate::orphans::all();
+    let mut all = json!({ "instances": instances });
+    if !orphans.is_empty() {
+        all["orphans"] = orphans.iter().map(|orphan| orphan.json.clone()).collect();
+    }
     match args.json {
-        true => writeln!(
-            io::stdout(),
-            "{}",
-            json!({ "instances": instances, "orphans": Vec::from_iter(orphans.iter().map(|orphan| &orphan.json)) })
-        )?,
+        true => writeln!(io::stdout(), "{all}")?,
         false if instances.is_empty() => log::info!("no instance is running"),
         false => report::table(
             ["NAME", "PID", "PROGRAM", "PORTS", "CPUS", "UP", "PACKETS"],

@@ -44,11 +44,14 @@ fn main() -> ExitCode {
         Command::Exec(ref args) if !args.foreground => {}
         _ => allow_many_maps(),
     }
-    match cli.command {
-        // Its log goes to its clients.
+    let serves_control_planes = match cli.command {
         #[cfg(feature = "af-xdp")]
-        Command::Serve(_) | Command::Exec(exec::Exec { foreground: true, .. }) => {}
-        _ => progress::install_logger(),
+        Command::Serve(_) | Command::Exec(exec::Exec { foreground: true, .. }) => true,
+        _ => false,
+    };
+    // Such an instance has a logger of its own, for its clients.
+    if !serves_control_planes {
+        progress::install_logger();
     }
     let outcome = match &cli.command {
         Command::Run(args) => run::run(args),
@@ -86,8 +89,8 @@ fn main() -> ExitCode {
         }
         ExitCode::FAILURE
     });
-    // Returning would wait for a hot path that nothing is left to run.
-    if uxdp_vm::is_compiling() && std::io::stdout().flush().is_ok() {
+    // Returning would wait for code that nothing is left to run, or end LLVM under a thread that uses it.
+    if (uxdp_vm::is_compiling() || serves_control_planes) && std::io::stdout().flush().is_ok() {
         signal_hook::low_level::exit((status != ExitCode::SUCCESS).into());
     }
     status

@@ -169,23 +169,17 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     let dump = args.dump_maps.as_deref().map(Replacement::prepare).transpose()?;
     let (program, input) = prepare(args, old.as_ref())?;
 
+    // Nobody has asked for this one, so a run goes on without it.
+    let unasked = || Listener::bind(&format!("{program:.32}-{}", std::process::id())).ok();
+    let listener = named.or_else(|| old.is_none().then(unasked)?);
     let interrupted = interruption()?;
     let polling = args.polling.into();
     let mut workers =
         input.attachment.cpus(args.cpus.iter().flat_map(|cpus| cpus.0.clone())).polling(polling).start()?;
     let instance = workers.instance(args.source.object.display().to_string(), ports(args), true);
     // From here on the traffic is served, and a run goes on without what it cannot have.
-    let name =
-        old.and_then(|old| old.name).unwrap_or_else(|| format!("{program:.32}-{}", std::process::id()));
-    let listener = named.or_else(|| {
-        Listener::bind(&name)
-            .inspect_err(|error| {
-                if args.upgrade {
-                    log::error!("{error}")
-                }
-            })
-            .ok()
-    });
+    let listener =
+        listener.or_else(|| Listener::bind(&old?.name?).inspect_err(|error| log::error!("{error}")).ok());
     let metrics = metrics.or_else(|| bind_metrics().inspect_err(|error| log::error!("{error}")).ok()?);
     let _control = listener.map(|listener| listener.serve(instance.clone())).transpose()?;
     metrics.map(|metrics| metrics.serve(instance.clone(), args.metrics.maps.clone())).transpose()?;

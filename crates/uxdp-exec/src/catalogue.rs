@@ -24,7 +24,7 @@ fn is_declared(mirror: &Mirror, map: &ServedMap) -> bool {
     let programs = mirror.registry.programs();
     let mut types = programs
         .iter()
-        .filter_map(|program| program.executable.program().btf.as_deref())
+        .filter_map(|program| program.compilation.program().btf.as_deref())
         .flat_map(|btf| btf.types());
     types.any(|ty| {
         ty.kind() == Kind::Variable && kernel::name(&sys::object_name(ty.name())) == map.description.name
@@ -61,7 +61,7 @@ impl Labelled {
         let is_own = |name: &str| {
             users
                 .iter()
-                .filter_map(|user| user.executable.program().btf.as_ref())
+                .filter_map(|user| user.compilation.program().btf.as_ref())
                 .any(|btf| btf.find(Kind::Function, name).is_some())
         };
         let callee =

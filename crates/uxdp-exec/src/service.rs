@@ -178,7 +178,7 @@ impl uxdp_control::Instance for Front {
     }
 
     fn executables(&self) -> Vec<Arc<Executable>> {
-        self.0.mirror.registry.programs().iter().map(|program| program.executable.clone()).collect()
+        self.0.mirror.registry.programs().iter().filter_map(|program| program.compilation.get()).collect()
     }
 
     fn maps(&self) -> Box<dyn Catalogue + '_> {

@@ -29,7 +29,12 @@ pub fn target_machine(cpu: Option<&str>) -> Result<TargetMachine, CompileError> 
     INITIALISE.call_once(|| {
         Target::initialize_x86(&InitializationConfig::default());
         // With AVX-512 that pass takes time quadratic in a function's length, and finds nothing in such code.
-        let options = [c"uxdp".as_ptr(), c"-disable-x86-domain-reassignment".as_ptr()];
+        let mut options = vec![c"uxdp".as_ptr(), c"-disable-x86-domain-reassignment".as_ptr()];
+        // These processors' microcode keeps a jump that crosses a 32-byte boundary out of the cache of decoded instructions.
+        let host = TargetMachine::get_host_cpu_name().to_string();
+        if ["skylake", "skylake-avx512", "cascadelake", "cooperlake"].contains(&&*host) {
+            options.push(c"-x86-branches-within-32B-boundaries".as_ptr());
+        }
         // SAFETY: these are that many C strings, and no other thread of uxdp's is in LLVM yet.
         unsafe { LLVMParseCommandLineOptions(options.len() as i32, options.as_ptr(), c"".as_ptr()) };
     });

@@ -185,11 +185,13 @@ impl Mirror {
             self.registry.replicas().iter().filter(|_| is_owner).map(|replica| replica.lags()).collect();
         let [lag_seconds, outside_lag_seconds] =
             [0, 1].map(|way| lags.iter().map(|lag| lag[way]).max().unwrap_or_default().as_secs_f64());
-        let (owner, reason) = if is_owner {
-            ("uxdp", None)
+        let waiting = if self.registry.switch.as_ref()?.progress().is_empty() {
+            "no interface is served"
         } else {
-            ("kernel", reason.or(Some("no interface is served".into())))
+            "uxdp is about to take over"
         };
+        let (owner, reason) =
+            if is_owner { ("uxdp", None) } else { ("kernel", reason.or(Some(waiting.into()))) };
         Some(FallbackStatus { owner: owner.into(), reason, lag_seconds, outside_lag_seconds })
     }
 
@@ -226,7 +228,9 @@ impl Mirror {
         if !self.registry.is_owner() {
             let is_stalled = switch.has_revoked_burst()
                 || switch.progress().iter().any(|queue| moves.stalled.contains(queue));
-            if is_wanted && !is_stalled && Instant::now() >= moves.not_before {
+            let is_compiling =
+                || self.registry.programs().iter().any(|program| program.compilation.is_slow());
+            if is_wanted && !is_stalled && Instant::now() >= moves.not_before && !is_compiling() {
                 self.take_over(switch, moves);
             }
         } else if !switch.is_uxdp() {

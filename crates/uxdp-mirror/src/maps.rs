@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use uxdp_control::state::TypedMap;
+use uxdp_control::state::{Held, MapOwner, TypedMap};
 use uxdp_core::btf::Kind;
 use uxdp_core::{MapSpec, Plain};
 use uxdp_maps::{Map, MapDef, MapKind, MapStore, Storage, flags};
@@ -150,7 +150,9 @@ impl ServedMap {
     pub fn typed(&self, name: &str) -> TypedMap {
         let mut spec = MapSpec::new(name, self.description.shape);
         (spec.data, spec.frozen) = (self.section().map(|_| Arc::default()), self.raw.is_frozen());
-        TypedMap::new(spec, self.description.btf.clone(), self.store())
+        let owner = (self.holding == Holding::Own && self.replica.is_none())
+            .then(|| Arc::new(self.description.clone()) as _);
+        TypedMap { owner, ..TypedMap::new(spec, self.description.btf.clone(), self.store()) }
     }
 
     /// Gives the kernel's map the present contents.
@@ -169,6 +171,21 @@ impl ServedMap {
         let clear = |key: &Vec<u8>| if is_array { theirs.update(key, &zeros, 0) } else { theirs.delete(key) };
         stale.iter().try_for_each(clear)?;
         Ok(self.raw.copy_to(&theirs)?)
+    }
+}
+
+impl MapOwner for Description {
+    fn held(&self, _: &[u8], _: &[u8]) -> Option<Held> {
+        None
+    }
+
+    /// Repeats a write in the kernel's map, where the next instance finds it after a crash.
+    fn note_write(&self, key: &[u8], value: Option<&[u8]>) -> uxdp_core::Result<()> {
+        if let Some(theirs) = self.open().ok().filter(|_| !key.is_empty()) {
+            // That map may be full, of what programs have deleted since.
+            _ = value.map_or_else(|| theirs.delete(key), |value| theirs.update(key, value, flags::ANY));
+        }
+        Ok(())
     }
 }
 

@@ -74,7 +74,7 @@ impl Form {
         Self {
             is_generic,
             members: members.iter().map(|member| (member.index, member.queues)).collect(),
-            has_fragments: interface.is_jumbo() && program.executable.program().attach_type.fragments,
+            has_fragments: interface.is_jumbo() && program.compilation.program().attach_type.fragments,
             is_linear_jumbo: interface.is_jumbo() && is_generic,
             peer_tags: known.map_or_else(
                 || members.iter().any(|member| netlink.peer_tags(member)),
@@ -109,8 +109,8 @@ struct Attachments {
     /// There is one while any interface is served.
     dataplane: Option<Arc<DataPlane>>,
     by_index: BTreeMap<u32, Attachment>,
-    /// The interfaces whose programs are not served, but use maps that are.
-    foreign: BTreeMap<u32, Obstacle>,
+    /// The interfaces whose programs must run in the kernel for now, and use maps that are served.
+    in_kernel: BTreeMap<u32, Obstacle>,
     status: Arc<Mutex<Vec<InterfaceStatus>>>,
     has_started: bool,
     is_closed: bool,
@@ -156,12 +156,17 @@ impl Ports {
         Ok(())
     }
 
-    fn pipeline(&self, program: &ServedProgram, services: &Arc<Services>, registry: &Registry) -> Pipeline {
-        let mut pipeline = Pipeline::new(program.executable.clone(), services.clone());
+    fn pipeline(
+        &self,
+        program: &ServedProgram,
+        services: &Arc<Services>,
+        registry: &Registry,
+    ) -> Result<Pipeline, String> {
+        let mut pipeline = Pipeline::new(program.compilation.wait()?, services.clone());
         let sides = registry.switch.clone().zip(program.real.clone());
         pipeline.kernel_copy =
             sides.map(|(switch, program)| KernelCopy { switch, program, queues: self.first_states() });
-        pipeline
+        Ok(pipeline)
     }
 }
 
@@ -176,7 +181,7 @@ impl Attachments {
                     .into(),
             );
         }
-        let needs = Needs::new(1, form.has_fragments, polling, program.executable.program().may_pass());
+        let needs = Needs::new(1, form.has_fragments, polling, program.compilation.program().may_pass());
         let (opened, route) = open_ports(&self.settings, &self.mirror, &interface, needs)?;
         let mut ports = Ports { route, connections: Vec::new(), states: Vec::new() };
         if let Some(switch) = &registry.switch {
@@ -185,7 +190,7 @@ impl Attachments {
             }
         }
         ports.connect(index, program)?;
-        let (scope, pipeline) = (Scope::Interface(index), ports.pipeline(program, &self.services, registry));
+        let (scope, pipeline) = (Scope::Interface(index), ports.pipeline(program, &self.services, registry)?);
         let dataplane = match &self.dataplane {
             Some(dataplane) => dataplane.install(scope, pipeline).map(|()| dataplane.clone()),
             None => {
@@ -230,7 +235,7 @@ impl Attachments {
             Err(PortError::NoInterface(_)) => {
                 // It may have moved to another namespace.
                 self.mirror.has_lost_track.fetch_or(self.by_index.contains_key(&index), SeqCst);
-                self.foreign.remove(&index);
+                self.in_kernel.remove(&index);
                 return self.close(index);
             }
             other => other?,
@@ -244,7 +249,13 @@ impl Attachments {
             self.watch_foreign(&interface);
             return closed;
         };
-        self.foreign.remove(&index);
+        if program.compilation.is_slow() {
+            self.in_kernel
+                .entry(index)
+                .or_insert_with(|| mirror.obstruct(format!("`{}` is being compiled", Plain(program.name()))));
+            return Ok(());
+        }
+        let _until_it_is_served = self.in_kernel.remove(&index);
         let known = self.by_index.get(&index).filter(|_| !thoroughly).map(|present| &present.form);
         let form = Form::new(&self.netlink, &interface, is_generic, &program, known);
         let mut known_failure = None;
@@ -255,8 +266,9 @@ impl Attachments {
             }
             Some(Attachment { program: present, ports: Ok(ports), .. }) => {
                 // If the new program cannot reach these sockets, opening others will say why.
-                if let Ok(()) = ports.connect(index, &program) {
-                    let pipeline = ports.pipeline(&program, &self.services, &mirror.registry);
+                if ports.connect(index, &program).is_ok()
+                    && let Ok(pipeline) = ports.pipeline(&program, &self.services, &mirror.registry)
+                {
                     self.dataplane
                         .as_ref()
                         .map_or(Ok(()), |dataplane| dataplane.install(Scope::Interface(index), pipeline))?;
@@ -302,13 +314,14 @@ impl Attachments {
             .filter(|_| registry.switch.is_some())
             .and_then(|attached| registry.check_foreign(attached.id).err());
         match conflict {
-            None => _ = self.foreign.remove(&interface.index),
-            Some(_) if self.foreign.contains_key(&interface.index) => {}
+            None => _ = self.in_kernel.remove(&interface.index),
+            Some(_) if self.in_kernel.contains_key(&interface.index) => {}
             Some(why) => {
                 if self.settings.dataplane.is_none() {
                     log::warn!("the kernel runs the programs for as long as {interface} has its own: {why}");
                 }
-                self.foreign.insert(interface.index, self.mirror.obstruct(format!("on {interface}, {why}")));
+                self.in_kernel
+                    .insert(interface.index, self.mirror.obstruct(format!("on {interface}, {why}")));
             }
         }
     }
@@ -319,7 +332,7 @@ impl Attachments {
         let indices: BTreeSet<_> = self
             .by_index
             .keys()
-            .chain(self.foreign.keys())
+            .chain(self.in_kernel.keys())
             .copied()
             .chain(found)
             .filter(|_| !self.is_closed)
@@ -374,7 +387,7 @@ impl Namespace {
                 services: services.clone(),
                 netlink: Netlink::new().map_err(io::Error::other)?,
                 by_index: BTreeMap::new(),
-                foreign: BTreeMap::new(),
+                in_kernel: BTreeMap::new(),
                 status: status.clone(),
                 has_started: false,
                 is_closed: false,
@@ -398,7 +411,7 @@ impl Namespace {
 
     /// Starts what these programs need of the namespace, such as its routes.
     pub fn prepare(&self, programs: &[Arc<ServedProgram>]) -> io::Result<()> {
-        let prepare = |program: &Arc<ServedProgram>| self.services.prepare(program.executable.program());
+        let prepare = |program: &Arc<ServedProgram>| self.services.prepare(program.compilation.program());
         in_namespace(&self.file, || programs.iter().try_for_each(prepare))?
     }
 
@@ -411,7 +424,10 @@ impl Namespace {
     }
 
     pub fn is_in_use(&self) -> bool {
-        self.attachments.try_lock().is_none_or(|attachments| !attachments.by_index.is_empty())
+        self.attachments.try_lock().is_none_or(|attachments| {
+            !attachments.by_index.is_empty()
+                || attachments.settings.dataplane.is_none() && !attachments.in_kernel.is_empty()
+        })
     }
 
     pub fn has_workers(&self) -> bool {

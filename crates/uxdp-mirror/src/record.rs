@@ -160,3 +160,22 @@ impl Record {
         self.array.word(IS_CALLEE).store(1, SeqCst);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_read() {
+        let text = r#"{"name":"guard","license":"GPL","hook":0,"fragments":true,"kfuncs":[],"maps":[7],"insns":"9500000000000000",
+            "functions":"","lines":"","btf":null,"owner":{"instance":["/run/uxdp/exec",{}],"on_exit":"kernel","table":[1,2,3],"switch":4,
+            "object":[{"name":".bss","id":7,"variables":[["seen",0,8]]}],"original":9}}"#;
+        let Saved { maps, owner, insns, .. } = serde_json::from_str(text).unwrap();
+        assert_eq!(
+            (maps, owner.on_exit, owner.switch, owner.original),
+            (vec![7], OnExit::Kernel, Some(4), Some(9))
+        );
+        assert_eq!(owner.object[0].variables, [("seen".into(), 0, 8)]);
+        assert_eq!(unhex::<u64>(&insns).unwrap(), [0x95]);
+    }
+}

@@ -62,6 +62,25 @@ pub fn shell(script: &str) -> String {
     stdout
 }
 
+/// Runs `task` while one thread of another process stands still, as a debugger would hold it.
+pub fn while_stalled<T>(thread: i32, task: impl FnOnce() -> T) -> T {
+    // SAFETY: none of these requests takes an address.
+    let trace = |request| {
+        assert_eq!(
+            unsafe { libc::ptrace(request, thread, 0usize, 0usize) },
+            0,
+            "{}",
+            std::io::Error::last_os_error()
+        )
+    };
+    [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().for_each(trace);
+    // SAFETY: no status is asked for.
+    unsafe { libc::waitpid(thread, std::ptr::null_mut(), libc::__WALL) };
+    let result = task();
+    trace(libc::PTRACE_DETACH);
+    result
+}
+
 /// Bytes in lower-case hex.
 pub fn hex(bytes: impl AsRef<[u8]>) -> String {
     hex_simd::encode_to_string(bytes, hex_simd::AsciiCase::Lower)

@@ -98,6 +98,18 @@ fn no_released_key_or_metric_is_gone() {
     add("exec-stats", "stats", &mut all);
     workspace.run("stop").text();
 
+    let uxdp = Running::data_plane(
+        &workspace,
+        "p.o --metrics 127.0.0.1:9464 --metrics-map table",
+        "--iface near --on-exit kernel",
+    );
+    eventually(|| workspace.run("stats --check").status == 0);
+    workspace.run("map update table key 1 value 2").text();
+    add("stats", "stats", &mut all);
+    add_metrics(&mut all);
+    uxdp.interrupt();
+    add("list", "list", &mut all);
+
     if let Some(path) = std::env::var_os("UXDP_WRITE_KEYS") {
         std::fs::write(path, Vec::from_iter(all.iter().map(|line| format!("{line}\n"))).concat()).unwrap();
     }

@@ -5,8 +5,9 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use serde_json::json;
+use uxdp_testkit::sniffer::Sniffer;
 use uxdp_testkit::wire::{Namespace, Wire};
-use uxdp_testkit::{needs_root, shell};
+use uxdp_testkit::{eventually, needs_root, packets, shell};
 
 use crate::running::{MODES, Running, count};
 use crate::{Workspace, scaled};
@@ -149,6 +150,43 @@ fn only_steered_traffic_leaves_the_kernel() {
     workspace
         .run("run counter.o --dpdk --steer udp:1 -- --vdev net_null0")
         .fails(1, "needs a kernel interface");
+}
+
+#[test]
+fn steering_takes_addresses_and_leaves_what_is_negated() {
+    needs_root!();
+    let (workspace, wire) = (Workspace::with(&["macswap"]), Wire::new(1));
+    let to = |host: u8, source: u8, port: u8| {
+        packets::ipv4([198, 51, 100, source], [203, 0, 113, host], 17, &[0, 9, 0, port, 0, 8, 0, 0])
+    };
+    let frames = [to(1, 1, 53), to(15, 1, 22), to(16, 1, 53), to(1, 200, 53)];
+    for (list, taken) in [
+        ("203.0.113.0/28", [0, 1, 3].as_slice()),
+        ("!udp:22", &[0, 2, 3]),
+        ("203.0.113.1,!from:198.51.100.128/25", &[0]),
+    ] {
+        for flags in ["", "--on-exit kernel"] {
+            let (uxdp, far) = (
+                Running::data_plane(&workspace, "macswap.o", &format!("--iface near --steer {list} {flags}")),
+                wire.far.run(|| Sniffer::on("far")),
+            );
+            eventually(|| workspace.run("stats --check").status == 0);
+            frames.iter().for_each(|frame| wire.send(frame));
+            let mut echoed = Vec::new();
+            eventually(|| {
+                echoed.extend(far.next().and_then(|echo| {
+                    frames.iter().position(|frame| echo.bytes[14..].starts_with(&frame[14..]))
+                }));
+                echoed.len() == taken.len()
+            });
+            workspace.run("stop --leave open").text();
+            assert_eq!(
+                (&echoed[..], &uxdp.finish().json()["packets"]),
+                (taken, &json!(taken.len())),
+                "{list} {flags}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -175,7 +175,12 @@ impl Call<'_> {
         // SAFETY: the kernel has accepted these instructions with these maps, and what was frozen
         // then was read from it afterwards.
         let verified = unsafe { Verified::accepted(program, statistics) };
-        let executable = self.registry().engine.compile(verified, &maps).map_err(|why| failed(&why))?;
+        let (engine, raws) = (self.registry().engine, maps.iter().map(|map| map.raw.clone()).collect());
+        let compilation = match self.registry().switch {
+            Some(_) => engine.compile_in_background(verified, raws),
+            None => engine.compile(verified, raws).map(Into::into),
+        };
+        let compilation = compilation.map_err(|why| failed(&why))?;
 
         let (given, real, dispatch) = match front {
             Some(front) => {
@@ -188,7 +193,7 @@ impl Call<'_> {
             let program = Arc::new(ServedProgram {
                 id: kernel::id(&given)?,
                 real,
-                executable,
+                compilation,
                 maps,
                 dispatch,
                 record: Some(record),

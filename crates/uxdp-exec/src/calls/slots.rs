@@ -24,13 +24,17 @@ impl Call<'_> {
         value: Option<&[u8]>,
         flags: u64,
     ) -> Result<()> {
-        let (kind, changes) = (map.def().kind, self.registry().changes());
+        let kind = map.def().kind;
         let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(value.unwrap_or_default());
         let named = match &mut words[..] {
             [_, program] if *program as i32 > 0 => self.translate(program)?,
             [only] if !kind.holds_destinations() => self.translate(only)?,
             _ => None,
         };
+        // The kernel runs a program that is still being compiled, and uxdp mirrors every slot before it takes over again.
+        let is_slow = self.served_program(&named).is_some_and(|program| program.compilation.is_slow());
+        let _meanwhile = is_slow.then(|| self.instance().mirror.obstruct("a program is being compiled"));
+        let changes = self.registry().changes();
         // What uxdp cannot have must not get into the kernel's map either.
         let fitness = match &named {
             Some(inner) if kind.holds_maps() => {
@@ -62,7 +66,9 @@ impl Call<'_> {
         } else {
             change()
         }?;
-        changes.mirror(map, key).map_err(|why| self.refuse(why))?;
+        if !is_slow {
+            changes.mirror(map, key).map_err(|why| self.refuse(why))?;
+        }
         drop(changes);
         // As in the kernel, no program still has the old inner map when the call returns.
         if kind.holds_maps() {

@@ -42,7 +42,7 @@ impl Call<'_> {
         let Some((program, mut steering)) = served else { return Ok(Reply::Continue) };
         if self.registry().switch.is_some() {
             // The caller's descriptor is of the program itself, which must not run twice.
-            let AttachType { hook, fragments } = program.executable.program().attach_type;
+            let AttachType { hook, fragments } = program.compilation.program().attach_type;
             let like = ProgLoad { flags: if fragments { sys::HAS_FRAGS } else { 0 }, ..ProgLoad::default() };
             if hook != Hook::Interface {
                 return Ok(Reply::Continue);
@@ -60,7 +60,7 @@ impl Call<'_> {
         };
         let (mut context, input) =
             (self.dry_test_run(&steering, attr, input.as_deref().unwrap_or_default())?, input?);
-        let mut buffer = if program.executable.program().attach_type.fragments {
+        let mut buffer = if program.compilation.program().attach_type.fragments {
             BurstBuffer::with_fragments()
         } else {
             BurstBuffer::new()
@@ -147,7 +147,11 @@ impl Call<'_> {
         runs: u32,
     ) -> Result<u32> {
         let (cpu, namespace) = (self.caller.cpu(), self.namespace()?);
-        let runner = uxdp_vm::Runner::new(program.executable.clone(), &namespace.services, Some(cpu));
+        let runner = uxdp_vm::Runner::new(
+            program.compilation.wait().map_err(|why| self.refuse(why))?,
+            &namespace.services,
+            Some(cpu),
+        );
         let mut runner = runner.map_err(|error| self.refuse(error.to_string()))?;
         (runner.env().ingress_ifindex, runner.env().rx_queue) = (context.ifindex.max(1), context.queue);
         let has_per_cpu_values =

@@ -162,7 +162,7 @@ impl Deployment {
             let served = ServedProgram {
                 id,
                 real,
-                executable: executable.clone(),
+                compilation: executable.clone().into(),
                 maps,
                 dispatch: Some(table.clone()),
                 record: Some(record),

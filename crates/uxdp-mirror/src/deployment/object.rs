@@ -407,7 +407,7 @@ impl KernelObject {
         let served = ServedProgram {
             id,
             real: None,
-            executable: executable.clone(),
+            compilation: executable.clone().into(),
             maps,
             dispatch: None,
             record: Some(record),

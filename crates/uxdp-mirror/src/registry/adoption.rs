@@ -192,12 +192,14 @@ impl Adoption<'_> {
             raw.set_inner(key, &inner.insert(self.adopt(Description::of(word(0))?)?).raw, flags::ANY)
         } else if map.def().kind == MapKind::ProgArray {
             let program = self.changes.program_for(map, word(0))?;
-            let (address, target) = program.executable.callee().map_err(|error| failed(&error))?;
+            let (address, target) = program.compilation.wait()?.callee().map_err(|error| failed(&error))?;
             // SAFETY: it is a compiled program's entry, and the kernel has found it fit for this array's callers.
             unsafe { raw.set_slot(key, &value, address, target, flags::ANY) }
         } else {
             let program = (word(1) != 0).then(|| self.changes.program_for(map, word(1))).transpose()?;
-            let program = program.map(|program| (program.id, program.executable.clone() as _));
+            let program = program
+                .map(|program| program.compilation.wait().map(|executable| (program.id, executable as _)))
+                .transpose()?;
             raw.set_destination(key, &value, program, flags::ANY)
         };
         stored.map_err(|error| failed(&error))?;

@@ -4,6 +4,7 @@
 //! long as it would without uxdp. What the kernel has freed is noticed afterwards.
 
 mod adoption;
+mod compilation;
 mod programs;
 mod sharing;
 
@@ -19,7 +20,8 @@ use uxdp_dataplane::Switch;
 use uxdp_maps::{Collector, Map, MapDef, MapKind};
 use uxdp_vm::Services;
 
-pub use programs::{Engine, ServedProgram};
+pub use compilation::{Compilation, Engine};
+pub use programs::ServedProgram;
 
 use crate::dispatch::DispatchTable;
 use crate::kernel;

@@ -3,59 +3,20 @@
 use std::sync::Arc;
 
 use uxdp_core::kernel::KernelProgram;
-use uxdp_core::{Plain, Relocated, Result, Verified};
-use uxdp_vm::{Executable, HotPath};
+use uxdp_core::{Plain, Relocated, Result};
 
-use super::Changes;
+use super::{Changes, Compilation};
 use crate::dispatch::DispatchTable;
 use crate::maps::ServedMap;
 use crate::record::Record;
 use crate::{kernel, matching};
-
-/// What runs a registry's programs. They can tail-call one another only if it is the same for all.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Engine {
-    Jit(HotPath),
-    Checked,
-}
-
-impl Default for Engine {
-    fn default() -> Self {
-        Self::Jit(HotPath::default())
-    }
-}
-
-impl Engine {
-    /// Compiles a program, with one of `maps` for each of its own.
-    pub fn compile(self, program: Verified, maps: &[Arc<ServedMap>]) -> Result<Arc<Executable>> {
-        let (own, maps) = (Relocated::clone(&program), maps.iter().map(|map| map.raw.clone()).collect());
-        match self {
-            Self::Checked => Executable::checked(own, maps),
-            // SAFETY: the source is the compiler, with the verified program.
-            #[cfg(feature = "jit")]
-            Self::Jit(hot_path) => unsafe {
-                Executable::native(
-                    own,
-                    maps,
-                    Box::new(uxdp_jit::Compiler::new(program)),
-                    hot_path,
-                    Default::default(),
-                )
-            },
-            #[cfg(not(feature = "jit"))]
-            Self::Jit(_) => {
-                Err(uxdp_core::Error::Unsupported("this build has no JIT; enable the `jit` feature".into()))
-            }
-        }
-    }
-}
 
 pub struct ServedProgram {
     /// That of the kernel's program which stands for it, on a hook or in a slot.
     pub id: u32,
     /// If that is a steering or a combined program, the program alone, as the kernel has verified it.
     pub real: Option<Arc<KernelProgram>>,
-    pub executable: Arc<Executable>,
+    pub compilation: Compilation,
     pub maps: Vec<Arc<ServedMap>>,
     /// The table through which it finds sockets, if it can be on a hook.
     pub dispatch: Option<Arc<DispatchTable>>,
@@ -64,7 +25,7 @@ pub struct ServedProgram {
 
 impl ServedProgram {
     pub fn name(&self) -> &str {
-        &self.executable.program().name
+        &self.compilation.program().name
     }
 
     pub(super) fn real_id(&self) -> Option<u32> {
@@ -113,13 +74,19 @@ impl Changes<'_> {
         let executable = self
             .registry
             .engine
-            .compile(unsafe { real.vouch_for(program) }, &maps)
+            .compile(unsafe { real.vouch_for(program) }, maps.iter().map(|map| map.raw.clone()).collect())
             .map_err(|error| failed(&error))?;
         let dispatch = record
             .as_ref()
             .and_then(|record| self.registry.reopened.lock().get(&record.owner().table?).cloned());
-        let served =
-            Arc::new(ServedProgram { id, real: Some(real.into()), executable, maps, dispatch, record });
+        let served = Arc::new(ServedProgram {
+            id,
+            real: Some(real.into()),
+            compilation: executable.into(),
+            maps,
+            dispatch,
+            record,
+        });
         self.add_program(served.clone());
         Ok(served)
     }

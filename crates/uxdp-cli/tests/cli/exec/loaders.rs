@@ -52,7 +52,14 @@ fn compare(machine: &Machine, command: &str, modes: &[&str]) {
             machine.expect("pass", 3);
         }
         let outcome = dataplane.0.finish();
-        assert_eq!((outcome.status, outcome.stderr.as_str()), (0, ""), "{mode}");
+        let warnings =
+            Vec::from_iter(outcome.stderr.lines().map(|line| line.contains("if this instance dies")));
+        assert_eq!(
+            (outcome.status, warnings),
+            (0, vec![true; usize::from(*mode == "x")]),
+            "{mode}: {}",
+            outcome.stderr
+        );
         assert!(!machine.has_program(), "the link ends with its descriptor");
         eventually(|| !machine.has_instance());
     }

@@ -48,7 +48,7 @@ fn xdp_loader_and_ip_attach_replace_and_detach() {
     ];
     for (attach, detach) in ways {
         let (machine, frame) = (Machine::with(&["macswap"]), tagged(1, 100));
-        let outcome = machine.try_shell(&format!("x {attach}"));
+        let outcome = machine.try_shell(&format!("uxdp exec --on-exit open -- {attach}"));
         assert!(outcome.status == 0 && !outcome.stderr.contains("uxdp"), "{}", outcome.stderr);
         machine.wire.send(&frame);
         assert_eq!(machine.wire.receive(), [&frame[6..12], &frame[..6], &frame[12..]].concat());
@@ -85,7 +85,11 @@ fn bpftool_loads_attaches_edits_and_runs() {
     let dump =
         |by| machine.try_shell(&format!("{by} bpftool -j map dump pinned /sys/fs/bpf/maps/blocked")).json();
     assert_eq!(dump("x")[0]["formatted"]["value"], 1004);
-    assert_eq!(dump(""), json!([]), "the kernel's own map took no part");
+    assert_eq!(
+        dump("")[0]["formatted"]["value"],
+        0,
+        "the kernel's map has only what the control plane wrote"
+    );
     assert_eq!(machine.run("map lookup blocked key 192.0.2.7 --json").json()["formatted"]["value"], 1004);
     machine.run("map update blocked key 192.0.2.8 value 5").text();
     assert_eq!(dump("x").as_array().unwrap().len(), 2);

@@ -3,6 +3,7 @@
 mod control_planes;
 mod moves;
 mod objects;
+mod stalls;
 mod stream;
 
 use rustix::process::{Pid, Signal, kill_process};

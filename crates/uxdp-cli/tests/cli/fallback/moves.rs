@@ -22,7 +22,7 @@ struct Losses {
     stall: u32,
 }
 
-fn rounds() -> u32 {
+pub fn rounds() -> u32 {
     std::env::var("UXDP_ROUNDS").map_or(2, |rounds| rounds.parse().unwrap())
 }
 
@@ -69,12 +69,10 @@ fn unplanned(workspace: &Workspace, stream: &mut Stream, adopt: &str, interface:
     let mut running = start(workspace, adopt);
     assert!(count(&healthy(workspace)["kernel_packets"]) > 0);
     losses.stall += stream.during(|| {
-        (
-            pause(),
-            running.signal(Signal::STOP),
-            std::thread::sleep(Duration::from_millis(400)),
-            running.signal(Signal::CONT),
-        );
+        pause();
+        running.signal(Signal::STOP);
+        std::thread::sleep(Duration::from_millis(400));
+        running.signal(Signal::CONT);
         healthy(workspace);
     });
     running.signal(Signal::TERM);

@@ -68,10 +68,11 @@ impl Stream {
             while !is_over.load(SeqCst) && began.elapsed() < Duration::from_secs(300) {
                 // After a delay of its own it sends no more at once than a veth's ring holds.
                 let due = first + (began.elapsed().as_secs_f64() * f64::from(self.rate / 2)) as u32;
-                for number in serial..due.min(serial + 64) {
+                let end = due.min(serial + 64);
+                while serial < end {
                     [BLOCKED, ALLOWED]
                         .into_iter()
-                        .for_each(|port| _ = self.sender.send(&probe(port, number), Duration::from_secs(1)));
+                        .for_each(|port| _ = self.sender.send(&probe(port, serial), Duration::from_secs(1)));
                     serial += 1;
                 }
                 arrived.extend(self.arrivals());
