@@ -3,6 +3,7 @@
 //! The kernel returns only rewritten instructions, so the originals are kept in a map that is bound to the program, and
 //! lives exactly as long. Its one value has a flag, a format version, and then JSON.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -60,6 +61,9 @@ struct Saved {
     fragments: bool,
     kfuncs: Vec<String>,
     maps: Vec<u32>,
+    /// For each map of maps, the shape of its inner maps, which the kernel does not tell while it has none.
+    #[serde(default)]
+    templates: BTreeMap<usize, [u32; 8]>,
     insns: String,
     functions: String,
     lines: String,
@@ -82,10 +86,23 @@ fn unhex<T: bytemuck::Pod>(text: &str) -> io::Result<Vec<T>> {
     Ok(bytemuck::pod_collect_to_vec(&hex_simd::decode_to_vec(text).map_err(io::Error::other)?))
 }
 
+fn to_words(def: MapDef) -> [u32; 8] {
+    let MapDef { kind, key_size, value_size, max_entries, flags, extra, lock_offset, timer_offset } = def;
+    [kind as u32, key_size, value_size, max_entries, flags, extra, lock_offset, timer_offset]
+}
+
+fn from_words(words: &[u32; 8]) -> Option<MapDef> {
+    let [kind, key_size, value_size, max_entries, flags, extra, lock_offset, timer_offset] = *words;
+    let kind = MapKind::from_number(kind)?;
+    Some(MapDef { kind, key_size, value_size, max_entries, flags, extra, lock_offset, timer_offset })
+}
+
 impl Record {
     /// A record for a program that uses the maps with these ids. It is not yet bound to anything.
     pub fn new(program: &Relocated, maps: Vec<u32>, owner: Owner) -> io::Result<Self> {
+        let template = |(index, spec): (usize, &MapSpec)| Some((index, to_words(spec.inner?.def)));
         let saved = Saved {
+            templates: program.maps.iter().enumerate().filter_map(template).collect(),
             name: program.name.clone(),
             license: program.license.clone(),
             hook: HOOKS.iter().position(|hook| *hook == program.attach_type.hook).unwrap_or(0),
@@ -137,12 +154,16 @@ impl Record {
         let btf =
             saved.btf.as_ref().map(|text| Btf::parse(&unhex(text)?).map(Arc::new).map_err(io::Error::other));
         let hook = *HOOKS.get(saved.hook).ok_or(io::ErrorKind::InvalidData)?;
+        let placeholder = |index| MapSpec {
+            inner: saved.templates.get(&index).and_then(from_words).map(Into::into),
+            ..MapSpec::new("", MapDef::new(MapKind::Array, 4, 4, 1))
+        };
         Ok(Relocated {
             name: saved.name.clone(),
             license: saved.license.clone(),
             attach_type: AttachType { hook, fragments: saved.fragments },
             insns: unhex(&saved.insns)?,
-            maps: vec![MapSpec::new("", MapDef::new(MapKind::Array, 4, 4, 1)); saved.maps.len()],
+            maps: (0..saved.maps.len()).map(placeholder).collect(),
             kfuncs: saved.kfuncs.clone(),
             btf: btf.transpose()?,
             functions: unhex(&saved.functions)?,

@@ -64,21 +64,18 @@ pub fn shell(script: &str) -> String {
 
 /// Runs `task` while one thread of another process stands still, as a debugger would hold it.
 pub fn while_stalled<T>(thread: i32, task: impl FnOnce() -> T) -> T {
-    // SAFETY: none of these requests takes an address.
     let trace = |request| {
-        assert_eq!(
-            unsafe { libc::ptrace(request, thread, 0usize, 0usize) },
-            0,
-            "{}",
-            std::io::Error::last_os_error()
-        )
+        // SAFETY: none of these requests takes an address.
+        let status = unsafe { libc::ptrace(request, thread, 0usize, 0usize) };
+        assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
     };
     [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().for_each(trace);
     // SAFETY: no status is asked for.
     unsafe { libc::waitpid(thread, std::ptr::null_mut(), libc::__WALL) };
-    let result = task();
+    // A process with a thread that is still held could not be waited for.
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(task));
     trace(libc::PTRACE_DETACH);
-    result
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Bytes in lower-case hex.

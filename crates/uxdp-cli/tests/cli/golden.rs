@@ -37,11 +37,12 @@ fn add_keys(path: &str, json: &Value, all: &mut BTreeSet<String>) {
     all.insert(path.into());
 }
 
-/// Adds each metric's type, and each series without its labels' values.
+/// Adds each metric's type, and each series without its value and those of its labels.
 fn add_metrics(all: &mut BTreeSet<String>) {
     let text = shell("curl --silent --fail --noproxy '*' --max-time 20 http://127.0.0.1:9464/metrics");
     for line in text.lines().filter(|line| !line.starts_with("# HELP")) {
-        let series = line.split('}').next().unwrap().split('"').step_by(2).collect::<String>();
+        let series = if line.starts_with('#') { line } else { line.rsplit_once(' ').unwrap().0 };
+        let series = series.split('}').next().unwrap().split('"').step_by(2).collect::<String>();
         all.insert(format!(
             "metrics {}",
             series.replace('=', "").replace('{', " by ").trim_start_matches("# TYPE ")

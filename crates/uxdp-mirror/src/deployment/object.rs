@@ -18,7 +18,7 @@ use crate::kernel::{self, Description};
 use crate::maps::ServedMap;
 use crate::matching;
 use crate::record::{KeptMap, Owner, Record};
-use crate::registry::{Engine, Origin, Registry, ServedProgram};
+use crate::registry::{Engine, Registry, ServedProgram};
 
 /// Where an object is to find maps that are in the kernel already.
 #[derive(Clone, Debug, Default)]
@@ -161,19 +161,13 @@ impl KernelObject {
     fn serve(&self, spec: &MapSpec, id: u32) -> Result<Held, String> {
         let (description, changes) = (Description::of(id)?, self.mirror.registry.changes());
         let descriptor = description.open().map_err(|error| error.to_string())?;
-        match spec.inner {
-            Some(inner) if inner.def.kind == MapKind::ProgArray => {
-                return Err(
-                    "the kernel would empty its program arrays after a crash, so it cannot be the fallback"
-                        .into(),
-                );
-            }
-            // Another loader may have chosen another shape, which its inner maps then show.
-            Some(inner) if kernel::inner_maps(id).is_some_and(|all| all.is_empty()) => {
-                changes.add_origin(id, Origin::Template(inner.def))
-            }
-            _ => {}
+        if spec.inner.is_some_and(|inner| inner.def.kind == MapKind::ProgArray) {
+            return Err(
+                "the kernel would empty its program arrays after a crash, so it cannot be the fallback"
+                    .into(),
+            );
         }
+        changes.suggest_template(id, spec);
         let served = changes
             .adoption(None)
             .adopt(description)

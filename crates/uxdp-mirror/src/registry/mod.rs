@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
-use uxdp_core::ObjectFile;
 use uxdp_core::kernel::sys;
+use uxdp_core::{MapSpec, ObjectFile};
 use uxdp_dataplane::Switch;
 use uxdp_maps::{Collector, Map, MapDef, MapKind};
 use uxdp_vm::Services;
@@ -219,6 +219,15 @@ impl Changes<'_> {
 
     pub fn add_origin(&self, map: u32, origin: Origin) {
         self.registry.tables.write().origins.insert(map, origin);
+    }
+
+    /// Notes the inner shape that an object declares for a map of maps, if that is empty. Another loader may have
+    /// chosen another shape, which only its inner maps show.
+    pub fn suggest_template(&self, map: u32, spec: &MapSpec) {
+        if let Some(inner) = spec.inner.filter(|_| kernel::inner_maps(map).is_some_and(|all| all.is_empty()))
+        {
+            self.registry.tables.write().origins.entry(map).or_insert(Origin::Template(inner.def));
+        }
     }
 
     fn collect(&mut self, thoroughly: bool) -> bool {

@@ -58,6 +58,7 @@ impl Changes<'_> {
         let failed = |error: &dyn std::fmt::Display| error.to_string();
         let record = Record::of(id).map_err(|error| failed(&error))?;
         let (mut program, ids) = self.identify(id, record.as_ref())?;
+        ids.iter().zip(&program.maps).for_each(|(id, spec)| self.suggest_template(*id, spec));
         let maps = self.adoption(Some(id)).adopt_all(&ids)?;
         program.maps = maps.iter().map(|map| map.spec()).collect();
         let theirs = maps

@@ -5,7 +5,7 @@ use serde_json::json;
 use uxdp_testkit::{clang, needs_root};
 
 use super::stream::{ALLOWED, BLOCKED};
-use super::{block, guarded, healthy, load_guard, program_id, start};
+use super::{block, guarded, healthy, load_guard, program_id, signal, start};
 use crate::exec::Machine;
 use crate::running::count;
 
@@ -115,4 +115,26 @@ fn adoption_takes_only_the_objects_own_program_and_retires_when_displaced() {
     machine.shell("ip -force link set dev near xdpdrv pinned /sys/fs/bpf/guard");
     running.finish().fails(0, "no longer on any interface");
     assert_eq!(program_id("near"), original);
+}
+
+#[test]
+fn an_empty_map_of_maps_is_taken_up_in_a_callee_and_after_a_crash() {
+    needs_root!();
+    let (machine, mut stream) = guarded();
+    machine.compile("root.o", ROOT);
+    machine.compile(
+        "callee.o",
+        r#"struct inner { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 1); __type(key, __u32); __type(value, __u32); };
+        struct { __uint(type, BPF_MAP_TYPE_HASH_OF_MAPS); __uint(max_entries, 1); __type(key, __u32); __array(values, struct inner); } outer SEC(".maps");
+        SEC("xdp") int callee(struct xdp_md *ctx) { __u32 zero = 0; return bpf_map_lookup_elem(&outer, &zero) ? XDP_DROP : XDP_PASS; }"#,
+    );
+    machine.shell(
+        "cd /sys/fs/bpf; bpftool prog load $OLDPWD/root.o root pinmaps roots; bpftool prog load $OLDPWD/callee.o callee
+        bpftool map update pinned roots/next key 0 0 0 0 value pinned callee; ip link set dev near xdpdrv pinned root",
+    );
+    start(&machine, "root.o --iface near --adopt --with callee.o").interrupt();
+    machine.run("exec --on-exit kernel -- ip -force link set dev near xdpdrv obj callee.o sec xdp").text();
+    signal(&healthy(&machine), Signal::KILL);
+    machine.run("exec -- true").text();
+    assert!(stream.passes(ALLOWED) && count(&healthy(&machine)["packets"]) > 0);
 }
