@@ -61,10 +61,10 @@ pub use asynchronous::Async;
 pub use attach::{Attachment, Workers};
 #[doc(no_inline)]
 pub use bytemuck::{Pod, Zeroable};
-pub use load::{Loaded, Program, Runner};
+pub use load::{Loaded, Program, ProgramStats, Runner, Target};
 #[cfg(feature = "quinn")]
 pub use quic::QuinnSocket;
-pub use spec::{CompileFrom, Engine, Object};
+pub use spec::{Chain, CompileFrom, Engine, Object};
 pub use udp::{Datagram, Datagrams, Ecn, UdpSocket};
 pub use uxdp_core::{Action, Burst, BurstBuffer, Error, Misfit, Packet, Rejection, Result, Tally};
 pub use uxdp_dataplane::{Socket, WorkerHandle};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use uxdp_control::{Ending, Status};
 use uxdp_dataplane::{Config, DataPlane, Pipeline, Scope};
-use uxdp_io::Interface;
+use uxdp_io::{Interface, Reach};
 use uxdp_mirror::{Deployment, KernelObject, Settings};
 
 use super::Attachment;
@@ -26,6 +26,11 @@ impl Attachment {
         } else if let Some(name) = object.matched.as_ref().filter(|name| *name != program.name()) {
             return Err(Error::invalid(format!("the adopted program is `{name}`, not `{}`", program.name())));
         }
+        if program.executable.program().asks_for_hints() {
+            log::warn!(
+                "with the kernel as the fallback, the receive metadata kfuncs return EOPNOTSUPP on both sides"
+            );
+        }
         let interfaces =
             devices.iter().map(|(name, _)| Interface::find(name)).collect::<Result<Vec<_>, _>>()?;
         let config = Config {
@@ -33,6 +38,7 @@ impl Attachment {
             may_grow: self.cpus.is_empty(),
             polling: self.polling,
             is_persistent: true,
+            reach: self.reach().map(|_| Reach::Namespace)?,
             ..Config::default()
         };
         let dataplane =

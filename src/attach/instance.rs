@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use uxdp_control::state::Catalogue;
 use uxdp_control::{
-    Conversation, Ending, Instance, Listener, MapStatus, Message, Request, Settings, SideExit, Status,
+    Conversation, Ending, Instance, LinkStatus, Listener, MapStatus, Message, Request, Settings, SideExit,
+    Status,
 };
 use uxdp_core::Plain;
 use uxdp_dataplane::{DataPlane, Telemetry};
@@ -14,7 +15,7 @@ use uxdp_maps::{Collector, layout, lock};
 use uxdp_vm::Executable;
 
 use super::workers::Running;
-use crate::{Error, Loaded, Object, Result, Workers};
+use crate::{Action, Error, Loaded, Object, ProgramStats, Result, Workers};
 
 /// The largest map for which the workers pause after a writer's death, for under a millisecond.
 /// A larger one does not miss the single entry that a death can cost.
@@ -49,12 +50,18 @@ impl Workers {
     }
 }
 
+fn link_status(stats: &ProgramStats) -> LinkStatus {
+    let actions = Action::ALL.iter().map(|action| (action.name().into(), stats.count(*action))).collect();
+    LinkStatus { program: stats.name().into(), packets: stats.packets(), actions }
+}
+
 impl Instance for ObjectInstance {
     fn status(&self) -> Status {
         let program = self.running.program();
         let mut status = Status {
             kernel_packets: self.running.kernel_packets(),
             program: program.name().into(),
+            chain: program.loaded.chain_stats().iter().map(link_status).collect(),
             maps: program.loaded.maps().map(|map| MapStatus::new(map.name(), &map.raw)).collect(),
             side_exits: SideExit::all(&self.executables()),
             object: Some(lock(&self.object).clone()),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use uxdp_core::kernel::XdpLink;
 use uxdp_dataplane::{Config, DataPlane, Handler, Pipeline, Scope, Telemetry, cpus};
+use uxdp_io::Reach;
 use uxdp_maps::MapKind;
 
 use crate::{Burst, Device, Error, Needs, Polling, Program, Result, Socket, WorkerHandle};
@@ -26,13 +27,21 @@ pub struct Attachment {
     cpus: Vec<u32>,
     polling: Polling,
     applications: Vec<(String, Factory)>,
+    egress: Vec<String>,
 }
 
 impl Program {
     /// Prepares to run on a device, in workers of its own.
     pub fn attach(&self, device: impl Device + 'static) -> Attachment {
-        let (cpus, polling, applications) = Default::default();
-        Attachment { program: self.clone(), devices: vec![Box::new(device)], cpus, polling, applications }
+        let (cpus, polling, applications, egress) = Default::default();
+        Attachment {
+            program: self.clone(),
+            devices: vec![Box::new(device)],
+            cpus,
+            polling,
+            applications,
+            egress,
+        }
     }
 
     /// What workers need to run it, with these `XSKMAP`s for the application.
@@ -59,6 +68,25 @@ impl Attachment {
     pub fn and(mut self, device: impl Device + 'static) -> Self {
         self.devices.push(Box::new(device));
         self
+    }
+
+    /// Lets programs redirect frames to a kernel interface whose own traffic stays the kernel's. With the kernel
+    /// as the fallback, they reach every interface anyway.
+    pub fn egress(mut self, interface: impl Into<String>) -> Self {
+        self.egress.push(interface.into());
+        self
+    }
+
+    fn reach(&self) -> Result<Reach> {
+        let indices = self
+            .egress
+            .iter()
+            .map(|name| uxdp_control::state::interface_index(name).map_err(Error::NotFound));
+        Ok(if self.egress.is_empty() {
+            Reach::PortsOnly
+        } else {
+            Reach::Listed(indices.collect::<Result<_>>()?)
+        })
     }
 
     /// Runs one worker on each of these CPUs. The default is a worker for each queue of an
@@ -159,7 +187,9 @@ impl Attachment {
         let (cpus, mut pipeline) = (self.checked_cpus()?, self.program.pipeline(&socket_maps)?);
         let program = self.program.executable.program();
         let needs = Needs::new(cpus.len(), program.attach_type.fragments, self.polling, program.may_pass());
-        let telemetry = Arc::<Telemetry>::default();
+        let needs = needs
+            .with_hints(self.program.loaded.executables().iter().any(|each| each.program().asks_for_hints()));
+        let (reach, telemetry) = (self.reach()?, Arc::<Telemetry>::default());
         let _links = self.program.loaded.0.object.upgrades.as_ref().map(|_| self.links());
         self.program.loaded.succeed(&telemetry)?;
         let ports = self.program.loaded.0.backend.open(&mut pipeline, self.devices, needs)?;
@@ -169,7 +199,7 @@ impl Attachment {
             && socket_maps.is_empty()
             && ports.iter().any(|port| port.wiring().is_some());
         let dataplane = DataPlane::new(
-            Config { cpus, may_grow, polling: self.polling, telemetry, ..Config::default() },
+            Config { cpus, may_grow, polling: self.polling, reach, telemetry, ..Config::default() },
             Scope::All,
             pipeline,
         )?;

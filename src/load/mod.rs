@@ -1,5 +1,6 @@
 //! A loaded object: its maps, and its programs as they are prepared.
 
+mod chain;
 #[cfg(feature = "jit")]
 mod from_ir;
 pub(crate) mod maps;
@@ -9,8 +10,9 @@ mod runner;
 mod state;
 pub(crate) mod upgrade;
 
+pub use chain::ProgramStats;
 pub use program::Program;
-pub use runner::Runner;
+pub use runner::{Runner, Target};
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -92,6 +94,8 @@ impl Loaded {
                 Plain(format!("the object has no XDP program{}", others.collect::<String>())).to_string(),
             ));
         }
+        object.reset = object.fresh_maps();
+        object.announce_engine();
         let backend = object.backend(predecessor.map(|old| &*old.0.backend))?;
         if object.pin_folder.is_some() {
             backend.require_userspace("have its maps pinned")?;

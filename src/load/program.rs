@@ -170,6 +170,13 @@ impl Loaded {
                 }
             })?;
         }
+        if !is_stored && object.engine == Engine::Jit && name == crate::Chain::PROGRAM {
+            // In the chain a program has another's licence, and so its helpers.
+            let parts = object.file.chain().into_iter().filter_map(|name| object.file.relocate(&name)?.ok());
+            parts
+                .filter(|part| part.license != program.license)
+                .try_for_each(|part| kernel::verify(part).map(drop))?;
+        }
         let executable = if object.engine == Engine::Checked {
             Executable::checked(program, maps)
         } else {

@@ -48,7 +48,9 @@ impl Inheritance {
         if spec.frozen || object.reset.contains(&spec.name) {
             return Ok(Self::Nothing);
         }
-        let Some(old) = predecessor.and_then(|old| old.map(&spec.name).ok()) else {
+        let Some(old) =
+            predecessor.and_then(|old| old.map(&old.0.object.file.namesake(&object.file, &spec.name)).ok())
+        else {
             let file = pins
                 .filter(|_| pins::keeps(spec))
                 .map(|pins| pins.inspect_named(object, index))
@@ -128,10 +130,14 @@ impl Loaded {
     pub(crate) fn take_variables(&self, old: &Loaded) {
         let (mut by_name, mut contents) = (HashMap::new(), HashMap::new());
         for known in &old.0.object.file.globals {
-            by_name.entry((&known.name, known.size)).or_insert(known);
+            by_name.entry((known.name.clone(), known.size)).or_insert(known);
         }
         for global in &self.0.object.file.globals {
-            let Some(known) = by_name.get(&(&global.name, global.size)) else { continue };
+            let Some(known) =
+                by_name.get(&(old.0.object.file.namesake(&self.0.object.file, &global.name), global.size))
+            else {
+                continue;
+            };
             let specs = [&old.specs()[known.map], &self.specs()[global.map]];
             let (Ok(before), Ok(after)) = (old.map(&specs[0].name), self.map(&specs[1].name)) else {
                 continue;

@@ -43,7 +43,7 @@ impl Catalogue for Loaded {
     }
 
     fn all(&self) -> Vec<TypedMap> {
-        self.maps().map(typed).collect()
+        self.maps().filter(|map| map.name() != uxdp_core::chain::COUNTS).map(typed).collect()
     }
 }
 

@@ -231,6 +231,7 @@ impl Manifest {
                 name: record.name,
                 license: record.license,
                 kfuncs: record.kfuncs,
+                omits_attach_type: false,
                 poisoned: record.poisoned,
             };
             Some((

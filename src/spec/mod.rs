@@ -1,9 +1,11 @@
 //! An object that is parsed and can still be configured.
 
+mod chain;
 pub(crate) mod compiled;
 mod settings;
 mod variation;
 
+pub use chain::Chain;
 pub(crate) use variation::Controls;
 pub use variation::Variation;
 
@@ -47,7 +49,10 @@ pub enum CompileFrom {
 #[derive(Clone, Debug)]
 pub struct Object {
     pub(crate) file: ObjectFile,
+    /// What tells its names from those of other objects in a [`Chain`].
+    pub(crate) label: String,
     pub(crate) engine: Engine,
+    pub(crate) has_chosen_engine: bool,
     pub(crate) optimisation: Optimisation,
     pub(crate) hot_path: HotPath,
     pub(crate) target_cpu: Option<String>,
@@ -77,7 +82,8 @@ pub struct Object {
 impl Object {
     /// Reads and parses an ELF file of at most 256 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_bytes(&ObjectFile::read(path.as_ref())?)
+        let (path, object) = (path.as_ref(), Self::from_bytes(&ObjectFile::read(path.as_ref())?)?);
+        Ok(Self { label: path.file_prefix().unwrap_or_default().display().to_string(), ..object })
     }
 
     /// Parses an ELF file's bytes.
@@ -88,9 +94,13 @@ impl Object {
             ));
         }
         let engine = if cfg!(feature = "jit") { Engine::Jit } else { Engine::Checked };
+        let file = ObjectFile::parse(bytes)?;
+        let label = file.programs().next().unwrap_or_default().into();
         Ok(Self {
-            file: ObjectFile::parse(bytes)?,
+            file,
+            label,
             engine,
+            has_chosen_engine: false,
             optimisation: Optimisation::default(),
             hot_path: HotPath::default(),
             target_cpu: None,
@@ -232,8 +242,20 @@ impl Object {
 
     /// Chooses the engine. The default is [`Engine::Jit`], if it is built in.
     pub fn set_engine(&mut self, engine: Engine) -> &mut Self {
-        self.engine = engine;
+        (self.engine, self.has_chosen_engine) = (engine, true);
         self
+    }
+
+    /// Warns, once in a process, that an interpreter runs the programs although nobody has chosen that.
+    pub(crate) fn announce_engine(&self) {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        if self.engine == Engine::Checked && !self.has_chosen_engine {
+            ONCE.call_once(|| {
+                log::warn!(
+                    "this build has no JIT, so programs are interpreted, which is far slower; enable the `jit` feature, run a compiled file, or choose the checked engine"
+                )
+            });
+        }
     }
 
     /// Holds the JIT back, to measure what each level is worth.

@@ -31,7 +31,7 @@ impl Object {
             .try_for_each(|(name, entries)| object.set_max_entries(name, *entries).map(drop))?;
         settings.reset.iter().try_for_each(|name| object.reset_map(name).map(drop))?;
         if let Some(checked) = settings.checked {
-            object.engine = if checked { Engine::Checked } else { Engine::Jit };
+            object.set_engine(if checked { Engine::Checked } else { Engine::Jit });
         }
         Ok(object)
     }
@@ -41,7 +41,8 @@ impl Object {
     pub fn choose_program(&mut self, settings: &Settings, current: Option<&str>) -> Result<String> {
         let (all, for_interfaces): (Vec<_>, Vec<_>) =
             (self.programs().collect(), self.interface_programs().collect());
-        let name = match (settings.program.as_deref(), &all[..], &for_interfaces[..]) {
+        let entry = self.file.entry();
+        let name = match (entry.as_deref().or(settings.program.as_deref()), &all[..], &for_interfaces[..]) {
             (Some(name), ..) | (None, &[name], _) | (None, _, &[name]) => name,
             // Loading says what the object has instead.
             (None, [], _) => "",

@@ -97,7 +97,9 @@ impl Backend for Kernel {
 
     fn load(&self, program: &Relocated, maps: &[Map]) -> Result<Option<Arc<Executable>>> {
         let theirs: Vec<_> = maps.iter().map(|map| self.map(map)).collect();
-        let loaded = KernelProgram::load(&program.clone().unbound(), &theirs, self.btf.as_ref())?;
+        // A chain has more types than its objects.
+        let btf = KernelBtf::load(program.btf.as_deref());
+        let loaded = KernelProgram::load(&program.clone().unbound(), &theirs, btf.as_ref())?;
         lock(&self.programs).insert(program.name.clone(), loaded);
         Executable::upstream(program.clone(), maps.into(), None).map(Some)
     }

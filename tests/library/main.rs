@@ -2,6 +2,7 @@
 
 mod api;
 mod application;
+mod chains;
 mod checked;
 mod compiled;
 mod compiler;
@@ -21,6 +22,7 @@ mod scale;
 #[cfg(feature = "af-xdp")]
 mod sockets;
 mod state;
+mod unit_tests;
 
 use uxdp::compare::{Comparison, Verdict};
 use uxdp::{CompileFrom, CompiledFrom, Engine, Frames, HotPath, Loaded, Object, Optimisation};

@@ -294,14 +294,20 @@ impl std::ops::Deref for Source {
 }
 
 /// The flags of [`Loading`] that mean nothing without an object.
-pub const OF_OBJECT: [&str; 8] =
-    ["program", "maps", "set", "max_entries", "engine", "from", "trust", "hot_path"];
+pub const OF_OBJECT: [&str; 10] =
+    ["program", "then", "callees", "maps", "set", "max_entries", "engine", "from", "trust", "hot_path"];
 
 #[derive(Args, Clone)]
 pub struct Loading {
     /// The program's function name, if the object has several
     #[arg(long, value_name = "NAME")]
     pub program: Option<String>,
+    /// Run this object's program next, on the frames that the one before passes
+    #[arg(long, value_name = "OBJECT[:PROGRAM]")]
+    pub then: Vec<PathBuf>,
+    /// An object whose programs are reached by a tail call or a redirect
+    #[arg(long = "with", value_name = "OBJECT")]
+    pub callees: Vec<PathBuf>,
     /// Fill the maps from a JSON state
     #[arg(long, value_name = "FILE")]
     pub maps: Vec<PathBuf>,
@@ -351,6 +357,9 @@ pub struct Run {
     /// Take over these interfaces
     #[arg(long, value_name = "IF", num_args = 1..)]
     pub iface: Vec<String>,
+    /// Let redirects leave through these interfaces too, whose own traffic stays the kernel's
+    #[arg(long, value_name = "IF", num_args = 1.., conflicts_with = "pcap")]
+    pub egress: Vec<String>,
     /// Use DPDK: its own ports, or each --iface through a virtual device
     #[arg(long)]
     pub dpdk: bool,
@@ -366,11 +375,8 @@ pub struct Run {
     #[arg(long, conflicts_with = "pcap")]
     pub on_exit: Option<OnExit>,
     /// Take over from the program that the interfaces have in the kernel, with its maps, and give both back at the end
-    #[arg(long, requires = "iface", conflicts_with_all = ["dpdk", "pin", "reset"])]
+    #[arg(long, requires = "iface", conflicts_with_all = ["dpdk", "pin", "reset", "then"])]
     pub adopt: bool,
-    /// The object of a program that the adopted one reaches by a tail call or a redirect
-    #[arg(long = "with", value_name = "OBJECT", requires = "adopt")]
-    pub callees: Vec<PathBuf>,
     /// Take over the interfaces, maps and counts of the running instance of the same name, or of the only one
     #[arg(long, conflicts_with = "pcap")]
     pub upgrade: bool,

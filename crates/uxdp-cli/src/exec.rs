@@ -5,12 +5,20 @@ use std::io;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use uxdp_core::Plain;
 use uxdp_exec::{Foreground, LaunchError, Options};
 
 use crate::args::{Cpus, HotPath, Metrics, Modes, OnExit, Polling, XdpMode, ZeroCopy, cpu_list};
 use crate::perf::PerfFiles;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Unsupported {
+    /// The kernel runs it, and all that share state with it
+    Kernel,
+    /// Its load fails, with the reason
+    Refuse,
+}
 
 #[derive(Args)]
 pub struct Exec {
@@ -26,6 +34,9 @@ pub struct Exec {
     /// What becomes of an interface's traffic if the instance dies [default: open, but kernel with --foreground]
     #[arg(long, conflicts_with = "dpdk")]
     on_exit: Option<OnExit>,
+    /// What becomes of a program that uxdp cannot run faithfully [default: kernel]
+    #[arg(long, value_name = "WHAT")]
+    unsupported: Option<Unsupported>,
     /// Be the instance, until it is stopped, and run no command
     #[arg(long, conflicts_with = "command")]
     pub foreground: bool,
@@ -67,6 +78,7 @@ pub fn exec(args: &Exec) -> Result<ExitCode> {
         metrics: args.metrics.address,
         metrics_maps: args.metrics.maps.clone(),
         steer: args.steer.clone(),
+        refuses: args.unsupported.map(|what| what == Unsupported::Refuse),
         hot_path: args.hot_path.map(Into::into),
         cpus: args.cpus.clone().map(|cpus| cpus.0),
         polling: args.polling.map(Into::into),

@@ -192,5 +192,6 @@ pub fn from_devices(args: &Run, program: &Program, on_exit: uxdp::OnExit) -> Res
             if args.dpdk { "dpdk" } else { "af-xdp" }
         ),
     };
+    let attachment = args.egress.iter().fold(attachment, Attachment::egress);
     Ok(Input { attachment, line: progress::line(None), sinks: None, damage: Ok(()) })
 }

@@ -48,6 +48,19 @@ pub fn list(args: &List) -> Result<ExitCode> {
             &mut io::stdout(),
         )?,
     }
+    for (status, program) in
+        instances.iter().flat_map(|status| std::iter::repeat(status).zip(status.programs.iter().flatten()))
+    {
+        if let Some(why) = program.reason.as_ref().filter(|_| !args.json) {
+            writeln!(
+                io::stdout(),
+                "{}: `{}` runs in the kernel, because {}",
+                text(&status.name),
+                Plain(&program.name),
+                Plain(why)
+            )?;
+        }
+    }
     orphans.iter().for_each(|orphan| log::warn!("{}; {}", orphan.found, orphan.remedy));
     Ok(ExitCode::SUCCESS)
 }
@@ -62,6 +75,7 @@ pub fn stats(Stats { target: args, check }: &Stats) -> Result<ExitCode> {
         for failed in status.interfaces.iter().flatten().filter(|interface| interface.error.is_some()) {
             writeln!(out, "unserved  {}: {}", Plain(&failed.name), text(&failed.error))?;
         }
+        report::places(&status, out)?;
         report::summary(&status, false, out)?;
         report::fallback(&status, out)?;
         writeln!(out, "bursts    {}\n", report::jitter(&status.counts.jitter.times()))?;
@@ -88,8 +102,7 @@ pub fn stop(Stop { target: args, leave }: &Stop) -> Result<ExitCode> {
 pub fn replace(args: &Replace, whole_log: bool) -> Result<ExitCode> {
     let (client, source) = (Client::connect(args.name.as_deref())?, &args.source);
     let replace = || {
-        let (bytes, state, settings) =
-            (uxdp_core::ObjectFile::read(&source.object)?, source.state()?, source.settings(&args.reset));
+        let (bytes, state, settings) = (source.bytes()?, source.state()?, source.settings(&args.reset));
         source.parse(&bytes, &settings)?;
         let files: Vec<_> = [&bytes[..]].into_iter().chain(state.files()).collect();
         anyhow::Ok(client.replace(&source.object, settings, &files, whole_log)?)

@@ -1,9 +1,9 @@
 //! From the arguments to an object and its maps' state.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use uxdp::{Frames, Loaded, Object, Program};
+use anyhow::{Context, Result, bail, ensure};
+use uxdp::{Chain, Frames, Loaded, Object, Program};
 use uxdp_control::Settings;
 use uxdp_control::state::StateFile;
 
@@ -44,7 +44,50 @@ impl Training {
     }
 }
 
+/// Opens one of several objects, and finds the program that is meant. `flag` is how to name one.
+fn open_link(path: &Path, program: Option<&str>, flag: &str) -> Result<(Object, String)> {
+    let object = Object::open(path).with_context(|| path.display().to_string())?;
+    let names: Vec<_> = program.map_or_else(|| object.interface_programs().collect(), |name| vec![name]);
+    let name = match names[..] {
+        [name] => name.to_owned(),
+        [] => bail!("{} has no XDP program for an interface", path.display()),
+        _ => bail!(
+            "{} has several programs; choose one with {flag}: {}",
+            path.display(),
+            uxdp_core::name_list(names)
+        ),
+    };
+    Ok((object, name))
+}
+
+/// Opens `OBJECT[:PROGRAM]`. A file's own name may have a colon.
+fn open_next(word: &Path) -> Result<(Object, String)> {
+    let parts = word.to_str().and_then(|text| text.rsplit_once(':')).filter(|_| !word.exists());
+    let (path, program) = parts.map_or((word, None), |(path, program)| (path.as_ref(), Some(program)));
+    open_link(path, program, &format!("`--then {}:PROGRAM`", path.display()))
+}
+
 impl Source {
+    /// The objects of `--with`.
+    pub fn open_callees(&self) -> Result<Vec<Object>> {
+        let open = |path: &PathBuf| Object::open(path).with_context(|| format!("--with {}", path.display()));
+        self.callees.iter().map(open).collect()
+    }
+
+    /// The object's file, or with `--then` or `--with` all the objects as one.
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        if self.then.is_empty() && self.callees.is_empty() {
+            return Ok(uxdp_core::ObjectFile::read(&self.object)?);
+        }
+        let (first, program) = open_link(&self.object, self.program.as_deref(), "--program")?;
+        let (next, callees) =
+            (self.then.iter().map(|word| open_next(word)).collect::<Result<Vec<_>>>()?, self.open_callees()?);
+        let chain = next
+            .iter()
+            .fold(Chain::new(&first, &program), |chain, (object, program)| chain.then(object, program));
+        Ok(callees.iter().fold(chain, Chain::with).link()?.bytes().into())
+    }
+
     pub fn settings(&self, reset: &[String]) -> Settings {
         Settings {
             program: self.program.clone(),
@@ -69,13 +112,13 @@ impl Source {
     }
 
     pub fn open(&self) -> Result<Object> {
-        self.parse(&uxdp_core::ObjectFile::read(&self.object)?, &self.settings(&[]))
+        self.parse(&self.bytes()?, &self.settings(&[]))
     }
 
     /// The object, set to prepare only the one program that is meant, and that program's name.
     /// `prefers_ir` changes the default of `--from`, for an object that has IR.
     pub fn open_one(&self, prefers_ir: bool) -> Result<(Object, String)> {
-        let (bytes, mut settings) = (uxdp_core::ObjectFile::read(&self.object)?, self.settings(&[]));
+        let (bytes, mut settings) = (self.bytes()?, self.settings(&[]));
         let mut object = self.parse(&bytes, &settings)?;
         if prefers_ir && self.from.is_none() && object.has_ir() {
             settings.insists_on_ir = Some(false);

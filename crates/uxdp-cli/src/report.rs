@@ -109,7 +109,7 @@ pub fn table<const N: usize>(
 
 /// `saturated` says that frames were always waiting, so that the time for each means something.
 pub fn summary(
-    Status { counts, kernel_packets, .. }: &Status,
+    Status { counts, kernel_packets, chain, .. }: &Status,
     saturated: bool,
     out: &mut dyn Write,
 ) -> io::Result<()> {
@@ -122,7 +122,11 @@ pub fn summary(
         }
         _ => writeln!(out, " ({})", rate(packets / seconds)),
     }?;
-    writeln!(out, "verdicts  {}\nsent      {}", named(&counts.actions), HumanCount(counts.sent))?;
+    writeln!(out, "verdicts  {}", named(&counts.actions))?;
+    chain
+        .iter()
+        .try_for_each(|link| writeln!(out, "  {}: {}", Plain(&link.program), named(&link.actions)))?;
+    writeln!(out, "sent      {}", HumanCount(counts.sent))?;
     let others = [
         ("hot path", counts.hot_packets),
         ("in kernel", *kernel_packets),
@@ -136,6 +140,17 @@ pub fn summary(
         writeln!(out, "{name:9} {}", HumanCount(count))?;
     }
     writeln!(out, "lost      {}", named(&counts.drops))
+}
+
+/// Where each program of `uxdp exec` runs.
+pub fn places(status: &Status, out: &mut dyn Write) -> io::Result<()> {
+    status.programs.iter().flatten().try_for_each(|program| {
+        let place = program
+            .reason
+            .as_ref()
+            .map_or("uxdp".into(), |why| format!("the kernel, because {}", Plain(why)));
+        writeln!(out, "program   `{}` (id {}) runs in {place}", Plain(&program.name), program.id)
+    })
 }
 
 /// Who runs the programs, if the kernel is their fallback.

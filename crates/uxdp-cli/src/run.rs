@@ -13,7 +13,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use uxdp::{Object, OnExit, Workers};
 use uxdp_control::{Client, Listener, Metrics, Status};
 
-use crate::args::Run;
+use crate::args::{Run, Source};
 use crate::files::{self, Replacement};
 use crate::input::{self, Input};
 use crate::{report, service};
@@ -81,6 +81,8 @@ fn outputs(args: &Run) -> impl Iterator<Item = &Path> {
 fn check_files(args: &Run) -> Result<()> {
     let inputs: Vec<&Path> = [&args.source.object]
         .into_iter()
+        .chain(&args.source.then)
+        .chain(&args.source.callees)
         .chain(&args.pcap)
         .chain(&args.training.train)
         .map(AsRef::as_ref)
@@ -95,13 +97,7 @@ fn check_files(args: &Run) -> Result<()> {
 fn keep_in_kernel(args: &Run, object: &mut Object) -> Result<()> {
     match args.iface.first() {
         #[cfg(feature = "af-xdp")]
-        Some(interface) if args.adopt => {
-            let open = |path: &std::path::PathBuf| {
-                Object::open(path).with_context(|| format!("--with {}", path.display()))
-            };
-            _ = object.adopt(interface, &args.callees.iter().map(open).collect::<Result<Vec<_>>>()?);
-            Ok(())
-        }
+        Some(interface) if args.adopt => Ok(_ = object.adopt(interface, &args.source.open_callees()?)),
         #[cfg(feature = "af-xdp")]
         Some(interface) if !args.dpdk => Ok(_ = object.keep_in_kernel(interface)),
         _ => bail!(
@@ -111,14 +107,18 @@ fn keep_in_kernel(args: &Run, object: &mut Object) -> Result<()> {
     }
 }
 
+/// Only the object itself, for the kernel has linked the others. Without a name, adoption finds the program.
+fn open_for_adoption(source: &Source) -> Result<(Object, String)> {
+    let mut object = source.parse(&uxdp_core::ObjectFile::read(&source.object)?, &source.settings(&[]))?;
+    source.program.iter().for_each(|name| _ = object.select([name]));
+    Ok((object, source.program.clone().unwrap_or_default()))
+}
+
 /// Loads the object, and returns its program's name with all that is to feed it. `old` is the instance to upgrade.
 fn prepare(args: &Run, old: Option<&Status>) -> Result<(String, Input)> {
-    // Adoption finds out by itself which program is meant.
     #[cfg_attr(not(feature = "af-xdp"), allow(unused_mut))]
-    let (mut object, mut name) = match args.adopt && args.source.program.is_none() {
-        true => (args.source.open()?, String::new()),
-        false => args.source.open_one(false)?,
-    };
+    let (mut object, mut name) =
+        if args.adopt { open_for_adoption(&args.source)? } else { args.source.open_one(false)? };
     args.reset.iter().try_for_each(|map| object.reset_map(map).map(drop))?;
     args.pin.iter().for_each(|folder| _ = object.pin(folder));
     old.iter().flat_map(|old| &old.name).for_each(|name| _ = object.upgrade(name));

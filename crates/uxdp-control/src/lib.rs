@@ -21,7 +21,7 @@ pub use metrics::Metrics;
 pub use protocol::{Ending, FOLDER_VARIABLE, Legacy, Request, Settings};
 pub use server::{Conversation, Instance, Listener, Server};
 pub use status::{
-    Counts, FallbackStatus, InterfaceStatus, Jitter, MapStatus, ProgramStatus, QUANTILES, SideExit, Status,
-    WorkerStatus,
+    Counts, FallbackStatus, InterfaceStatus, Jitter, LinkStatus, MapStatus, ProgramStatus, QUANTILES,
+    SideExit, Status, WorkerStatus,
 };
 pub use wire::Message;

@@ -159,6 +159,17 @@ impl Families {
             );
             self.add("received_bytes_total", "The bytes of those frames.", &interface, counts.bytes as f64);
         }
+        for (link, (action, count)) in
+            status.chain.iter().flat_map(|link| std::iter::repeat(link).zip(&link.actions))
+        {
+            let labels = [("program", &*link.program), ("action", action)];
+            self.add(
+                "chain_actions_total",
+                "Packets by the verdict of each program in a chain.",
+                &labels,
+                *count as f64,
+            );
+        }
         let Some(fallback) = &status.fallback else { return };
         for (name, value, help) in [
             (

@@ -33,6 +33,9 @@ pub struct Status {
     pub traffic: Vec<InterfaceCounts>,
     pub workers: Vec<WorkerStatus>,
     pub program: String,
+    /// The programs that it runs in turn, if it is a chain.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub chain: Vec<LinkStatus>,
     pub maps: Vec<MapStatus>,
     /// Where packets have left the present hot paths, the most taken first.
     #[serde(default)]
@@ -145,6 +148,26 @@ impl SideExit {
 pub struct ProgramStatus {
     pub id: u32,
     pub name: String,
+    /// `uxdp` or `kernel`.
+    #[serde(default)]
+    pub runs_in: String,
+    /// Why that is the kernel.
+    pub reason: Option<String>,
+}
+
+impl ProgramStatus {
+    pub fn new(id: u32, name: &str, reason: Option<&str>) -> Self {
+        let runs_in = if reason.is_some() { "kernel" } else { "uxdp" };
+        Self { id, name: name.into(), runs_in: runs_in.into(), reason: reason.map(String::from) }
+    }
+}
+
+/// One program of a chain.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub program: String,
+    pub packets: u64,
+    pub actions: IndexMap<String, u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -130,6 +130,8 @@ pub struct Relocated {
     pub name: String,
     pub license: String,
     pub attach_type: AttachType,
+    /// Whether its loader gave no attach type, as old ones do. The programs of a program array must agree on that.
+    pub omits_attach_type: bool,
     pub insns: Vec<Insn>,
     pub maps: Vec<MapSpec>,
     pub kfuncs: Vec<String>,
@@ -163,17 +165,6 @@ impl Relocated {
     /// The error for a program that needs `what`.
     pub fn unsupported(&self, what: impl Into<String>) -> LoadError {
         LoadError::Unsupported { program: self.name.clone(), what: what.into() }
-    }
-
-    /// The program as it runs on a device that has no receive metadata. The kernel takes calls
-    /// that ask for any only from a program that is bound to a real device.
-    pub fn unbound(mut self) -> Self {
-        for (pc, op) in self.ops().into_iter().enumerate() {
-            if matches!(op, Op::Kfunc { index } if self.kfuncs[index].starts_with("bpf_xdp_metadata_")) {
-                self.replace_call(pc, -libc::EOPNOTSUPP);
-            }
-        }
-        self
     }
 
     /// The source of the instruction at `pc`.

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use uxdp_core::{Error, Hook, Plain, Result};
-use uxdp_io::{OnExit, Polling, PortList, Stats};
+use uxdp_io::{EgressSocket, OnExit, Polling, PortList, Reach, Stats};
 use uxdp_maps::lock;
 use uxdp_vm::Runner;
 
@@ -33,6 +33,8 @@ pub struct Config {
     pub polling: Polling,
     /// Whether the workers go on until they are stopped, whatever ports end or fail.
     pub is_persistent: bool,
+    /// Where redirects may lead, besides the ports.
+    pub reach: Reach,
     /// Where they count.
     pub telemetry: Arc<Telemetry>,
 }
@@ -80,11 +82,13 @@ impl Control {
     fn add_worker(&mut self, pool: &Arc<Pool>, cpu: u32) -> Result<()> {
         let runners = self.pipelines.values().map(|pipeline| pipeline.runner(cpu)).collect::<Result<_>>()?;
         let ring = Ring::new().map_err(Error::system("make a worker's queue"))?;
+        let egress =
+            EgressSocket::open(&pool.reach).map_err(Error::system("open a packet socket for redirects"))?;
         let peer =
             Arc::new(Peer { index: self.workers.len(), cpu, counters: pool.telemetry.lend(cpu), ring });
         lock(&pool.peers).push(peer.clone());
         self.topology.peers.push(peer.clone());
-        self.workers.push(Arc::new(Worker::new(pool.clone(), peer, runners).into()));
+        self.workers.push(Arc::new(Worker::new(pool.clone(), peer, runners, egress).into()));
         Ok(())
     }
 
@@ -112,7 +116,7 @@ fn check_hook<'a>(pipeline: &Pipeline, mut ports: impl Iterator<Item = &'a PortI
 impl DataPlane {
     /// A data plane with its first pipeline and no ports. Nothing runs until it is [started](Self::start).
     pub fn new(config: Config, scope: Scope, pipeline: Pipeline) -> Result<Self> {
-        let pool = Arc::new(Pool::new(config.polling, config.is_persistent, config.telemetry));
+        let pool = Arc::new(Pool::new(config.polling, config.is_persistent, config.reach, config.telemetry));
         let dataplane = Self { pool, may_grow: config.may_grow, control: Mutex::default() };
         dataplane.install(scope, pipeline)?;
         config.cpus.iter().try_for_each(|cpu| lock(&dataplane.control).add_worker(&dataplane.pool, *cpu))?;

@@ -23,6 +23,7 @@ pub use paths::{Counted, PathCounts, count_paths};
 pub use phase::Phase;
 pub use pipeline::{KernelCopy, Pipeline, Scope};
 pub use pool::WorkerHandle;
+pub use router::socket_keys;
 pub use socket::Socket;
 pub use switch::Switch;
 pub use telemetry::{InterfaceCounts, Telemetry};

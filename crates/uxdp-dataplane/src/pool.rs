@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use uxdp_core::{Burst, Error, PortError, Result};
-use uxdp_io::{Counters, DropReason, Polling};
+use uxdp_io::{Counters, DropReason, Polling, Reach};
 use uxdp_maps::{Map, lock};
 
 use crate::Telemetry;
@@ -40,6 +40,7 @@ pub(crate) struct Pool {
     pub polling: Polling,
     /// See [`Config::is_persistent`](crate::Config::is_persistent).
     pub is_persistent: bool,
+    pub reach: Reach,
     pub telemetry: Arc<Telemetry>,
     pub peers: Mutex<Vec<Arc<Peer>>>,
     /// The `XSKMAP`s whose slots lead to the application now.
@@ -54,11 +55,12 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub fn new(polling: Polling, is_persistent: bool, telemetry: Arc<Telemetry>) -> Self {
+    pub fn new(polling: Polling, is_persistent: bool, reach: Reach, telemetry: Arc<Telemetry>) -> Self {
         // A persistent pool counts as unfinished itself, until it is stopped.
         Self {
             polling,
             is_persistent,
+            reach,
             telemetry,
             unfinished: usize::from(is_persistent).into(),
             ..Self::default()

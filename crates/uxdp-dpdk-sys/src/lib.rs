@@ -17,11 +17,13 @@ pub struct Mbuf {
     _refcnt: u16,
     pub nb_segs: u16,
     _port: u16,
-    _ol_flags: u64,
-    _packet_type: u32,
+    pub ol_flags: u64,
+    pub packet_type: u32,
     pub pkt_len: u32,
     pub data_len: u16,
-    _tags: [u16; 6],
+    pub vlan_tci: u16,
+    pub rss_hash: u32,
+    _tags: [u16; 3],
     pub buf_len: u16,
 }
 

@@ -15,8 +15,12 @@
 FIELD_AT(buf_addr, 0);
 FIELD_AT(data_off, 16);
 FIELD_AT(nb_segs, 20);
+FIELD_AT(ol_flags, 24);
+FIELD_AT(packet_type, 32);
 FIELD_AT(pkt_len, 36);
 FIELD_AT(data_len, 40);
+FIELD_AT(vlan_tci, 42);
+FIELD_AT(hash.rss, 44);
 FIELD_AT(buf_len, 54);
 _Static_assert(sizeof(struct rte_mbuf) == 128, "rte_mbuf has changed its size");
 
@@ -99,9 +103,10 @@ int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu, bool chain
 	if (queues > 1 && info.flow_type_rss_offloads & RSS_FIELDS) {
 		conf.rx_adv_conf.rss_conf.rss_hf = info.flow_type_rss_offloads & RSS_FIELDS;
 		conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+		conf.rxmode.offloads = RTE_ETH_RX_OFFLOAD_RSS_HASH & info.rx_offload_capa;
 	}
 	if (chains) {
-		conf.rxmode.offloads = RTE_ETH_RX_OFFLOAD_SCATTER;
+		conf.rxmode.offloads |= RTE_ETH_RX_OFFLOAD_SCATTER;
 		conf.txmode.offloads = RTE_ETH_TX_OFFLOAD_MULTI_SEGS & info.tx_offload_capa;
 	}
 	conf.intr_conf.rmv = !!(*info.dev_flags & RTE_ETH_DEV_INTR_RMV);

@@ -15,6 +15,7 @@ use uxdp_mirror::{
     DispatchTable, Engine, Holding, Mirror, Namespace, Owner, Registry, Settings, kernel, netns,
 };
 
+use crate::placement::Newest;
 use crate::{Options, seccomp};
 
 const FAILS_OPEN: &str = "if this instance dies, traffic passes unfiltered; \
@@ -53,6 +54,9 @@ pub struct Instance {
     pub serving: RwLock<()>,
     /// The counters of what no worker does, by CPU, and the number of packets in test runs.
     pub own_counters: Mutex<(Vec<Option<Arc<Counters>>>, u64)>,
+    /// Read-locked while a program is loaded, and write-locked while any move to the kernel.
+    pub placement: RwLock<()>,
+    pub newest: Mutex<Newest>,
     namespaces: Mutex<Vec<Arc<Namespace>>>,
     life: Mutex<Life>,
     ended: Condvar,
@@ -82,6 +86,7 @@ impl Instance {
             polling: options.polling.unwrap_or_default(),
             cpus: options.cpus.clone().unwrap_or_default(),
             warning: (options.on_exit().is_none() && !options.dpdk).then_some(FAILS_OPEN),
+            yields_to_kernel: options.yields_to_kernel(),
             ..Settings::default()
         };
         let owner = Owner {
@@ -99,6 +104,8 @@ impl Instance {
             began: Instant::now(),
             serving: RwLock::default(),
             own_counters: (vec![None; uxdp_maps::possible_cpus() as usize], 0).into(),
+            placement: RwLock::default(),
+            newest: Mutex::default(),
             namespaces: Mutex::default(),
             life: Mutex::default(),
             ended: Condvar::new(),
@@ -141,7 +148,8 @@ impl Instance {
         }
         let services = Arc::new(self.mirror.registry.services.for_another_network());
         let namespace = Namespace::start(&self.mirror, self.settings.clone(), services, file, identity)?;
-        namespace.prepare(&self.mirror.registry.programs())?;
+        namespace
+            .prepare(self.mirror.registry.programs().iter().map(|program| program.compilation.program()))?;
         namespaces.push(namespace.clone());
         Ok(namespace)
     }
@@ -193,6 +201,7 @@ impl Instance {
     /// Catches up with what a command has done, and tells if the instance ends with it.
     pub fn settle(&self) -> bool {
         self.namespaces().iter().for_each(|namespace| namespace.settle());
+        self.resolve_conflicts();
         loop {
             self.collect(true);
             let is_ending = self.end_if_empty();
@@ -253,6 +262,7 @@ impl Instance {
             }
             self.ended.wait_while_for(&mut self.life.lock(), |life| !life.is_ending, TICK);
             self.collect(tick == 0);
+            self.resolve_conflicts();
             if tick == 0 {
                 self.mirror.registry.maps().iter().for_each(|map| map.raw.use_huge_pages());
             }

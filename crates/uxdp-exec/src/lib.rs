@@ -17,6 +17,7 @@ mod keeper;
 mod launch;
 mod log_buffer;
 mod options;
+mod placement;
 mod recovery;
 mod seccomp;
 mod service;

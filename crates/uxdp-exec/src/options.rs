@@ -35,6 +35,9 @@ pub struct Options {
     /// Whether programs are specialised on their traffic.
     #[serde(default)]
     pub hot_path: Option<uxdp_vm::HotPath>,
+    /// Whether a program that uxdp cannot run faithfully is refused, and not left to the kernel.
+    #[serde(default)]
+    pub refuses: Option<bool>,
 }
 
 impl Options {
@@ -66,9 +69,20 @@ impl Options {
             zero_copy: self.zero_copy.or(earlier.zero_copy),
             is_generic: self.is_generic.or(earlier.is_generic),
             hot_path: self.hot_path.or(earlier.hot_path),
+            refuses: self.refuses.or(earlier.refuses),
             ..self
         };
         merged.with_on_exit(on_exit)
+    }
+
+    pub(crate) fn refuses(&self) -> bool {
+        self.refuses == Some(true)
+    }
+
+    /// Whether a program moves to the kernel if its interface cannot be served. The fallback tries again instead, and a mode
+    /// that was insisted on fails.
+    pub(crate) fn yields_to_kernel(&self) -> bool {
+        !self.refuses() && !self.falls_back && self.zero_copy != Some(true) && self.is_generic.is_none()
     }
 
     pub(crate) fn policy(&self) -> Result<Policy> {
@@ -103,6 +117,7 @@ impl Options {
             ("--zero-copy", wanted.zero_copy.is_some() && wanted.zero_copy != self.zero_copy),
             ("--xdp-mode", wanted.is_generic.is_some() && wanted.is_generic != self.is_generic),
             ("--hot-path", differs(&self.hot_path, &wanted.hot_path)),
+            ("--unsupported", differs(&self.refuses, &wanted.refuses)),
             ("--metrics", wanted.metrics.is_some() && wanted.metrics != self.metrics),
             ("--metrics-map", wanted.metrics_maps.iter().any(|map| !self.metrics_maps.contains(map))),
         ];

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use uxdp_core::{Error, Plain, Result};
-use uxdp_mirror::{DispatchTable, Record};
+use uxdp_mirror::{DispatchTable, KernelBacked, Record};
 
 use crate::Options;
 use crate::instance::Instance;
@@ -19,13 +19,18 @@ fn reopen_table(instance: &Instance, record: &Record) -> Result<(), String> {
 
 /// A new instance, which serves what an earlier one with this socket has left.
 pub fn start(mut options: Options, socket: String) -> Result<Instance> {
-    let survivors = uxdp_mirror::survivors(&socket);
+    let (moved, survivors): (Vec<_>, Vec<_>) =
+        uxdp_mirror::survivors(&socket).into_iter().partition(|(_, record)| record.is_in_kernel());
     let latest = survivors.last().map(|(_, record)| record.owner());
     if let Some((_, earlier)) = latest.and_then(|owner| owner.instance.clone()) {
         options =
             options.or(serde_json::from_value(earlier).map_err(|error| Error::invalid(error.to_string()))?);
     }
     let instance = Instance::new(options, socket, latest.and_then(|owner| owner.switch))?;
+    for (id, record) in moved {
+        let (name, reason) = (record.name().into(), "an earlier instance has moved it there".into());
+        instance.mirror.registry.add_kernel_backed(id, KernelBacked { name, reason, real: None });
+    }
     // An orderly end leaves no interface on a table.
     let was_cut_off = survivors
         .iter()

@@ -143,6 +143,10 @@ impl uxdp_control::Instance for Front {
             id: Some(map.description.id),
             ..MapStatus::new(label, &map.raw)
         };
+        let kernel_backed = instance.mirror.registry.kernel_backed().into_iter();
+        let in_uxdp = programs.iter().map(|program| ProgramStatus::new(program.id, program.name(), None));
+        let in_kernel =
+            kernel_backed.map(|(id, program)| ProgramStatus::new(id, &program.name, Some(&program.reason)));
         let mut status = Status {
             program: Vec::from_iter(shown).join(","),
             maps: Labelled::new(&instance.mirror).maps.iter().map(describe).collect(),
@@ -153,12 +157,7 @@ impl uxdp_control::Instance for Front {
                     .into(),
             ),
             test_runs: Some(instance.own_counters.lock().1),
-            programs: Some(
-                programs
-                    .iter()
-                    .map(|program| ProgramStatus { id: program.id, name: program.name().into() })
-                    .collect(),
-            ),
+            programs: Some(in_uxdp.chain(in_kernel).collect()),
             interfaces: Some(interfaces),
             side_exits: uxdp_control::SideExit::all(&self.executables()),
             kernel_packets: instance.mirror.kernel_packets(),

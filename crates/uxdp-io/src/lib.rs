@@ -12,6 +12,7 @@ mod capture;
 mod counters;
 #[cfg(feature = "dpdk")]
 mod dpdk;
+mod egress;
 mod histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 mod kernel;
@@ -29,6 +30,7 @@ pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
 pub use dpdk::{Dpdk, open_diverted};
+pub use egress::{EgressSocket, Reach};
 pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]
 pub use kernel::{
@@ -40,4 +42,4 @@ pub use memory::{Frames, Replay};
 pub use policy::{OnExit, Policy, Polling, XdpMode, ZeroCopy};
 pub use port::{Device, Needs, Port, PortList, Wiring};
 pub use steer::{Steer, SteerError};
-pub use uxdp_core::PortError;
+pub use uxdp_core::{HintReader, PortError};

@@ -2,7 +2,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use uxdp_core::kernel::{KernelMap, KernelProgram};
-use uxdp_core::{Burst, Packet, Tally};
+use uxdp_core::{Burst, HintReader, Packet, Tally};
 
 use crate::{Bond, Counters, DropReason, Link, OnExit, Policy, Polling, PortError};
 
@@ -117,12 +117,19 @@ pub struct Needs {
     pub polling: Polling,
     /// False if the program never passes a frame to the host.
     pub may_pass: bool,
+    /// Whether the program asks for receive hints.
+    pub(crate) hints: bool,
 }
 
 impl Needs {
     #[doc(hidden)]
     pub fn new(workers: usize, fragments: bool, polling: Polling, may_pass: bool) -> Self {
-        Self { workers, fragments, polling, may_pass }
+        Self { workers, fragments, polling, may_pass, hints: false }
+    }
+
+    #[doc(hidden)]
+    pub fn with_hints(self, hints: bool) -> Self {
+        Self { hints, ..self }
     }
 }
 
@@ -181,6 +188,8 @@ pub struct Wiring {
     pub keeps_tags: bool,
     /// Whether the frames that it lends are DPDK's, which another DPDK port can take without a copy.
     pub lends_mbufs: bool,
+    /// If the program asks for receive hints, and the port has any.
+    pub read_hints: Option<HintReader>,
     /// Opens the queues that its interface has gained. One port of each interface has it.
     pub(crate) open_new_queues: Option<Arc<dyn Fn() -> PortList + Send + Sync>>,
 }
@@ -193,6 +202,7 @@ impl Wiring {
             can_send: true,
             keeps_tags: false,
             lends_mbufs: false,
+            read_hints: None,
             open_new_queues: None,
         }
     }

@@ -63,7 +63,10 @@ impl<'a, 'c> Debug<'a, 'c> {
     pub fn new(ir: &'a Ir<'c>, program: &Relocated) -> Self {
         let version = ir.int_type(32).const_int(debug_metadata_version().into(), false);
         ir.module.add_basic_value_flag("Debug Info Version", FlagBehavior::Warning, version);
-        let file = Plain(Place::of(program, 0).file).to_string();
+        // LLVM refuses an empty name.
+        let file =
+            Plain(Some(Place::of(program, 0).file).filter(|file| !file.is_empty()).unwrap_or("program"))
+                .to_string();
         let (language, kind) = (DWARFSourceLanguage::C, DWARFEmissionKind::LineTablesOnly);
         let (builder, unit) = ir.module.create_debug_info_builder(
             true, language, &file, "", "uxdp", true, "", 0, "", kind, 0, false, true, "", "",

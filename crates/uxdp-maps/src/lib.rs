@@ -33,7 +33,7 @@ pub use rustix::io::Errno;
 pub use store::{MapStore, Visit};
 
 /// The outcome of a map operation, with the kernel's error number.
-pub type Result<T> = std::result::Result<T, Errno>;
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// The kernel's internal `ENOTSUPP`, which leaks out of several map operations.
 pub const ENOTSUPP: Errno = Errno::from_raw_os_error(524);

@@ -167,13 +167,56 @@ pub fn map_name(id: u32) -> String {
     map_info(id).map(|info| name(&info.name)).unwrap_or_default()
 }
 
+/// Whether a map's values may name maps or programs.
+pub fn has_slots(map: impl AsFd) -> bool {
+    let kind = sys::info::<u32>(map).ok().and_then(MapKind::from_number);
+    kind.is_some_and(|kind| kind.is_fd_map() && !matches!(kind, MapKind::XskMap | MapKind::PerfEventArray))
+}
+
+/// The ids in the slots of a map, if it is of such a kind.
+fn ids_in(
+    id: u32,
+    is_wanted: fn(MapKind) -> bool,
+    read: fn(MapKind, &[u8]) -> Option<u32>,
+) -> Option<Vec<u32>> {
+    let info = map_info(id).ok()?;
+    let kind = MapKind::from_number(info.kind).filter(|kind| is_wanted(*kind))?;
+    let (map, mut found) =
+        (KernelMap::by_id(id, MapDef::new(kind, info.key_size, info.value_size, 0)).ok()?, Vec::new());
+    map.entries(&mut |_, value| found.extend(read(kind, value))).ok()?;
+    Some(found)
+}
+
 /// The ids of a map's inner maps, if it is a map of maps.
 pub fn inner_maps(id: u32) -> Option<Vec<u32>> {
-    let info = map_info(id).ok()?;
-    let kind = MapKind::from_number(info.kind).filter(|kind| kind.holds_maps())?;
-    let (map, mut found) = (KernelMap::by_id(id, MapDef::new(kind, info.key_size, 4, 0)).ok()?, Vec::new());
-    map.entries(&mut |_, value| found.push(bytemuck::pod_read_unaligned(value))).ok()?;
-    Some(found)
+    ids_in(id, MapKind::holds_maps, |_, value| Some(bytemuck::pod_read_unaligned(value)))
+}
+
+/// The ids of the programs that a map holds.
+pub fn programs_in(id: u32) -> Vec<u32> {
+    use MapKind::*;
+    ids_in(id, |kind| matches!(kind, ProgArray | DevMap | DevMapHash | CpuMap), program_in)
+        .unwrap_or_default()
+}
+
+/// A link by which one program replaces or traces a function of another.
+#[derive(Clone, Copy)]
+pub struct TracingLink {
+    pub program: u32,
+    /// The other program. For a function of the kernel it is the id of some BTF instead.
+    pub target: u32,
+    /// The function's type.
+    pub function: u32,
+}
+
+pub fn tracing_links() -> Vec<TracingLink> {
+    const TRACING: u32 = 2;
+    let read = |id| {
+        let [kind, _, program, _, _, target, function] =
+            sys::info(sys::open_by_id(sys::LINK_GET_FD_BY_ID, id).ok()?).ok()?;
+        (TRACING == kind).then_some(TracingLink { program, target, function })
+    };
+    sys::ids(sys::LINK_GET_NEXT_ID).filter_map(read).collect()
 }
 
 /// A kernel's map in uxdp's terms.

@@ -31,7 +31,9 @@ pub use maps::{Holding, ServedMap};
 pub use namespace::{Namespace, Settings};
 pub use orphans::{Orphan, orphans, survivors};
 pub use record::{Owner, Record};
-pub use registry::{Changes, Engine, Known, Origin, Registry, ServedProgram, Use};
+pub use registry::{
+    Changes, Compilation, Engine, Group, KernelBacked, Known, Node, Origin, Registry, ServedProgram, Use,
+};
 pub use replica::Replica;
 
 /// The kernel's name for the MIT licence, under which this crate's kernel programs come.

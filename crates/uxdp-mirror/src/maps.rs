@@ -155,6 +155,11 @@ impl ServedMap {
         TypedMap { owner, ..TypedMap::new(spec, self.description.btf.clone(), self.store()) }
     }
 
+    /// Writes its entries over those of the kernel's map, which keeps any others.
+    pub fn write_over(&self) -> io::Result<()> {
+        Ok(self.raw.copy_to(&self.description.open()?)?)
+    }
+
     /// Gives the kernel's map the present contents.
     pub fn write_back(&self) -> io::Result<()> {
         if let Some(replica) = &self.replica {

@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use uxdp_control::InterfaceStatus;
-use uxdp_core::Plain;
 use uxdp_core::kernel::{sys, wait_for_programs};
 use uxdp_core::netlink::Notifications;
+use uxdp_core::{Plain, Relocated};
 use uxdp_dataplane::switch::QueueStates;
-use uxdp_dataplane::{Config, DataPlane, KernelCopy, Pipeline, Scope, Telemetry};
+use uxdp_dataplane::{Config, DataPlane, KernelCopy, Pipeline, Scope, Switch, Telemetry};
 use uxdp_io::{
-    Attached, Interface, Needs, Netlink, OnExit, Policy, Polling, PortError, PortList, Queues, Route,
+    Attached, Interface, Needs, Netlink, OnExit, Policy, Polling, PortError, PortList, Queues, Reach, Route,
 };
 use uxdp_vm::Services;
 
@@ -27,7 +27,6 @@ use crate::dispatch::{Connection, DispatchTable};
 use crate::fallback::{Mirror, Obstacle};
 use crate::kernel;
 use crate::netns::in_namespace;
-use crate::record::Record;
 use crate::registry::{Registry, ServedProgram};
 
 /// How often all interfaces are read without cause, and one that could not be served is tried again.
@@ -46,6 +45,8 @@ pub struct Settings {
     pub dataplane: Option<Arc<DataPlane>>,
     /// Logged when an interface is first served.
     pub warning: Option<&'static str>,
+    /// Whether a program whose interface cannot be served is to move to the kernel.
+    pub yields_to_kernel: bool,
 }
 
 /// What the ports were opened for. After any change they are opened again.
@@ -148,6 +149,13 @@ impl Ports {
         self.states.iter().map(|(member, states)| (*member, states.range.start)).collect()
     }
 
+    fn add_states(&mut self, ifindex: u32, switch: &Arc<Switch>) -> io::Result<()> {
+        for (member, count, _) in self.route.queues(ifindex) {
+            self.states.push((member, switch.add_queues(count)?));
+        }
+        Ok(())
+    }
+
     fn connect(&mut self, ifindex: u32, program: &ServedProgram) -> io::Result<()> {
         let dispatch = program.dispatch.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         if !self.connections.iter().any(|known| Arc::ptr_eq(&known.dispatch, dispatch)) {
@@ -160,17 +168,17 @@ impl Ports {
         &self,
         program: &ServedProgram,
         services: &Arc<Services>,
-        registry: &Registry,
+        switch: Option<&Arc<Switch>>,
     ) -> Result<Pipeline, String> {
         let mut pipeline = Pipeline::new(program.compilation.wait()?, services.clone());
-        let sides = registry.switch.clone().zip(program.real.clone());
+        let sides = switch.cloned().zip(program.kernel_copy().cloned());
         pipeline.kernel_copy =
             sides.map(|(switch, program)| KernelCopy { switch, program, queues: self.first_states() });
         Ok(pipeline)
     }
 }
 
-type Failure = Box<dyn std::error::Error>;
+pub type Failure = Box<dyn std::error::Error>;
 
 impl Attachments {
     fn open(&mut self, interface: Interface, form: &Form, program: &ServedProgram) -> Result<Ports, Failure> {
@@ -184,19 +192,22 @@ impl Attachments {
         let needs = Needs::new(1, form.has_fragments, polling, program.compilation.program().may_pass());
         let (opened, route) = open_ports(&self.settings, &self.mirror, &interface, needs)?;
         let mut ports = Ports { route, connections: Vec::new(), states: Vec::new() };
-        if let Some(switch) = &registry.switch {
-            for (member, count, _) in ports.route.queues(index) {
-                ports.states.push((member, switch.add_queues(count)?));
-            }
-        }
+        registry.switch.iter().try_for_each(|switch| ports.add_states(index, switch))?;
         ports.connect(index, program)?;
-        let (scope, pipeline) = (Scope::Interface(index), ports.pipeline(program, &self.services, registry)?);
+        let (scope, pipeline) =
+            (Scope::Interface(index), ports.pipeline(program, &self.services, registry.switch.as_ref())?);
         let dataplane = match &self.dataplane {
             Some(dataplane) => dataplane.install(scope, pipeline).map(|()| dataplane.clone()),
             None => {
                 let Settings { cpus, telemetry, .. } = self.settings.clone();
-                let config =
-                    Config { may_grow: cpus.is_empty(), cpus, polling, is_persistent: true, telemetry };
+                let config = Config {
+                    may_grow: cpus.is_empty(),
+                    cpus,
+                    polling,
+                    is_persistent: true,
+                    reach: Reach::Namespace,
+                    telemetry,
+                };
                 DataPlane::new(config, scope, pipeline).map(Arc::new)
             }
         }?;
@@ -255,19 +266,27 @@ impl Attachments {
                 .or_insert_with(|| mirror.obstruct(format!("`{}` is being compiled", Plain(program.name()))));
             return Ok(());
         }
+        // An unfit program is about to move to the kernel. One that has been replaced meanwhile may have lost its extensions.
+        let Some(program) = mirror.registry.with_extensions(program) else { return Ok(()) };
+        if program.extended.is_some()
+            && self.netlink.interface(index)?.program.is_none_or(|now| now.id != program.id)
+        {
+            return Ok(());
+        }
         let _until_it_is_served = self.in_kernel.remove(&index);
         let known = self.by_index.get(&index).filter(|_| !thoroughly).map(|present| &present.form);
         let form = Form::new(&self.netlink, &interface, is_generic, &program, known);
         let mut known_failure = None;
         match self.by_index.get_mut(&index).filter(|present| present.form == form) {
             Some(Attachment { ports: Ok(_), .. }) if is_also_callee(&mirror.registry, &program) => {}
-            Some(Attachment { program: present, ports: Ok(_), .. }) if present.id == program.id => {
+            Some(Attachment { program: present, ports: Ok(_), .. }) if Arc::ptr_eq(present, &program) => {
                 return Ok(());
             }
             Some(Attachment { program: present, ports: Ok(ports), .. }) => {
                 // If the new program cannot reach these sockets, opening others will say why.
                 if ports.connect(index, &program).is_ok()
-                    && let Ok(pipeline) = ports.pipeline(&program, &self.services, &mirror.registry)
+                    && let Ok(pipeline) =
+                        ports.pipeline(&program, &self.services, mirror.registry.switch.as_ref())
                 {
                     self.dataplane
                         .as_ref()
@@ -290,7 +309,11 @@ impl Attachments {
         self.close(index)?;
         let name = interface.name.clone();
         let ports = self.open(interface, &form, &program).map_err(|why| (why.to_string(), Instant::now()));
-        if let Some((why, _)) = ports.as_ref().err().filter(|(why, _)| Some(why) != known_failure.as_ref()) {
+        if let Some((why, _)) = ports.as_ref().err().filter(|_| self.settings.yields_to_kernel) {
+            mirror.registry.mark_unfit(program.id, why);
+        } else if let Some((why, _)) =
+            ports.as_ref().err().filter(|(why, _)| Some(why) != known_failure.as_ref())
+        {
             let outcome = if mirror.registry.switch.is_some() {
                 "stays in the kernel"
             } else {
@@ -366,7 +389,7 @@ impl Attachments {
 }
 
 fn is_also_callee(registry: &Registry, program: &ServedProgram) -> bool {
-    registry.switch.is_some() && program.record.as_ref().is_some_and(Record::is_callee)
+    registry.switch.is_some() && program.record.as_ref().is_some_and(|record| record.is_callee())
 }
 
 impl Namespace {
@@ -410,9 +433,10 @@ impl Namespace {
     }
 
     /// Starts what these programs need of the namespace, such as its routes.
-    pub fn prepare(&self, programs: &[Arc<ServedProgram>]) -> io::Result<()> {
-        let prepare = |program: &Arc<ServedProgram>| self.services.prepare(program.compilation.program());
-        in_namespace(&self.file, || programs.iter().try_for_each(prepare))?
+    pub fn prepare<'a>(&self, programs: impl IntoIterator<Item = &'a Relocated> + Send) -> io::Result<()> {
+        in_namespace(&self.file, || {
+            programs.into_iter().try_for_each(|program| self.services.prepare(program))
+        })?
     }
 
     /// Catches up with the kernel. When it returns, the workers serve what is attached.
@@ -421,6 +445,26 @@ impl Namespace {
         // A failure is logged, and the work goes on.
         _ = settled.inspect_err(|error| log::error!("cannot enter a network namespace: {error}"));
         self.mirror.catch_up();
+    }
+
+    /// Puts the workers of these programs' interfaces behind the gate of a switch, which is for one move to the kernel.
+    pub fn put_behind(&self, switch: &Arc<Switch>, programs: &[Arc<ServedProgram>]) -> Result<(), Failure> {
+        let Attachments { by_index, dataplane: Some(dataplane), .. } = &mut *self.attachments.lock() else {
+            return Ok(());
+        };
+        for (index, Attachment { program, ports, .. }) in by_index {
+            if let Some(ports) =
+                ports.as_mut().ok().filter(|_| programs.iter().any(|each| each.id == program.id))
+            {
+                ports.states.clear();
+                ports.add_states(*index, switch)?;
+                dataplane.install(
+                    Scope::Interface(*index),
+                    ports.pipeline(program, &self.services, Some(switch))?,
+                )?;
+            }
+        }
+        Ok(())
     }
 
     pub fn is_in_use(&self) -> bool {

@@ -50,6 +50,7 @@ impl Orphan {
         let Some(record) = Record::of(id).ok()? else {
             return Some(Self { state: OnExit::Open, can_resume: false, ..this });
         };
+        (!record.is_in_kernel()).then_some(())?;
         let (owner, name) = (record.owner(), |path: &str| path.rsplit('/').next().map(String::from));
         this.instance = owner.instance.as_ref().and_then(|(path, _)| name(path));
         this.state = match owner.switch {
@@ -110,8 +111,6 @@ pub fn orphans() -> Vec<Orphan> {
 
 /// The ids and records of the programs that were loaded under the instance of `uxdp exec` with this socket.
 pub fn survivors(socket: &str) -> Vec<(u32, Record)> {
-    let all = sys::ids(sys::PROG_GET_NEXT_ID)
-        .filter(|id| kernel::is_xdp(*id))
-        .filter_map(|id| Some((id, Record::of(id).ok()??)));
+    let all = sys::ids(sys::PROG_GET_NEXT_ID).filter_map(|id| Some((id, Record::of(id).ok()??)));
     all.filter(|(_, record)| record.owner().instance.as_ref().is_some_and(|(own, _)| own == socket)).collect()
 }

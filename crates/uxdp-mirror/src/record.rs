@@ -1,7 +1,7 @@
 //! What a later process must know of a program that uxdp has put in the kernel.
 //!
 //! The kernel returns only rewritten instructions, so the originals are kept in a map that is bound to the program, and
-//! lives exactly as long. Its one value has a flag, a format version, and then JSON.
+//! lives exactly as long. Its one value has flags, a format version, and then JSON.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,8 +20,12 @@ use uxdp_maps::{MapDef, MapKind};
 use crate::kernel;
 
 const NAME: &str = "uxdp_record";
-/// 1 once the program is in a program array.
-pub const IS_CALLEE: usize = 0;
+/// Where its flags are. With any of them, a combined program's prologue does nothing.
+pub const FLAGS: usize = 0;
+/// The program is in a program array, or has been.
+const IS_CALLEE: u32 = 1;
+/// The program has moved to the kernel, for good.
+pub const IS_IN_KERNEL: u32 = 2;
 const VERSION_AT: usize = 4;
 const JSON: usize = 8;
 const VERSION: u32 = 1;
@@ -59,6 +63,8 @@ struct Saved {
     license: String,
     hook: usize,
     fragments: bool,
+    #[serde(default)]
+    omits_attach_type: bool,
     kfuncs: Vec<String>,
     maps: Vec<u32>,
     /// For each map of maps, the shape of its inner maps, which the kernel does not tell while it has none.
@@ -107,6 +113,7 @@ impl Record {
             license: program.license.clone(),
             hook: HOOKS.iter().position(|hook| *hook == program.attach_type.hook).unwrap_or(0),
             fragments: program.attach_type.fragments,
+            omits_attach_type: program.omits_attach_type,
             kfuncs: program.kfuncs.clone(),
             maps,
             insns: hex(bytemuck::cast_slice(&program.insns)),
@@ -122,11 +129,19 @@ impl Record {
         Ok(Self { array, saved })
     }
 
+    fn among(maps: &[u32]) -> io::Result<Option<SharedArray>> {
+        maps.iter().copied().rfind(|id| kernel::map_name(*id) == NAME).map(SharedArray::by_id).transpose()
+    }
+
+    /// Whether the program that has these maps has moved to the kernel, if it has a record.
+    pub fn says_in_kernel(maps: &[u32]) -> Option<bool> {
+        Some(Self::among(maps).ok()??.word(FLAGS).load(SeqCst) & IS_IN_KERNEL != 0)
+    }
+
     /// The record of the program with this id, if it has one.
     pub fn of(program: u32) -> io::Result<Option<Self>> {
         let (_, maps) = kernel::program_maps(program)?;
-        let Some(id) = maps.into_iter().rfind(|id| kernel::map_name(*id) == NAME) else { return Ok(None) };
-        let mut array = SharedArray::by_id(id)?;
+        let Some(mut array) = Self::among(&maps)? else { return Ok(None) };
         if array.size() < JSON || array.word(VERSION_AT).load(SeqCst) != VERSION {
             return Err(io::Error::other(format!(
                 "program {program} was loaded by a later uxdp; use that one"
@@ -162,6 +177,7 @@ impl Record {
             name: saved.name.clone(),
             license: saved.license.clone(),
             attach_type: AttachType { hook, fragments: saved.fragments },
+            omits_attach_type: saved.omits_attach_type,
             insns: unhex(&saved.insns)?,
             maps: (0..saved.maps.len()).map(placeholder).collect(),
             kfuncs: saved.kfuncs.clone(),
@@ -172,13 +188,21 @@ impl Record {
         })
     }
 
-    /// Whether the program is in a program array, or has been. Its prologue then does nothing.
     pub fn is_callee(&self) -> bool {
-        self.array.word(IS_CALLEE).load(SeqCst) != 0
+        self.array.word(FLAGS).load(SeqCst) & IS_CALLEE != 0
     }
 
     pub fn mark_as_callee(&self) {
-        self.array.word(IS_CALLEE).store(1, SeqCst);
+        self.array.word(FLAGS).fetch_or(IS_CALLEE, SeqCst);
+    }
+
+    pub fn is_in_kernel(&self) -> bool {
+        self.array.word(FLAGS).load(SeqCst) & IS_IN_KERNEL != 0
+    }
+
+    /// From now on the kernel runs the program's own instructions.
+    pub fn move_to_kernel(&self) {
+        self.array.word(FLAGS).fetch_or(IS_IN_KERNEL, SeqCst);
     }
 }
 

@@ -196,7 +196,7 @@ impl Map {
         self.store.freeze().map_err(self.failed())
     }
 
-    fn require(&self, holds: bool, what: &str) -> Result<()> {
+    pub(super) fn require(&self, holds: bool, what: &str) -> Result<()> {
         if holds {
             Ok(())
         } else {

@@ -3,6 +3,7 @@
 mod building;
 mod captures;
 mod conformance;
+mod deployments;
 mod dumps;
 mod errors;
 mod examples;

@@ -158,7 +158,7 @@ pub(super) fn names(state: &[u8]) -> Option<Vec<String>> {
 }
 
 /// The index of an interface in the calling thread's network namespace.
-fn interface_index(name: &str) -> Result<u32, String> {
+pub fn interface_index(name: &str) -> Result<u32, String> {
     let socket = std::os::unix::net::UnixDatagram::unbound().map_err(|error| error.to_string())?;
     rustix::net::netdevice::name_to_index(socket, name)
         .map_err(|_| PortError::NoInterface(name.into()).to_string())

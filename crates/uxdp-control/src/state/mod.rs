@@ -18,6 +18,7 @@ pub use dump::{dump, sorted_entries};
 pub use encode::encode_text;
 pub use events::{EventLines, EventSource};
 pub use file::StateFile;
+pub use load::interface_index;
 pub use load::load;
 pub use replace::replace;
 pub use typed::{Catalogue, Held, MapOwner, TypedMap};

@@ -1,9 +1,11 @@
 //! The BPF Type Format: reading an object's, and preparing it for the kernel.
 
+mod append;
 mod ext;
 mod relocate;
 mod rewrite;
 
+pub(crate) use append::Shift;
 pub(crate) use ext::{CoreRelocation, Ext};
 pub use ext::{FunctionInfo, LineInfo};
 pub(crate) use relocate::relocate;

@@ -2,10 +2,12 @@
 
 use super::{Btf, Kind, MAGIC_AND_VERSION, TypeId};
 
-const STATIC: u32 = 0;
+/// A function's linkage.
+pub(super) const STATIC: u32 = 0;
+pub(super) const GLOBAL: u32 = 1;
 const EXTERN: u32 = 2;
 
-fn info(kind: Kind, count: u32) -> u32 {
+pub(super) fn info(kind: Kind, count: u32) -> u32 {
     (kind as u32) << 24 | count
 }
 
@@ -78,7 +80,7 @@ impl Btf {
 
 /// BTF for an assembled program, and the type to give each of its static functions.
 pub fn function_types() -> (Btf, TypeId) {
-    let int = [1, info(Kind::Int, 0), 4, 1 << 24 | 32];
-    let words = [&int[..], &[0, info(Kind::Prototype, 0), 1], &[5, info(Kind::Function, STATIC), 2]].concat();
-    (Btf::parse(&serialise(&words, b"\0int\0part\0")).expect("these types are valid"), 3)
+    let mut btf = Btf::default();
+    let function = btf.add_function("part", false);
+    (btf, function)
 }

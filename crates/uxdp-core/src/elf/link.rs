@@ -6,16 +6,29 @@ use super::ObjectFile;
 use super::read::{Place, Symbol};
 use crate::btf::{self, Btf, CoreRelocation, Kind};
 use crate::insn::{CALL, Insn, LOAD_WIDE, POISON, pseudo};
-use crate::{LoadError, MAX_INSNS, MAX_MAPS, Relocated};
+use crate::{AttachType, LoadError, MAX_INSNS, MAX_MAPS, Relocated};
 
 impl ObjectFile {
     /// Links the XDP program `name`, if there is one.
     pub fn relocate(&self, name: &str) -> Option<Result<Relocated, LoadError>> {
-        Some(self.link(name)?.map(|linker| linker.program))
+        match &self.bundle {
+            Some(bundle) => self.relocate_in(bundle, name),
+            None => Some(self.link(name)?.map(|linker| linker.program)),
+        }
     }
 
     pub(super) fn link(&self, name: &str) -> Option<Result<Linker<'_>, LoadError>> {
         let (_, place, attach_type) = self.programs.iter().find(|(program, ..)| program == name)?;
+        Some(self.link_at(name, *place, *attach_type))
+    }
+
+    /// The programs that are not for XDP, as far as they can be linked.
+    pub fn relocate_others(&self) -> impl Iterator<Item = Relocated> {
+        let link = |(name, place): &(String, Place)| self.link_at(name, *place, AttachType::default());
+        self.other_programs.iter().flat_map(link).map(|linker| linker.program)
+    }
+
+    fn link_at(&self, name: &str, place: Place, attach_type: AttachType) -> Result<Linker<'_>, LoadError> {
         let license = self
             .elf
             .section("license")
@@ -24,7 +37,7 @@ impl ObjectFile {
         let program = Relocated {
             name: name.into(),
             license,
-            attach_type: *attach_type,
+            attach_type,
             btf: self.btf.clone(),
             ..Relocated::default()
         };
@@ -37,7 +50,7 @@ impl ObjectFile {
             core: Vec::new(),
             before_core: Vec::new(),
         };
-        Some(linker.link(*place))
+        linker.link(place)
     }
 }
 
@@ -259,7 +272,7 @@ fn kernel_has(kind: Kind, name: &str) -> bool {
     Btf::kernel().is_some_and(|btf| btf.find(kind, kfunc_name(name)).is_some())
 }
 
-fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+pub(crate) fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1

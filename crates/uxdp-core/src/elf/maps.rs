@@ -57,6 +57,7 @@ impl ObjectFile {
                         spec
                     });
                     self.add_map((index, variable.bit_offset / 8), variable.name, spec);
+                    self.pinned_by_name.extend(is_pinned_by_name(variable.ty).then(|| variable.name.into()));
                 }
             } else if name == "maps" || name.starts_with("maps/") {
                 for (offset, symbol) in &symbols {
@@ -192,6 +193,13 @@ fn definition(
         _ => {}
     }
     Ok(def)
+}
+
+fn is_pinned_by_name(definition: Type<'_>) -> bool {
+    const LIBBPF_PIN_BY_NAME: u32 = 1;
+    let pinning = definition.resolved().members().find(|member| member.name == "pinning");
+    pinning.and_then(|member| member.ty.resolved().target().resolved().array_len())
+        == Some(LIBBPF_PIN_BY_NAME)
 }
 
 fn legacy_map(name: &str, bytes: &[u8]) -> Declared {

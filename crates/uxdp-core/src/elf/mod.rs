@@ -1,5 +1,6 @@
 //! An ELF object: its programs, maps and global variables.
 
+mod bundle;
 mod externs;
 mod link;
 mod maps;
@@ -7,13 +8,15 @@ mod read;
 mod sections;
 mod symbols;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::btf::{Btf, Ext, Kind, TypeId};
 use crate::{AttachType, LoadError, MapSpec};
+pub use bundle::Member;
 pub use externs::kernel_config;
 pub use link::kfunc_name;
+pub(crate) use link::position_or_push;
 use read::{Elf, Place};
 pub use symbols::{Meaning, Symbols};
 
@@ -46,10 +49,16 @@ pub struct ObjectFile {
     ext: Ext,
     /// The XDP programs, by name.
     programs: Vec<(String, Place, AttachType)>,
+    /// The programs of other types.
+    other_programs: Vec<(String, Place)>,
     /// Which map is defined where. An error indexes `skipped_maps`.
     map_places: BTreeMap<Place, Result<usize, usize>>,
     /// Where each `__kconfig` variable lies in its map, or why it has no value.
     config: BTreeMap<String, Result<(usize, u32), String>>,
+    /// The maps that it shares with other objects, by `LIBBPF_PIN_BY_NAME`.
+    pinned_by_name: BTreeSet<String>,
+    /// Its objects, if it is made of several. It then has no ELF of its own.
+    bundle: Option<Arc<bundle::Bundle>>,
     /// The object's types.
     pub btf: Option<Arc<Btf>>,
     /// The maps, global data included.
@@ -83,8 +92,12 @@ impl ObjectFile {
         })
     }
 
-    /// Parses an object's bytes.
+    /// Parses the bytes of an object, or of a bundle.
     pub fn parse(bytes: &[u8]) -> Result<Self, LoadError> {
+        Self::unpack(bytes).unwrap_or_else(|| Self::parse_elf(bytes))
+    }
+
+    fn parse_elf(bytes: &[u8]) -> Result<Self, LoadError> {
         let elf = Elf::parse(bytes)?;
         let btf = elf
             .section(".BTF")

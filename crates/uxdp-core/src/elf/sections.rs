@@ -53,6 +53,7 @@ impl ObjectFile {
                     AttachType { hook, fragments: words.starts_with(&["xdp", "frags"]) },
                 ));
             } else {
+                self.other_programs.push((symbol.name.clone(), place));
                 self.skipped_programs.push(Skipped {
                     name: symbol.name.clone(),
                     reason: format!("not XDP (section {section})"),

@@ -14,6 +14,8 @@ pub enum LoadError {
     Unsupported { program: String, what: String },
     #[error("map `{}`: {}", Plain(map), Plain(reason))]
     Map { map: String, reason: String },
+    #[error("the objects cannot be linked: {0}")]
+    Unlinkable(String),
     #[error("{0}")]
     Rejected(Box<Rejection>),
     #[error("the kernel refuses bpf(2) to this process")]

@@ -116,7 +116,7 @@ impl From<LoadError> for Error {
         match error {
             LoadError::Damaged(_) => Self::Damaged(error.to_string()),
             LoadError::Unsupported { .. } => Self::Unsupported(error.to_string()),
-            LoadError::Map { .. } => Self::Invalid(error.to_string()),
+            LoadError::Map { .. } | LoadError::Unlinkable(_) => Self::Invalid(error.to_string()),
             LoadError::Rejected(rejection) => Self::Rejected(rejection),
             LoadError::Privileges => Self::Privileges,
             LoadError::System { action, source } => Self::system(action)(source),

@@ -10,6 +10,7 @@ mod program;
 mod shared;
 pub mod sys;
 mod timing;
+mod tun;
 
 pub use bulk::{ArrayReader, Batches};
 pub use events::KernelEvents;
@@ -19,3 +20,4 @@ pub use peer::Peer;
 pub use program::{KernelProgram, verify};
 pub use shared::{SharedArray, wait_for_programs};
 pub use timing::{Stopwatch, Timing};
+pub use tun::open_tap;

@@ -24,8 +24,17 @@ const LOG_SIZE: usize = 16 << 20;
 /// Large maps are tried with fewer entries first, because the kernel would allocate and zero them
 /// whole. All that the verifier draws from a capacity is that a constant index below it needs no
 /// null check, which stays true of a larger one.
+///
+/// A program that asks for receive hints is bound to a scratch device for this. If the kernel refuses that, as it does
+/// with tail calls, the program gets no hints.
 pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
-    let program = program.unbound();
+    let scratch = program.asks_for_hints().then(|| super::open_tap("uxdpv%d"));
+    let bound =
+        scratch.iter().flatten().find_map(|(_, index)| verify_for(Some(*index), program.clone()).ok());
+    bound.map_or_else(|| verify_for(None, program.unbound()), Ok)
+}
+
+fn verify_for(device: Option<u32>, program: Relocated) -> Result<Verified, LoadError> {
     let btf = KernelBtf::load(program.btf.as_deref());
     let attempt = |shrunk: &[Storage]| {
         let scratch = |spec: &MapSpec| {
@@ -38,7 +47,8 @@ pub fn verify(program: Relocated) -> Result<Verified, LoadError> {
             }
             KernelMap::create(&spec, btf.as_ref())
         };
-        KernelProgram::load(
+        KernelProgram::load_for(
+            device,
             &program,
             &program.maps.iter().map(scratch).collect::<Result<Vec<_>, _>>()?,
             btf.as_ref(),
@@ -132,6 +142,7 @@ impl KernelProgram {
             flags: if program.attach_type.fragments { HAS_FRAGS } else { 0 },
             name: sys::object_name(&program.name),
             attach_type: match program.attach_type.hook {
+                Hook::Interface if program.omits_attach_type => 0,
                 Hook::Interface => ATTACH_XDP,
                 Hook::DevMap => sys::ATTACH_DEVMAP,
                 Hook::CpuMap => sys::ATTACH_CPUMAP,

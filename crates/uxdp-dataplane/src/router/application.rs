@@ -25,6 +25,11 @@ impl Slot {
     }
 }
 
+/// The keys of an `XSKMAP` that lead to an application.
+pub fn socket_keys(map: &Map) -> impl Iterator<Item = [u8; 4]> + use<> {
+    (0..map.def().max_entries.min(MAX_SLOTS)).map(u32::to_ne_bytes)
+}
+
 /// Makes every slot of these maps lead to the application of `pool`.
 pub fn connect_application(pool: &Arc<Pool>, maps: &[(String, Map)]) -> Result<()> {
     let is_taken = |(_, map): &&(String, Map)| {
@@ -39,7 +44,7 @@ pub fn connect_application(pool: &Arc<Pool>, maps: &[(String, Map)]) -> Result<(
     }
     for (handler, (name, map)) in maps.iter().enumerate() {
         let slot = Arc::new(Slot(Arc::downgrade(pool), handler));
-        for key in (0..map.def().max_entries.min(MAX_SLOTS)).map(u32::to_ne_bytes) {
+        for key in socket_keys(map) {
             map.set_destination(&key, &key, Some((0, slot.clone())), flags::ANY)
                 .map_err(Error::in_map(name))?;
         }

@@ -41,18 +41,27 @@ impl Egress {
 }
 
 impl Router {
-    fn egress(&mut self, ifindex: u32) -> Option<&Egress> {
-        let found = self.egresses.binary_search_by_key(&ifindex, |egress| egress.ifindex);
-        if found.is_err() && !std::mem::replace(&mut self.has_warned, true) {
-            log::warn!(
-                "frames are redirected to interface {ifindex}, which uxdp has not taken; they count as `no_target`"
-            );
-        }
-        found.ok().map(|place| &self.egresses[place])
+    fn egress(&self, ifindex: u32) -> Option<&Egress> {
+        self.egresses
+            .binary_search_by_key(&ifindex, |egress| egress.ifindex)
+            .ok()
+            .map(|place| &self.egresses[place])
     }
 
-    fn via(&mut self, ifindex: u32) -> Option<Via> {
+    fn via(&self, ifindex: u32) -> Option<Via> {
         self.egress(ifindex).map(|egress| egress.via)
+    }
+
+    /// Sends a frame through an interface that has no port, if that is in reach.
+    fn send_elsewhere(&mut self, ifindex: u32, packet: &Packet<'_>) {
+        if self.socket.as_mut().is_some_and(|socket| socket.send(ifindex, packet, &self.own.counters)) {
+            return;
+        } else if !std::mem::replace(&mut self.has_warned, true) {
+            log::warn!(
+                "frames are redirected to interface {ifindex}, which uxdp has not taken, and count as `no_target`; name it with --egress"
+            );
+        }
+        self.lose(DropReason::NoTarget);
     }
 
     /// The interface that a frame for `ifindex` leaves through, which for a bond is one of its slaves.
@@ -90,6 +99,9 @@ impl Routing<'_, '_> {
         let router = self.router;
         router.tag = vlan::NONE;
         (0..router.outgoing.len()).for_each(|worker| router.dispatch(worker));
+        if let Some(socket) = router.socket.as_mut().filter(|socket| !socket.is_empty()) {
+            socket.flush(&router.own.counters);
+        }
         for (index, touched) in router.touched.iter_mut().enumerate().filter(|(_, touched)| **touched) {
             *touched = false;
             self.ports.get(index).map_or(Ok(()), |port| port.flush(&router.own.counters))?;
@@ -162,7 +174,7 @@ impl Routing<'_, '_> {
         }
         let router = &mut *self.router;
         match router.via(ifindex) {
-            None => return router.lose(DropReason::NoTarget),
+            None => router.send_elsewhere(ifindex, packet),
             Some(Via::Worker(worker)) => router.post(worker, (Command::Send, ifindex, None), packet),
             Some(Via::Port(index)) => {
                 router.touched[index] = true;

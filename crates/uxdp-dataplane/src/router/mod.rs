@@ -4,14 +4,14 @@
 mod application;
 mod egress;
 
-pub use application::{Application, connect_application};
+pub use application::{Application, connect_application, socket_keys};
 
 use std::sync::Arc;
 
 use egress::Egress;
 use uxdp_core::{Action, Burst, BurstBuffer, Frame, Packet, PortError, Redirect};
 use uxdp_io::vlan::{self, Tag};
-use uxdp_io::{Bond, DropReason, Port};
+use uxdp_io::{Bond, DropReason, EgressSocket, Port};
 use uxdp_maps::{Destination, MapKind, RawMap, Target};
 use uxdp_vm::{Executable, PinnedRunner};
 
@@ -56,6 +56,8 @@ pub struct Router {
     peers: Vec<Arc<Peer>>,
     /// Sorted by interface.
     egresses: Vec<Egress>,
+    /// For the interfaces that have no port.
+    pub socket: Option<EgressSocket>,
     bonds: Vec<Bond>,
     /// Each slave, and its bond.
     slaves: Vec<(u32, u32)>,
@@ -76,7 +78,7 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(pool: Arc<Pool>, own: Arc<Peer>, topology: &Topology) -> Self {
+    pub fn new(pool: Arc<Pool>, own: Arc<Peer>, topology: &Topology, socket: Option<EgressSocket>) -> Self {
         let handlers = uxdp_maps::lock(&pool.socket_maps).len();
         let ports = || topology.ports.iter().map(|(_, port)| port);
         let mut bonds: Vec<_> = ports().filter_map(|port| port.wiring.as_ref()?.bond.clone()).collect();
@@ -84,6 +86,7 @@ impl Router {
         Self {
             peers: topology.peers.clone(),
             egresses: Egress::all(topology, own.index),
+            socket,
             bonds,
             slaves: ports()
                 .filter_map(|port| port.ingress())

@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use timekeeper::Timekeeper;
 use uxdp_core::{Action, Burst, Error, PortError};
-use uxdp_io::{OnExit, Port, PortList};
+use uxdp_io::{EgressSocket, HintReader, OnExit, Port, PortList};
 use uxdp_maps::lock;
 use uxdp_vm::Runner;
 
@@ -42,6 +42,7 @@ struct RxQueue {
     /// How many more frames to take from it. It is zero once the port has ended.
     budget: usize,
     traffic: Option<Arc<Traffic>>,
+    read_hints: Option<HintReader>,
     /// Its program in the kernel, and the number of its state in the switch.
     kernel_copy: Option<(KernelCopy, u32)>,
 }
@@ -111,10 +112,10 @@ pub(crate) fn serve(
 }
 
 impl Worker {
-    pub fn new(pool: Arc<Pool>, peer: Arc<Peer>, runners: Vec<Runner>) -> Self {
+    pub fn new(pool: Arc<Pool>, peer: Arc<Peer>, runners: Vec<Runner>, egress: Option<EgressSocket>) -> Self {
         Self {
             time: Timekeeper::new(peer.counters.clone()),
-            router: Router::new(pool.clone(), peer.clone(), &Topology::default()),
+            router: Router::new(pool.clone(), peer.clone(), &Topology::default(), egress),
             pool,
             peer,
             runners,
@@ -176,10 +177,11 @@ impl Worker {
                 runner: pipelines.keys().position(|scope| *scope == port.scope()).unwrap_or(0),
                 budget: queue.budget,
                 traffic: port.traffic.clone(),
+                read_hints: port.wiring.as_ref().and_then(|wiring| wiring.read_hints),
                 kernel_copy: kernel_copy.and_then(|copy| Some((copy.clone(), copy.state_of(port.origin?)?))),
             };
         }
-        self.router = Router::new(self.pool.clone(), self.peer.clone(), topology);
+        self.router = Router::new(self.pool.clone(), self.peer.clone(), topology, self.router.socket.take());
     }
 
     /// Drains the ports if the pool is stopping, then records this worker's time and does its housekeeping.
@@ -268,6 +270,8 @@ impl Worker {
         marker.set(Phase::Program);
         let runner = &mut self.runners[queue.runner];
         (runner.env().ingress_ifindex, runner.env().rx_queue) = (ifindex, rx_queue);
+        // SAFETY: the reader is that of the port which has just lent the burst.
+        unsafe { runner.env().hints.fill(burst, queue.read_hints) };
         let mut pinned = runner.pin();
         let mut tally = if let Some((copy, turn)) = turn {
             copy.run(turn, &mut pinned, burst, self.peer.cpu, counters)

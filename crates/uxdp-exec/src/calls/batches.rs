@@ -62,7 +62,7 @@ impl Call<'_> {
                 (fd, map)
             }
             Some((fd, Known::Origin(Origin::Template(_)))) if command == sys::MAP_UPDATE_BATCH => {
-                return self.check_inner_maps(&fd, attr.values, attr.count).map(|()| Reply::Continue);
+                return self.check_slots(&fd, attr.values, attr.count).map(|()| Reply::Continue);
             }
             _ => return Ok(Reply::Continue),
         };

@@ -136,9 +136,12 @@ impl Call<'_> {
                 _ => return Ok(Reply::Continue),
             },
             Known::Origin(Origin::Members(copy)) if is_update => self.add_member(&fd, &copy, attr),
-            Known::Origin(Origin::Template(_)) if is_update && self.is_urgent => return Ok(Reply::Later),
-            Known::Origin(Origin::Template(_)) if is_update => {
-                return self.check_inner_maps(&fd, attr.value, 1).map(|()| Reply::Continue);
+            _ if is_update && kernel::has_slots(&fd) => {
+                return if self.is_urgent {
+                    Ok(Reply::Later)
+                } else {
+                    self.check_slots(&fd, attr.value, 1).map(|()| Reply::Continue)
+                };
             }
             _ => return Ok(Reply::Continue),
         }

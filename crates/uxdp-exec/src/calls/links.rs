@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use uxdp_core::kernel::sys;
 use uxdp_maps::{Errno, Result};
-use uxdp_mirror::{errno, kernel};
+use uxdp_mirror::{Node, Registry, errno, kernel};
 
 use super::Call;
 use crate::seccomp::Reply;
@@ -13,11 +13,13 @@ impl Call<'_> {
     pub(super) fn create_link(&self) -> Result<Reply> {
         let mut attr @ [_, ifindex, attach_type, flags] = self.attr::<[u32; 4]>();
         if attach_type != sys::ATTACH_XDP {
-            return Ok(Reply::Continue);
+            return self.prepare_tie(attr[0], ifindex).map(|()| Reply::Continue);
         }
         let program = self.translate(&mut attr[0])?;
         if self.served_program(&program).is_none() {
-            if let Some(id) = program.and_then(kernel::program_id).filter(|_| ifindex != 0) {
+            let is_known = |id| self.registry().kernel_backed().iter().any(|(known, _)| *known == id);
+            if let Some(id) = program.and_then(kernel::program_id).filter(|id| ifindex != 0 && !is_known(*id))
+            {
                 log::warn!(
                     "program {id} was not loaded under this `uxdp exec`, so it does not run in this instance"
                 );
@@ -39,7 +41,20 @@ impl Call<'_> {
         }
         let link = link?;
         namespace.settle();
+        self.instance().resolve_conflicts();
         if namespace.has_failed(ifindex) { Err(Errno::IO) } else { Ok(Reply::Descriptor(link)) }
+    }
+
+    /// If a link is to have one program extend another, both must be on one side.
+    fn prepare_tie(&self, extension: u32, target: u32) -> Result<()> {
+        let ids = [self.descriptor(extension)?, self.descriptor(target)?].map(|fd| kernel::program_id(fd?));
+        let [Some(extension), Some(target)] = ids else { return Ok(()) };
+        if self.registry().program(extension).is_some() == self.registry().program(target).is_some() {
+            return Ok(());
+        }
+        let refusal = || Err("a program in uxdp and one in the kernel cannot extend one another".into());
+        self.make_way([extension, target].map(Node::Program).into(), Registry::EXTENDED, refusal)
+            .map_err(|why| self.refuse(why))
     }
 
     pub(super) fn update_link(&self) -> Result<Reply> {

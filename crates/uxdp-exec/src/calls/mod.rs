@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use uxdp_core::kernel::sys::{self, *};
 use uxdp_maps::{Errno, Result};
 use uxdp_mirror::Namespace;
-use uxdp_mirror::{Registry, ServedProgram};
+use uxdp_mirror::{Node, Registry, ServedProgram};
 use uxdp_mirror::{errno, kernel};
 
 use crate::caller::perf_rings::PerfRings;
@@ -236,6 +236,20 @@ impl<'a> Call<'a> {
     fn refuse(&self, why: impl AsRef<str>) -> Errno {
         self.session.reader.explain(why.as_ref());
         Errno::OPNOTSUPP
+    }
+
+    /// Makes way for a call that ties these maps and programs to one in the kernel, or with `--unsupported refuse` fails it.
+    fn make_way(
+        &self,
+        seeds: Vec<Node>,
+        why: &str,
+        refusal: impl FnOnce() -> Result<(), String>,
+    ) -> Result<(), String> {
+        if self.instance().options.refuses() {
+            refusal()
+        } else {
+            self.instance().move_to_kernel(seeds, why, false)
+        }
     }
 
     /// The caller's network namespace, which is watched for as long as the command runs.

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use uxdp_core::kernel::sys::{self, InfoQuery, address};
 use uxdp_maps::{Errno, Result};
-use uxdp_mirror::errno;
+use uxdp_mirror::{errno, kernel};
 
 use super::Call;
 use crate::seccomp::Reply;
@@ -28,10 +28,8 @@ const ARRAYS: [(usize, usize, usize); 9] = [
 impl Call<'_> {
     pub(super) fn program_info(&self) -> Result<Reply> {
         let attr = self.attr::<InfoQuery>();
-        let Some((id, real)) = self
-            .served_program(&self.descriptor(attr.fd)?)
-            .and_then(|program| Some((program.id, program.real.clone()?)))
-        else {
+        let id = self.descriptor(attr.fd)?.and_then(kernel::program_id);
+        let Some((id, real)) = id.and_then(|id| Some((id, self.registry().real(id)?))) else {
             return Ok(Reply::Continue);
         };
         self.require_only::<InfoQuery>()?;

@@ -3,11 +3,12 @@
 
 use std::os::fd::OwnedFd;
 
+use uxdp_core::Plain;
 use uxdp_core::kernel::sys::{self, Element, address};
 use uxdp_maps::{Collector, MapKind, Result};
-use uxdp_mirror::ServedMap;
 use uxdp_mirror::errno;
 use uxdp_mirror::kernel::{self, Description};
+use uxdp_mirror::{Node, ServedMap};
 
 use super::{Call, number};
 
@@ -34,9 +35,9 @@ impl Call<'_> {
         // The kernel runs a program that is still being compiled, and uxdp mirrors every slot before it takes over again.
         let is_slow = self.served_program(&named).is_some_and(|program| program.compilation.is_slow());
         let _meanwhile = is_slow.then(|| self.instance().mirror.obstruct("a program is being compiled"));
-        let changes = self.registry().changes();
+        let mut changes = Some(self.registry().changes());
         // What uxdp cannot have must not get into the kernel's map either.
-        let fitness = match &named {
+        let fitness = changes.iter().try_for_each(|changes| match &named {
             Some(inner) if kind.holds_maps() => {
                 kernel::map_id(inner).map_or(Ok(()), |id| match Description::of(id) {
                     Ok(inner)
@@ -51,8 +52,13 @@ impl Call<'_> {
                 kernel::program_id(program).map_or(Ok(()), |id| changes.program_for(map, id).map(drop))
             }
             None => Ok(()),
-        };
-        fitness.map_err(|why| self.refuse(why))?;
+        });
+        if let Err(why) = fitness {
+            changes = None;
+            let reason = format!("its {map} is to hold what uxdp cannot have: {why}");
+            self.make_way(vec![Node::Map(map.description.id)], &reason, || Err(why))
+                .map_err(|why| self.refuse(why))?;
+        }
 
         let (command, flags) =
             if value.is_some() { (sys::MAP_UPDATE_ELEM, flags) } else { (sys::MAP_DELETE_ELEM, 0) };
@@ -66,10 +72,10 @@ impl Call<'_> {
         } else {
             change()
         }?;
-        if !is_slow {
-            changes.mirror(map, key).map_err(|why| self.refuse(why))?;
-        }
-        drop(changes);
+        changes
+            .filter(|_| !is_slow)
+            .map_or(Ok(()), |changes| changes.mirror(map, key))
+            .map_err(|why| self.refuse(why))?;
         // As in the kernel, no program still has the old inner map when the call returns.
         if kind.holds_maps() {
             Collector::local().map_err(errno)?.synchronise();
@@ -77,17 +83,31 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Keeps served maps out of a map of maps that a program uses in the kernel.
-    pub(super) fn check_inner_maps(&self, outer: &OwnedFd, values: u64, count: u32) -> Result<()> {
-        let mut numbers = vec![0u32; count.min(MAX_CHECKED) as usize];
-        let readable = self.caller.read_some(values, bytemuck::cast_slice_mut(&mut numbers)) / 4;
-        let served = |number: &u32| self.registry().map(kernel::map_id(self.descriptor(*number).ok()??)?);
-        match numbers[..readable].iter().filter_map(served).find(|inner| !inner.holding.can_be_shared()) {
-            Some(inner) => {
-                let users = self.registry().changes().kernel_users(None);
-                users.check(kernel::id(outer).map_err(errno)?, inner.name()).map_err(|why| self.refuse(why))
-            }
-            None => Ok(()),
+    /// Before these values go into a map that uxdp does not serve: if a program uses that in the kernel, they must be there too.
+    pub(super) fn check_slots(&self, outer: &OwnedFd, values: u64, count: u32) -> Result<()> {
+        let id = kernel::id(outer).map_err(errno)?;
+        let Ok(Description { shape, name, .. }) = Description::of(id) else { return Ok(()) };
+        // The descriptor is a value's last word, but for a device or CPU that has no program.
+        let words = shape.def.value_size as usize / 4;
+        if shape.def.kind.holds_destinations() && words < 2 {
+            return Ok(());
         }
+        let mut numbers = vec![0u32; count.min(MAX_CHECKED) as usize * words];
+        let readable = self.caller.read_some(values, bytemuck::cast_slice_mut(&mut numbers)) / 4;
+        let node = |value: &[u32]| {
+            let fd = self.descriptor(*value.last()?).ok()??;
+            kernel::map_id(&fd).map(Node::Map).or_else(|| kernel::program_id(&fd).map(Node::Program))
+        };
+        let seeds = Vec::from_iter(numbers[..readable].chunks_exact(words).filter_map(node));
+        if self.registry().group(seeds.clone()).is_empty() {
+            return Ok(());
+        }
+        let users = self.registry().changes().kernel_users(None);
+        let Err(split) = users.check(id, &name) else { return Ok(()) };
+        let why = format!(
+            "map `{}` holds it or one of its maps, and a program uses that in the kernel",
+            Plain(&name)
+        );
+        self.make_way(seeds, &why, || Err(split)).map_err(|why| self.refuse(why))
     }
 }

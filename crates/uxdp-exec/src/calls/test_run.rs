@@ -1,12 +1,12 @@
 //! `BPF_PROG_TEST_RUN`, in uxdp.
 
 use std::mem::offset_of;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use uxdp_core::kernel::sys::{self, ProgLoad, TestRun, address};
-use uxdp_core::{Action, AttachType, BurstBuffer, Hook, Tally};
+use uxdp_core::kernel::sys::{self, TestRun, address};
+use uxdp_core::{Action, BurstBuffer, Hook, Tally};
 use uxdp_core::{FRAGMENT_SIZE, MAX_FRAGMENTS};
 use uxdp_maps::{Errno, Result};
 use uxdp_mirror::ServedProgram;
@@ -38,16 +38,18 @@ impl Call<'_> {
     pub(super) fn test_run(&self) -> Result<Reply> {
         let attr = self.attr::<TestRun>();
         let steering = self.descriptor(attr.fd)?;
-        let served = self.served_program(&steering).zip(steering).filter(|_| self.registry().is_owner());
+        let served =
+            self.served_program(&steering).and_then(|program| self.registry().with_extensions(program));
+        let served = served.zip(steering).filter(|_| self.registry().is_owner());
         let Some((program, mut steering)) = served else { return Ok(Reply::Continue) };
         if self.registry().switch.is_some() {
             // The caller's descriptor is of the program itself, which must not run twice.
-            let AttachType { hook, fragments } = program.compilation.program().attach_type;
-            let like = ProgLoad { flags: if fragments { sys::HAS_FRAGS } else { 0 }, ..ProgLoad::default() };
-            if hook != Hook::Interface {
+            let own = program.compilation.program();
+            if own.attach_type.hook != Hook::Interface {
                 return Ok(Reply::Continue);
             }
-            steering = self.namespace()?.dispatch.steering(&like, &Default::default()).map_err(errno)?;
+            let alone = self.namespace()?.dispatch.steering_alone(own, &Default::default());
+            steering = alone.and_then(|alone| alone.as_fd().try_clone_to_owned()).map_err(errno)?;
         }
         self.require_only::<TestRun>()?;
         if attr.flags == LIVE_FRAMES {

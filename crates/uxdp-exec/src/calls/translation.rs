@@ -199,6 +199,7 @@ impl Submission {
             name: whole_name.unwrap_or_else(|| kernel::name(&self.attr.name)),
             license: CStr::from_bytes_until_nul(&self.license).unwrap_or_default().to_string_lossy().into(),
             attach_type: AttachType { hook, fragments: self.attr.flags & sys::HAS_FRAGS != 0 },
+            omits_attach_type: self.attr.attach_type == 0 && self.attr.kind == sys::PROG_TYPE_XDP,
             insns,
             maps: vec![MapSpec::new("", MapDef::new(MapKind::Array, 4, 4, 1)); self.code.maps.len()],
             kfuncs,

@@ -14,7 +14,7 @@ use uxdp_core::{
 
 use super::open::open_new_queues;
 use super::socket::Socket;
-use crate::kernel::{CHUNK, Member, SocketLosses, Takeover, finish_checksums};
+use crate::kernel::{CHUNK, Member, SocketLosses, Takeover, finish_checksums, hints};
 use crate::link::fits;
 use crate::vlan::{Tags, keep_tag, restore_tag};
 use crate::{Counters, DropReason, Needs, OnExit, Port, PortError, Wiring};
@@ -90,6 +90,7 @@ impl Queue {
     /// Turns descriptors into frames. Returns whether there were any.
     fn take_descriptors(&mut self, counters: &Counters) -> bool {
         let (memory, tags, mut any) = (self.socket.memory.as_mut_ptr(), self.member().tags, false);
+        let prefix = if self.takeover.has_hints { hints::PREFIX } else { 0 };
         let describe = |XdpDesc { addr, len, .. }| Fragment {
             data: memory.wrapping_add(addr as usize),
             len,
@@ -121,7 +122,9 @@ impl Queue {
             };
             let Fragment { data, len, room } = describe(first);
             // SAFETY: the kernel has handed over this buffer, with a frame of this length.
-            let (removed, tag) = tags.strip(unsafe { std::slice::from_raw_parts_mut(data, len as usize) });
+            let bytes = unsafe { std::slice::from_raw_parts_mut(data, len as usize) };
+            let (removed, tag) = tags.strip(bytes.get_mut(prefix..).unwrap_or_default());
+            let removed = (prefix + removed).min(len as usize);
             let (len, room) = (len as usize - removed, room as usize - removed);
             if len < MIN_FRAME {
                 counters.add_drops(DropReason::TooShort, 1);
@@ -131,6 +134,10 @@ impl Queue {
             frame.describe(data.wrapping_add(removed), len, room.min(MAX_LINEAR).max(len));
             frame.prefetch();
             (frame.fragments, frame.token) = (list, buffer_of(first.addr));
+            if prefix > 0 {
+                // SAFETY: the kernel leaves 256 bytes before a frame, which holds the headroom, a tag's room and the hints.
+                unsafe { hints::keep(frame, data) };
+            }
             if tags != Tags::Absent {
                 // SAFETY: the kernel leaves 256 bytes before a frame, which is more than the headroom and a tag's room.
                 unsafe { keep_tag(frame, tag) };

@@ -1,6 +1,6 @@
 //! Between DPDK's buffers and frames.
 
-use uxdp_core::{BURST, Fragment, Fragments, Frame, MAX_FRAGMENTS};
+use uxdp_core::{BURST, Fragment, Fragments, Frame, Hints, MAX_FRAGMENTS};
 use uxdp_dpdk_sys::{self as sys, Mbuf};
 
 use crate::vlan::{Tag, Tags};
@@ -91,4 +91,45 @@ pub unsafe fn strip(mbuf: &mut Mbuf, tags: Tags) -> Tag {
 #[inline]
 pub fn is_whole(mbuf: &Mbuf, frame: &Frame) -> bool {
     mbuf.nb_segs == 1 && frame.fragments.is_null()
+}
+
+/// A buffer's `RTE_PTYPE_*` as an `enum xdp_rss_hash_type`.
+fn hash_type(packet_type: u32) -> u32 {
+    const IPV4: u32 = 1;
+    const IPV6: u32 = 2;
+    const L4: u32 = 8;
+    const TCP: u32 = 16;
+    const UDP: u32 = 32;
+    let network = if packet_type & 0x10 != 0 {
+        IPV4
+    } else if packet_type & 0x40 != 0 {
+        IPV6
+    } else {
+        0
+    };
+    match packet_type & 0xf00 {
+        0x100 => network | L4 | TCP,
+        0x200 => network | L4 | UDP,
+        _ => network,
+    }
+}
+
+/// What DPDK knows of a frame. Its timestamps are in each NIC's own units, so none is given.
+///
+/// # Safety
+/// A DPDK port must have just lent the frame.
+pub unsafe fn read_hints(frame: &Frame) -> Hints {
+    const RSS_HASH: u64 = 1 << 1;
+    const VLAN_STRIPPED: u64 = 1 << 6;
+    // SAFETY: the token of such a frame is its buffer.
+    let mbuf = unsafe { &*(frame.token as *const Mbuf) };
+    let result = |flag| if mbuf.ol_flags & flag != 0 { 0 } else { -libc::ENODATA as i16 };
+    Hints {
+        hash: mbuf.rss_hash,
+        hash_type: hash_type(mbuf.packet_type),
+        vlan_protocol: 0x8100u16.to_be(),
+        vlan_tci: mbuf.vlan_tci,
+        results: [Hints::NONE.results[0], result(RSS_HASH), result(VLAN_STRIPPED)],
+        ..Hints::NONE
+    }
 }

@@ -234,7 +234,7 @@ impl Ports {
                     index,
                     queue,
                     (ifindex, earlier as u32),
-                    needs.fragments,
+                    needs,
                 )));
             }
         }

@@ -8,13 +8,13 @@ use uxdp_core::{Action, BURST, Burst, Fragments, Frame, HEADROOM, MAX_LINEAR, MI
 use uxdp_dpdk_sys::{self as sys, Mbuf};
 
 use super::device::Started;
-use super::mbuf::{Batch, is_whole, split, strip, update};
+use super::mbuf::{Batch, is_whole, read_hints, split, strip, update};
 use super::monitor::Watched;
 use super::ports::{Host, Ports};
 use crate::kernel::{SocketLosses, Takeover, Tap, finish_checksums};
 use crate::link::{Link, fits};
 use crate::vlan::{TAG_ROOM, Tags, keep_tag, restore_tag};
-use crate::{Counters, DropReason, OnExit, Port, PortError, Wiring};
+use crate::{Counters, DropReason, Needs, OnExit, Port, PortError, Wiring};
 
 /// What a frame is padded to, if it is too short for the NIC. On the wire it would be anyway.
 const PADDED: usize = 60;
@@ -32,6 +32,7 @@ pub struct Queue {
     id: u16,
     queue: u16,
     origin: (u32, u32),
+    needs: Needs,
     frames: Box<[Frame; BURST]>,
     /// A list for each frame, if the program takes fragments.
     fragments: Vec<Fragments>,
@@ -58,16 +59,10 @@ pub struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    pub(super) fn new(
-        ports: Arc<Ports>,
-        index: usize,
-        queue: u16,
-        origin: (u32, u32),
-        fragments: bool,
-    ) -> Self {
+    pub(super) fn new(ports: Arc<Ports>, index: usize, queue: u16, origin: (u32, u32), needs: Needs) -> Self {
         let (device, host) = (&ports.devices[index], &ports.hosts[index]);
         let reads_host = queue == 0 && matches!(host, Host::Own(_, Some(_)));
-        let lists = if fragments && !device.is_af_xdp() { BURST } else { 0 };
+        let lists = if needs.fragments && !device.is_af_xdp() { BURST } else { 0 };
         let (link, tags, is_virtual) = match host {
             Host::Interface(place) => {
                 let member = &ports.takeovers[*place].members[0];
@@ -85,6 +80,7 @@ impl Queue {
             index,
             queue,
             origin,
+            needs,
             frames: Box::new([Frame::EMPTY; BURST]),
             fragments: (0..lists).map(|_| Fragments::EMPTY).collect(),
             lent: 0,
@@ -363,7 +359,8 @@ impl Port for Queue {
     fn wiring(&self) -> Option<Wiring> {
         let wiring =
             self.takeover().map_or_else(|| Wiring::new(self.link.clone()), |takeover| takeover.wiring(0));
-        Some(Wiring { lends_mbufs: true, ..wiring })
+        let read_hints = (self.needs.hints && self.takeover().is_none()).then_some(read_hints as _);
+        Some(Wiring { lends_mbufs: true, read_hints, ..wiring })
     }
 
     fn finish(&mut self, counters: &Counters) {

@@ -13,16 +13,17 @@ use uxdp_core::insn::Operand::{Imm, Reg};
 use uxdp_core::insn::helper::{ADJUST_HEAD, GET_BUFF_LEN, REDIRECT, REDIRECT_MAP};
 use uxdp_core::insn::{Alu, Atomic};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
-use uxdp_core::{Action, MapSpec, Relocated};
+use uxdp_core::{Action, Hints, MapSpec, Relocated};
 use uxdp_maps::{MapDef, MapKind, MapStore};
 
 use super::select::select;
-use super::{LICENSE, PROXY_FRAME, disguise_for_proxy, load_error};
+use super::{LICENSE, PROXY_FRAME, disguise_for_proxy, hints, load_error};
 use crate::{DropReason, Steer};
 
 /// How a steering program is known again after its process has died.
 pub const STEERING: &str = "uxdp_steer";
-const TAG_KFUNC: &str = "bpf_xdp_metadata_rx_vlan_tag";
+/// The place of the kfunc for tags in [`Hints::KFUNCS`].
+const TAG_KFUNC: i32 = 2;
 /// The most queues of an interface.
 pub const MAX_QUEUES: u32 = 1024;
 
@@ -42,10 +43,19 @@ pub const LOSSES: [DropReason; 2] = [DropReason::Unserved, DropReason::TooLarge]
 pub enum Target<'a> {
     /// To the socket of their queue, on one of these interfaces.
     Sockets(&'a [u32]),
-    /// The same on one interface, each behind its stripped VLAN tag. See [`Tags::Prefixed`](crate::vlan::Tags).
-    SocketsWithTags(u32),
+    /// The same on one interface, each behind what its driver tells of it.
+    SocketsWithPrefix(u32, Prefix),
     /// Out through a proxy's entry, which has this index.
     Proxy(u32),
+}
+
+/// What is put before each frame, in this order.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Prefix {
+    /// Its [receive hints](super::hints).
+    pub hints: bool,
+    /// Its stripped VLAN tag. See [`Tags::Prefixed`](crate::vlan::Tags).
+    pub tag: bool,
 }
 
 pub struct Steering {
@@ -57,16 +67,21 @@ pub struct Steering {
 fn ask_for_tag(code: &mut Assembler) {
     let untagged = code.label();
     code.set(7, 0).store(memory(10, -8, 8), Reg(7));
-    code.copy(1, 6).address(2, 10, -4).address(3, 10, -2).kfunc(0);
+    code.copy(1, 6).address(2, 10, -4).address(3, 10, -2).kfunc(TAG_KFUNC);
     code.branch_sized(0, NotEqual, false, Imm(0), untagged).load(7, memory(10, -4, 4)).place(untagged);
 }
 
 /// Whether the kernel takes a program that asks this interface's driver for stripped tags.
 pub fn can_ask_for_tags(interface: u32) -> bool {
+    can_ask(interface, ask_for_tag)
+}
+
+/// Whether the kernel takes a program that is bound to this interface, and does this with the frame in r6.
+pub fn can_ask(interface: u32, ask: fn(&mut Assembler)) -> bool {
     let mut code = Assembler::default();
-    ask_for_tag(code.copy(6, 1));
+    ask(code.copy(6, 1));
     code.set(0, Action::Pass as i32).exit();
-    let (insns, kfuncs) = (code.finish(), vec![TAG_KFUNC.into()]);
+    let (insns, kfuncs) = (code.finish(), Hints::KFUNCS.map(String::from).into());
     let probe = Relocated {
         name: "uxdp_probe".into(),
         license: LICENSE.into(),
@@ -78,7 +93,7 @@ pub fn can_ask_for_tags(interface: u32) -> bool {
 }
 
 /// Returns `XDP_REDIRECT` if the frame's queue has a socket, and otherwise goes on.
-fn to_sockets(code: &mut Assembler, interfaces: &[u32], with_tags: bool) {
+fn to_sockets(code: &mut Assembler, interfaces: &[u32], prefix: Prefix) {
     let [found, unserved] = [(); 2].map(|()| code.label());
     code.load(2, memory(6, QUEUE_INDEX, 4));
     // On a bond the program runs for each slave. One that came later falls beyond the map's end.
@@ -88,11 +103,17 @@ fn to_sockets(code: &mut Assembler, interfaces: &[u32], with_tags: bool) {
     }
     code.place(found).map(1, SOCKETS).set(3, Action::Drop as i32).helper(REDIRECT_MAP);
     code.branch(0, NotEqual, Imm(Action::Redirect as i32), unserved);
-    if with_tags {
+    if prefix.hints {
+        hints::ask(code);
+    }
+    if prefix.tag {
         ask_for_tag(code);
         code.copy(1, 6).set(2, -4).helper(ADJUST_HEAD).branch(0, NotEqual, Imm(0), unserved);
         code.load(1, memory(6, DATA, 4)).load(2, memory(6, DATA_END, 4));
         code.address(0, 1, 4).branch(0, Greater, Reg(2), unserved).store(memory(1, 0, 4), Reg(7));
+    }
+    if prefix.hints {
+        hints::prepend(code, unserved);
     }
     code.set(0, Action::Redirect as i32).exit().place(unserved);
 }
@@ -115,8 +136,8 @@ fn assemble(steer: Option<&Steer>, target: Target<'_>, fragments: bool) -> Assem
         select(&mut code, steer, fragments, theirs);
     }
     match target {
-        Target::Sockets(interfaces) => to_sockets(&mut code, interfaces, false),
-        Target::SocketsWithTags(interface) => to_sockets(&mut code, &[interface], true),
+        Target::Sockets(interfaces) => to_sockets(&mut code, interfaces, Prefix::default()),
+        Target::SocketsWithPrefix(interface, prefix) => to_sockets(&mut code, &[interface], prefix),
         Target::Proxy(_) => {}
     }
     pass_if_open(&mut code, theirs);
@@ -142,7 +163,7 @@ impl Steering {
     pub fn load(steer: Option<&Steer>, target: Target<'_>, is_open: bool) -> io::Result<Self> {
         let (interfaces, device) = match target {
             Target::Sockets(interfaces) => (interfaces.len().max(1) as u32, None),
-            Target::SocketsWithTags(interface) => (1, Some(interface)),
+            Target::SocketsWithPrefix(interface, _) => (1, Some(interface)),
             Target::Proxy(_) => (1, None),
         };
         let specs = [
@@ -160,7 +181,7 @@ impl Steering {
                 license: LICENSE.into(),
                 insns: assemble(steer, target, fragments).finish(),
                 maps: specs.to_vec(),
-                kfuncs: device.iter().map(|_| TAG_KFUNC.into()).collect(),
+                kfuncs: Hints::KFUNCS.map(String::from).into(),
                 ..Relocated::default()
             };
             program.attach_type.fragments = fragments;

@@ -144,15 +144,16 @@ impl Survey {
         if self.is_on_slaves(is_generic) { &self.slaves } else { std::slice::from_ref(&self.own) }
     }
 
-    /// How AF_XDP sockets on this hook get a member's stripped tags.
-    pub fn tags(&self, member: &Nic, is_generic: bool, purpose: Purpose) -> Tags {
+    /// Whether a steering program on this hook can ask a member's driver about each frame, and put the answer before it.
+    pub fn can_prefix(&self, member: &Nic, is_generic: bool, purpose: Purpose) -> bool {
         // With jumbo frames mlx5 leaves the first buffer empty, and nothing can be put before it.
         let has_linear_header = !(member.is_hardware() && member.interface.is_jumbo());
-        let can_ask = member.driver.tells_tags
-            && has_linear_header
-            && purpose.owns_steering
-            && !is_generic
-            && !self.is_on_slaves(is_generic);
+        has_linear_header && purpose.owns_steering && !is_generic && !self.is_on_slaves(is_generic)
+    }
+
+    /// How AF_XDP sockets on this hook get a member's stripped tags.
+    pub fn tags(&self, member: &Nic, is_generic: bool, purpose: Purpose) -> Tags {
+        let can_ask = member.driver.tells_tags && self.can_prefix(member, is_generic, purpose);
         let [customer, service] = member.driver.stripping.map(|state| state != Offload::Off);
         match member.is_hardware() {
             true if !member.strips_tags() => Tags::Absent,

@@ -16,9 +16,9 @@ use super::hook::{self, Hold, Present};
 use super::host::{Host, Past};
 use super::monitor::{Monitor, Subject};
 use super::proxy::{Proxy, Reader};
-use super::steering::{MAX_QUEUES, Steering, Target};
+use super::steering::{MAX_QUEUES, Prefix, Steering, Target, can_ask};
 use super::survey::{Nic, Purpose, Survey};
-use super::{Buffers, Interface, Netlink, PROXY_QUEUE, Tap};
+use super::{Buffers, Interface, Netlink, PROXY_QUEUE, Tap, hints};
 use crate::link::Link;
 use crate::vlan::Tags;
 use crate::{Bond, Counters, DropReason, Needs, OnExit, Policy, PortError, Wiring, XdpMode, ZeroCopy};
@@ -63,6 +63,8 @@ pub struct Takeover {
     pub proxy: Option<(Proxy, String)>,
     /// Whether sent frames get their stripped tags back, as behind the kernel's generic XDP.
     pub keeps_tags: bool,
+    /// Whether frames come behind their [receive hints](hints).
+    pub has_hints: bool,
     netlink: Netlink,
     /// The lock on the interface, until its member takes it.
     lock: Option<Host>,
@@ -94,6 +96,7 @@ impl Takeover {
             members: Vec::new(),
             proxy: None,
             keeps_tags: false,
+            has_hints: false,
             netlink,
             lock: Some(lock),
             bond: None,
@@ -126,18 +129,32 @@ impl Takeover {
             }
             let members = survey.members(is_generic);
             let indices: Vec<_> = members.iter().map(|member| member.interface.index).collect();
-            let target = match (this.entry(), members) {
-                (Some(entry), _) => Target::Proxy(entry),
-                (None, [only]) if survey.tags(only, is_generic, purpose) == Tags::Prefixed => {
-                    Target::SocketsWithTags(only.interface.index)
-                }
-                (None, _) => Target::Sockets(&indices),
+            let prefix = match members {
+                [only] if this.proxy.is_none() => Prefix {
+                    tag: survey.tags(only, is_generic, purpose) == Tags::Prefixed,
+                    hints: needs.hints
+                        && !is_dpdk
+                        && survey.can_prefix(only, is_generic, purpose)
+                        && can_ask(indices[0], hints::ask),
+                },
+                _ => Prefix::default(),
             };
+            let target = match this.entry() {
+                Some(entry) => Target::Proxy(entry),
+                None if prefix != Prefix::default() => Target::SocketsWithPrefix(indices[0], prefix),
+                None => Target::Sockets(&indices),
+            };
+            this.has_hints = prefix.hints;
             let steering = Steering::load(this.policy.steer.as_ref(), target, !this.was_closed);
             let steering = Arc::new(steering.map_err(|error| this.unattached(error))?);
             this.steering = Some(steering.clone());
             this.attach(&steering.program, is_generic, this.policy.on_exit)
         })?;
+        if needs.hints && !this.has_hints {
+            log::warn!(
+                "{interface}: the receive metadata kfuncs return EOPNOTSUPP; they need AF_XDP on the native hook of a single device, and Linux 6.3"
+            );
+        }
         // Where only an obstacle keeps uxdp off the native hook, a program in the kernel would be on it.
         let would_be_native =
             obstacle.is_some() && survey.has_native_hook() && policy.xdp_mode != XdpMode::Generic;
@@ -452,7 +469,8 @@ impl Takeover {
     pub fn wiring(&self, member: usize) -> Wiring {
         let Member { link, tags, .. } = &self.members[member];
         let keeps_tags = self.keeps_tags && *tags != Tags::Absent;
-        Wiring { bond: self.bond.clone(), keeps_tags, ..Wiring::new(link.clone()) }
+        let read_hints = self.has_hints.then_some(hints::read as _);
+        Wiring { bond: self.bond.clone(), keeps_tags, read_hints, ..Wiring::new(link.clone()) }
     }
 
     /// A member as it is now, and the queues that it has gained since the last call, if this process steers them.

@@ -1,18 +1,22 @@
 //! A TAP device: frames that are written to it reach the host's stack.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
-use rustix::fs::{Mode, OFlags};
+use uxdp_core::kernel::open_tap;
 use uxdp_core::{MAX_FRAGMENTS, Packet};
 
-use super::interface::{Interface, request_for};
+use super::Interface;
+use super::metadata::Restorer;
 use crate::{Counters, DropReason};
 
 /// Any number of workers may use it at once. Unless it was made persistent beforehand, it goes with the process.
 pub struct Tap {
     fd: OwnedFd,
     pub interface: Interface,
+    /// It is attached for the first frame that has metadata, so that no other pays for it.
+    restorer: OnceLock<Option<Restorer>>,
 }
 
 impl AsFd for Tap {
@@ -24,26 +28,36 @@ impl AsFd for Tap {
 impl Tap {
     /// Makes the device, or joins a persistent one. `EBUSY` means that another process has it.
     pub fn open(name: &str) -> io::Result<Self> {
-        let fd = rustix::fs::open(
-            "/dev/net/tun",
-            OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK,
-            Mode::empty(),
-        )?;
-        let mut request = request_for(name);
-        request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as i16;
-        // SAFETY: this call takes a `struct ifreq`.
-        if unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNSETIFF, &mut request) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { fd, interface: Interface::find(name).map_err(io::Error::other)? })
+        let (fd, _) = open_tap(name)?;
+        Ok(Self {
+            fd,
+            interface: Interface::find(name).map_err(io::Error::other)?,
+            restorer: OnceLock::new(),
+        })
+    }
+
+    fn restorer(&self) -> Option<&Restorer> {
+        let warn = |error: &_| {
+            log::warn!("{}: the host gets passed frames without their metadata: {error}", self.interface)
+        };
+        self.restorer.get_or_init(|| Restorer::attach(&self.interface).inspect_err(warn).ok()).as_ref()
+    }
+
+    fn write(&self, packet: &Packet<'_>) -> rustix::io::Result<usize> {
+        let (mut parts, metadata) = ([IoSlice::new(&[]); 3 + MAX_FRAGMENTS], packet.metadata());
+        let header = if metadata.is_empty() {
+            None
+        } else {
+            self.restorer().map(|restorer| restorer.header(metadata))
+        };
+        let all = header.iter().flat_map(|header| [header, metadata]).chain(packet.buffers());
+        let count = parts.iter_mut().zip(all).map(|(part, bytes)| *part = IoSlice::new(bytes)).count();
+        rustix::io::writev(&self.fd, &parts[..count])
     }
 
     /// Hands a frame to the host, if there is a device, and counts it.
     pub fn pass(tap: Option<&Self>, packet: &Packet<'_>, counters: &Counters) {
-        let mut parts = [IoSlice::new(&[]); 1 + MAX_FRAGMENTS];
-        let count =
-            parts.iter_mut().zip(packet.buffers()).map(|(part, bytes)| *part = IoSlice::new(bytes)).count();
-        match tap.map(|tap| rustix::io::writev(&tap.fd, &parts[..count])) {
+        match tap.map(|tap| tap.write(packet)) {
             Some(Ok(_)) => counters.add_passed(1),
             _ => counters.add_drops(DropReason::NoHost, 1),
         }

@@ -165,7 +165,8 @@ impl Deployment {
                 compilation: executable.clone().into(),
                 maps,
                 dispatch: Some(table.clone()),
-                record: Some(record),
+                record: Some(record.into()),
+                extended: None,
             };
             self.mirror.registry.changes().add_program(Arc::new(served));
             io::Result::Ok((program, id))

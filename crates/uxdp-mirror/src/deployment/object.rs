@@ -396,7 +396,7 @@ impl KernelObject {
     pub fn add_program(&self, executable: &Arc<Executable>) -> Result<()> {
         let failed = Error::system("give the kernel a copy of the program");
         let (maps, theirs, record) = self.parts(executable, Owner::default()).map_err(&failed)?;
-        let plain = KernelProgram::load(&executable.program().clone().unbound(), &theirs, self.btf.as_ref())?;
+        let plain = kernel::load(executable.program(), &theirs)?;
         let id = kernel::bind_map(&plain, &record).and_then(|()| kernel::id(&plain)).map_err(&failed)?;
         let served = ServedProgram {
             id,
@@ -404,7 +404,8 @@ impl KernelObject {
             compilation: executable.clone().into(),
             maps,
             dispatch: None,
-            record: Some(record),
+            record: Some(record.into()),
+            extended: None,
         };
         self.mirror.registry.changes().add_program(Arc::new(served));
         self.programs.lock().insert(executable.program().name.clone(), Arc::new(plain));

@@ -46,7 +46,7 @@ impl Occupant {
         };
         let why = match (switch, instance) {
             (None, _) => {
-                "`uxdp exec` has loaded it without `--on-exit kernel`, so the kernel has only its steering program"
+                "`uxdp exec` has loaded it without `--on-exit kernel`, so the kernel's maps lack what it wrote"
             }
             (_, None) if !may_be_served && is_held()? => {
                 "another uxdp serves it; stop that, or add --upgrade"

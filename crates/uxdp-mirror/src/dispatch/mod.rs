@@ -1,6 +1,7 @@
 //! The programs that stand on a hook for those in uxdp, and the maps by which they find sockets.
 
 mod prologue;
+mod steering;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,16 +13,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use uxdp_control::state::sorted_entries;
-use uxdp_core::asm::{Assembler, memory};
-use uxdp_core::insn::Condition::{Equal, Greater, GreaterOrEqual, NotEqual};
-use uxdp_core::insn::Operand::{Imm, Reg};
-use uxdp_core::insn::helper::{GET_BUFF_LEN, LOOKUP, REDIRECT, REDIRECT_MAP};
-use uxdp_core::insn::{Alu, Atomic};
-use uxdp_core::kernel::sys::{self, ProgLoad, address};
 use uxdp_core::kernel::{KernelMap, KernelProgram};
-use uxdp_core::{Action, MAX_MAPS, MapSpec, Relocated};
+use uxdp_core::{MAX_MAPS, MapSpec, Relocated};
 use uxdp_dataplane::Switch;
-use uxdp_io::{DropReason, OnExit, PROXY_FRAME, Policy, Route, Steer, disguise_for_proxy, select};
+use uxdp_io::{DropReason, Policy, Route, Steer};
 use uxdp_maps::{Errno, MapDef, MapKind, MapStore, flags};
 
 use crate::kernel;
@@ -198,7 +193,7 @@ impl DispatchTable {
         record: &Record,
         steer: Option<&Steer>,
     ) -> io::Result<KernelProgram> {
-        if maps.len() + prologue::MAPS > MAX_MAPS {
+        if !Self::can_combine(program) {
             let most = MAX_MAPS - prologue::MAPS;
             return Err(io::Error::other(format!(
                 "with the kernel as the fallback, a program can use at most {most} maps"
@@ -210,64 +205,29 @@ impl DispatchTable {
         kernel::bind_map(&combined, &self.strays).map(|()| combined)
     }
 
-    /// Loads a steering program for the program that `real` loaded. It drops an interface's frames until that is connected.
-    pub fn steering(&self, real: &ProgLoad, policy: &Policy) -> io::Result<OwnedFd> {
-        let without_socket = if policy.on_exit == OnExit::Closed { Action::Drop } else { Action::Pass };
-        let mut code = Assembler::default();
-        let [has_sockets, passed, end] = [(); 3].map(|()| code.label());
-        let losses @ [unknown, unserved, too_large] = LOSSES.map(|_| code.label());
-        code.copy(6, 1);
-        if let Some(steer) = &policy.steer {
-            select(&mut code, steer, real.flags & sys::HAS_FRAGS != 0, passed);
-        }
-        code.load(0, memory(6, INGRESS_IFINDEX, 4)).store(memory(10, -4, 4), Reg(0));
-        code.map(1, 1).address(2, 10, -4).helper(LOOKUP).branch(0, Equal, Imm(0), unknown);
-        code.load(7, memory(0, target::FIRST, 4)).load(8, memory(0, target::SOCKETS, 4)).branch(
-            8,
-            NotEqual,
-            Imm(0),
-            has_sockets,
-        );
-        code.branch(7, Equal, Imm(0), passed);
-        code.copy(1, 6).helper(GET_BUFF_LEN).branch(0, Greater, Imm(PROXY_FRAME as i32), too_large);
-        // The device goes with the instance, whose end only its own socket shows.
-        code.map(1, 0).set(2, ALIVE as i32).set(3, without_socket as i32).helper(REDIRECT_MAP);
-        code.branch(0, NotEqual, Imm(Action::Redirect as i32), end);
-        disguise_for_proxy(&mut code);
-        code.copy(1, 7).set(2, 0).helper(REDIRECT).exit();
-        code.place(passed).set(0, Action::Pass as i32).exit();
-        code.place(has_sockets).load(2, memory(6, QUEUE_INDEX, 4)).branch(
-            2,
-            GreaterOrEqual,
-            Reg(8),
-            unserved,
-        );
-        // A socket leaves the map when it closes, however that comes about.
-        code.alu(Alu::Add, 2, Reg(7)).map(1, 0).set(3, without_socket as i32).helper(REDIRECT_MAP);
-        code.place(end).exit();
-        for (place, loss) in (0..).zip(losses) {
-            let counted = code.label();
-            // A dry run of a test run is no frame.
-            code.place(loss).load(0, memory(6, INGRESS_IFINDEX, 4)).branch(0, Equal, Imm(LOOPBACK), counted);
-            code.map_value(1, 2).set(0, 1).atomic(Atomic::Add, false, memory(1, 8 * place, 8), 0);
-            code.place(counted).set(0, Action::Drop as i32).exit();
-        }
+    /// Whether a program has few enough maps to stand behind steering code or a prologue.
+    pub fn can_combine(program: &Relocated) -> bool {
+        program.maps.len() + prologue::MAPS <= MAX_MAPS
+    }
 
-        let (insns, license) = (code.finish(), format!("{}\0", crate::LICENSE));
-        let maps = self.maps().map(|map| map.as_fd().as_raw_fd());
-        let mut attr = ProgLoad {
-            kind: sys::PROG_TYPE_XDP,
-            insn_count: insns.len() as u32,
-            insns: address(&*insns),
-            license: address(license.as_bytes()),
-            flags: real.flags & sys::HAS_FRAGS,
-            name: real.name,
-            attach_type: real.attach_type,
-            fd_array: address(&maps),
-            ..ProgLoad::default()
-        };
-        // SAFETY: every address and count in the attribute describes a live slice.
-        unsafe { sys::bpf_open(sys::PROG_LOAD, &mut attr) }
+    /// Loads `program`, with these maps, behind code that steers its frames to uxdp until its record says otherwise.
+    pub fn steering(
+        &self,
+        program: &Relocated,
+        maps: &[KernelMap],
+        record: &Record,
+        policy: &Policy,
+    ) -> io::Result<KernelProgram> {
+        if !Self::can_combine(program) {
+            return self.steering_alone(program, policy);
+        }
+        let all: Vec<_> = maps.iter().chain(self.maps()).map(AsFd::as_fd).chain([record.as_fd()]).collect();
+        kernel::load(&steering::before(program, policy), &all).map_err(io::Error::other)
+    }
+
+    /// Loads a program of the same name and kind that only steers.
+    pub fn steering_alone(&self, program: &Relocated, policy: &Policy) -> io::Result<KernelProgram> {
+        kernel::load(&steering::alone(program, policy), &self.maps()).map_err(io::Error::other)
     }
 
     /// Has the steering programs send an interface's frames along a route. For a bond each slave gets a connection.

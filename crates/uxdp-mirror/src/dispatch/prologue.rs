@@ -16,7 +16,7 @@ use uxdp_dataplane::switch::layout::{self, queue};
 use uxdp_io::{PROXY_FRAME, Steer, disguise_for_proxy, select};
 
 use super::{ALIVE, INGRESS_IFINDEX, LOOPBACK, QUEUE_INDEX, target};
-use crate::record::IS_CALLEE;
+use crate::record::FLAGS;
 
 /// For how long frames may wait for a worker that takes none. A container that is throttled stands still for half as long.
 const STALL: Duration = Duration::from_millis(200);
@@ -174,8 +174,9 @@ impl Prologue {
 pub fn combine(program: &Relocated, steer: Option<&Steer>) -> Relocated {
     let (mut code, first_map) = (Assembler::default(), program.maps.len());
     let [unserved, not_ours, original] = [(); 3].map(|()| code.label());
-    // Only a frame that is new to the hook may leave the kernel: not one in a tail call, or in a test run.
-    code.copy(CONTEXT, 1).map_value(1, first_map + RECORD).load(0, field(1, IS_CALLEE, 4)).branch(
+    // Only a frame that is new to the hook may leave the kernel: not one in a tail call, or in a test run. The flags
+    // also keep a program in the kernel that has moved there.
+    code.copy(CONTEXT, 1).map_value(1, first_map + RECORD).load(0, field(1, FLAGS, 4)).branch(
         0,
         NotEqual,
         Imm(0),
@@ -198,8 +199,12 @@ pub fn combine(program: &Relocated, steer: Option<&Steer>) -> Relocated {
     prologue.code.store(field(1, layout::IS_UXDP, 4), Imm(0)).place(not_ours);
     prologue.leave_to_kernel();
     prologue.code.place(original).copy(1, CONTEXT);
+    prepend(prologue.code, program)
+}
 
-    let mut combined = Relocated { insns: prologue.code.finish(), ..program.clone() };
+/// The program behind code that falls into it, with the context in r1.
+pub fn prepend(code: Assembler, program: &Relocated) -> Relocated {
+    let mut combined = Relocated { insns: code.finish(), ..program.clone() };
     let shift = combined.insns.len() as u32;
     combined.insns.extend(&program.insns);
     // The first function and its first line now start with the prologue.

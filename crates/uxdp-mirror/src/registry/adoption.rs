@@ -10,7 +10,6 @@ use super::sharing::KernelUsers;
 use super::{Changes, Origin, ServedProgram, Use};
 use crate::kernel::{self, Description};
 use crate::maps::{Holding, Mirrored, ServedMap};
-use crate::record::Record;
 use crate::replica;
 
 /// Takes over any number of maps, and asks the kernel only once who else uses them.
@@ -48,7 +47,7 @@ impl Changes<'_> {
             .record
             .iter()
             .filter(|_| map.def().kind == MapKind::ProgArray)
-            .for_each(Record::mark_as_callee);
+            .for_each(|record| record.mark_as_callee());
         Ok(program)
     }
 
@@ -138,10 +137,7 @@ impl Adoption<'_> {
             registry.tables.write().maps.insert(id, map.clone());
             std::io::Result::Ok(map)
         };
-        *registry.arriving.0.lock() = Some(id);
-        let map = copy();
-        *registry.arriving.0.lock() = None;
-        registry.arriving.1.notify_all();
+        let map = registry.holding_calls(vec![id], copy);
         let map = map.map_err(|error| format!("map `{name}` cannot be taken over: {error}"))?;
         // While the kernel is the owner, its slots can wait.
         if map.holding == Holding::Slots && registry.is_owner() {

@@ -5,6 +5,8 @@
 
 mod adoption;
 mod compilation;
+mod extensions;
+mod groups;
 mod programs;
 mod sharing;
 
@@ -21,6 +23,8 @@ use uxdp_maps::{Collector, Map, MapDef, MapKind};
 use uxdp_vm::Services;
 
 pub use compilation::{Compilation, Engine};
+pub use extensions::Extended;
+pub use groups::{Group, KernelBacked, Node};
 pub use programs::ServedProgram;
 
 use crate::dispatch::DispatchTable;
@@ -45,6 +49,9 @@ struct Tables {
     programs: BTreeMap<u32, Arc<ServedProgram>>,
     maps: BTreeMap<u32, Arc<ServedMap>>,
     origins: HashMap<u32, Origin>,
+    kernel_backed: BTreeMap<u32, KernelBacked>,
+    /// The ids of the copies that uxdp has had the kernel verify. They may outlive their programs for a moment.
+    copies: HashSet<u32>,
 }
 
 /// The maps that a call uses, how, and when it began.
@@ -59,8 +66,10 @@ pub struct Registry {
     changes: Mutex<()>,
     /// The timers of all maps.
     pub services: Arc<Services>,
-    /// The map that is being copied from the kernel, for which calls must wait.
-    arriving: (Mutex<Option<u32>>, Condvar),
+    /// The maps that are being copied from or to the kernel, for which calls must wait.
+    moving: (Mutex<Vec<u32>>, Condvar),
+    /// The programs that must move to the kernel, with the reasons.
+    unfit: Mutex<BTreeMap<u32, String>>,
     pub engine: Engine,
     /// If the kernel is the fallback.
     pub switch: Option<Arc<Switch>>,
@@ -134,8 +143,8 @@ impl Registry {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Tables { programs, maps, origins } = &*self.tables.read();
-        programs.is_empty() && maps.is_empty() && origins.is_empty()
+        let Tables { programs, maps, origins, kernel_backed, .. } = &*self.tables.read();
+        programs.is_empty() && maps.is_empty() && origins.is_empty() && kernel_backed.is_empty()
     }
 
     pub fn map(&self, id: u32) -> Option<Arc<ServedMap>> {
@@ -145,8 +154,8 @@ impl Registry {
     /// Finds a map for a thread's call. If that may go on to change it in the kernel, the map is
     /// not taken over until the call has ended.
     pub fn map_for_call(&self, id: u32, writer: Option<u32>) -> Known {
-        let mut arriving = self.arriving.0.lock();
-        self.arriving.1.wait_while(&mut arriving, |arriving| *arriving == Some(id));
+        let mut moving = self.moving.0.lock();
+        self.moving.1.wait_while(&mut moving, |moving| moving.contains(&id));
         let tables = self.tables.read();
         let served = tables.maps.get(&id);
         if let Some(thread) =
@@ -158,6 +167,15 @@ impl Registry {
             return Known::Served(map.clone());
         }
         tables.origins.get(&id).cloned().map_or(Known::Nothing, Known::Origin)
+    }
+
+    /// Runs `task` while new calls on these maps wait.
+    fn holding_calls<T>(&self, maps: Vec<u32>, task: impl FnOnce() -> T) -> T {
+        *self.moving.0.lock() = maps;
+        let result = task();
+        self.moving.0.lock().clear();
+        self.moving.1.notify_all();
+        result
     }
 
     pub fn note_call(&self, thread: u32, maps: Vec<u32>, how: Use) {
@@ -185,10 +203,9 @@ impl Registry {
 
     /// The ids of the programs and of the maps that uxdp has in the kernel for its own use.
     pub fn private_ids(&self) -> [HashSet<u32>; 2] {
-        let mut ids =
-            [self.programs().iter().filter_map(|program| program.real_id()).collect(), HashSet::new()];
+        let mut ids = [self.tables.read().copies.clone(), HashSet::new()];
         let records =
-            self.programs().into_iter().filter_map(|program| kernel::id(program.record.as_ref()?).ok());
+            self.programs().into_iter().filter_map(|program| kernel::id(program.record.as_deref()?).ok());
         ids[1].extend(records.chain(self.switch.iter().flat_map(|switch| kernel::id(switch.array()))));
         for relay in self.maps().iter().filter_map(|map| map.relay.as_ref()) {
             ids.iter_mut().zip(relay.lock().ids).for_each(|(ids, id)| _ = ids.insert(id));
@@ -205,7 +222,11 @@ impl Registry {
 
 impl Changes<'_> {
     pub fn add_program(&self, program: Arc<ServedProgram>) {
-        self.registry.tables.write().programs.insert(program.id, program);
+        let tables = &mut *self.registry.tables.write();
+        tables.copies.extend(
+            program.kernel_copy().and_then(|copy| kernel::id(copy).ok()).filter(|id| *id != program.id),
+        );
+        tables.programs.insert(program.id, program);
     }
 
     /// Says that uxdp's copies of the maps are about to be the ones in use, or are no longer.
@@ -238,7 +259,14 @@ impl Changes<'_> {
         for program in &dead {
             registry.tables.write().programs.remove(&program.id);
         }
-        let has_lost_programs = !std::mem::take(&mut dead).is_empty();
+        let mut has_lost_programs = !std::mem::take(&mut dead).is_empty();
+        {
+            let (tables, lives) =
+                (&mut *registry.tables.write(), |id: &u32| kernel::exists(sys::PROG_GET_NEXT_ID, *id));
+            has_lost_programs |= tables.kernel_backed.extract_if(.., |id, _| !lives(id)).count() > 0;
+            tables.copies.retain(lives);
+            registry.unfit.lock().retain(|id, _| tables.programs.contains_key(id));
+        }
 
         for map in registry.maps() {
             // Of any other map the kernel has all, so it is let go once no program or slot holds it.

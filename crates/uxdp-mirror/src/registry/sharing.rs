@@ -8,6 +8,7 @@ use uxdp_maps::MapKind;
 
 use super::{Changes, Registry};
 use crate::maps::{Holding, ServedMap};
+use crate::record::Record;
 use crate::{dispatch, kernel};
 
 /// These maps, and all that they hold.
@@ -33,6 +34,24 @@ impl KernelUsers {
 }
 
 impl Registry {
+    /// The name and the maps of each program that runs in the kernel, but for one that is `loading`.
+    pub(super) fn kernel_programs(&self, loading: Option<u32>) -> Vec<(String, Vec<u32>)> {
+        let [private, _] = self.private_ids();
+        let runs_in_kernel = |id: u32| {
+            (!private.contains(&id) && Some(id) != loading && self.program(id).is_none()).then_some(())?;
+            let (name, maps) = kernel::program_maps(id).ok()?;
+            let is_steering = || maps.iter().any(|id| kernel::map_name(*id) == dispatch::SOCKETS);
+            // With the kernel as the fallback, any other XDP program matters only while it is on a hook, where its namespace finds it.
+            let matters = || match self.switch {
+                Some(_) => !kernel::is_xdp(id) || self.tables.read().kernel_backed.contains_key(&id),
+                None => !is_steering(),
+            };
+            (name != "uxdp_copy" && Record::says_in_kernel(&maps).unwrap_or_else(matters))
+                .then_some((name, maps))
+        };
+        sys::ids(sys::PROG_GET_NEXT_ID).filter_map(runs_in_kernel).collect()
+    }
+
     /// An error if this program, which runs in the kernel, uses one of the served maps.
     pub fn check_foreign(&self, program: u32) -> Result<(), String> {
         let Ok((name, maps)) = kernel::program_maps(program) else { return Ok(()) };
@@ -45,20 +64,9 @@ impl Registry {
 impl Changes<'_> {
     /// `loading` is the id of a program that is about to be served.
     pub fn kernel_users(&self, loading: Option<u32>) -> KernelUsers {
-        let ([private, _], mut users) = (self.registry.private_ids(), HashMap::new());
-        // With the kernel as the fallback, an XDP program matters only while it is on a hook, where its namespace finds it.
-        let is_foreign = |id: &u32| match self.registry.switch {
-            Some(_) => !kernel::is_xdp(*id),
-            None => !private.contains(id) && Some(*id) != loading && self.registry.program(*id).is_none(),
-        };
-        for (name, maps) in sys::ids(sys::PROG_GET_NEXT_ID).filter(is_foreign).flat_map(kernel::program_maps)
-        {
-            // A steering program uses none of the maps that are bound to it.
-            if name != "uxdp_copy"
-                && !maps.iter().take(2).any(|id| kernel::map_name(*id) == dispatch::SOCKETS)
-            {
-                users.extend(with_inner_maps(&maps).map(|map| (map, name.clone())));
-            }
+        let mut users = HashMap::new();
+        for (name, maps) in self.registry.kernel_programs(loading) {
+            users.extend(with_inner_maps(&maps).map(|map| (map, name.clone())));
         }
         KernelUsers(users)
     }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use uxdp_core::Relocated;
+use uxdp_core::{BurstHints, Relocated};
 use uxdp_maps::{Collector, Guard, Map, lock};
 
 use super::edges::EdgeProfile;
@@ -127,6 +127,8 @@ pub struct Env {
     pub(crate) stopped_time: Option<u64>,
     /// An address on the runner's stack above all that its program puts there, or zero.
     pub(crate) stack_top: usize,
+    /// What the port has told of the burst's frames.
+    pub hints: BurstHints,
 }
 
 // SAFETY: the only pointer is set and cleared within one helper call.
@@ -160,15 +162,21 @@ impl Env {
             running_timer: 0,
             stopped_time: None,
             stack_top: 0,
+            hints: BurstHints::default(),
         })
     }
 
     /// Stops the clocks and seeds the random numbers, so that two runs can be compared.
     pub fn make_repeatable(&mut self) {
-        const TIME: u64 = 1 << 40;
-        (self.random, self.stopped_time) = (1, Some(TIME));
+        self.random = 1;
+        self.stop_clocks(1 << 40);
+    }
+
+    /// Has every clock show this many nanoseconds from now on.
+    pub fn stop_clocks(&mut self, time: u64) {
+        self.stopped_time = Some(time);
         for clock in &mut self.clocks {
-            (clock.nanoseconds, clock.rate, clock.lease, clock.last) = (TIME, 0, u64::MAX, 0);
+            (clock.nanoseconds, clock.rate, clock.lease, clock.last) = (time, 0, u64::MAX, 0);
         }
     }
 

@@ -96,6 +96,8 @@ enum Task {
     Helpers,
     /// The moves between the kernel and uxdp.
     Moves,
+    /// libxdp's dispatcher, and metadata for tc.
+    Deployments,
 }
 
 struct Cell {
@@ -107,8 +109,11 @@ struct Cell {
 }
 
 fn cells() -> Vec<Cell> {
-    let mut tasks =
-        vec![("devices".to_owned(), &VIRTIO, Task::Devices), ("helpers".into(), &VIRTIO, Task::Helpers)];
+    let mut tasks = vec![
+        ("devices".to_owned(), &VIRTIO, Task::Devices),
+        ("helpers".into(), &VIRTIO, Task::Helpers),
+        ("deployments".into(), &VIRTIO, Task::Deployments),
+    ];
     for nic in &NICS {
         tasks.push((format!("{}/af_xdp", nic.name), nic, Task::Nic(Backend::AfXdp)));
         tasks.extend(nic.dpdk.map(|_| (format!("{}/dpdk", nic.name), nic, Task::Nic(Backend::DpdkPci))));
@@ -236,6 +241,7 @@ fn run_inside(cell: &Cell, programs: &Path) {
     match cell.task {
         Task::Nic(backend) => nic_conforms(cell, backend, programs, is_thorough),
         Task::Helpers => helpers_agree(programs),
+        Task::Deployments => crate::deployments::in_guest(programs),
         Task::Moves => {
             let (rig, _) = rig_of_nics();
             succeeds("ethtool -K near0 rxvlan off");
@@ -304,6 +310,7 @@ fn drivers_conform() {
     }
     programs.write("helpers.o", clang::compile(include_str!("helpers.c"), &[]));
     crate::fallback::build_guard(&programs);
+    crate::deployments::build_for_guest(&programs);
     let mut rng = fastrand::Rng::with_seed(1);
     let noise: Vec<Vec<u8>> =
         (0..1500).map(|_| (0..rng.usize(32..200)).map(|_| rng.u8(..)).collect()).collect();

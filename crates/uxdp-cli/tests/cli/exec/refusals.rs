@@ -28,7 +28,8 @@ fn a_program_that_cannot_run_fails_to_load_with_the_reason() {
                 SEC(\"xdp\") int bad(struct xdp_md *ctx) {{ {body} }}"
             ),
         );
-        let outcome = machine.try_shell("x bpftool prog load bad.o /sys/fs/bpf/bad");
+        let outcome =
+            machine.try_shell("uxdp exec --unsupported refuse -- bpftool prog load bad.o /sys/fs/bpf/bad");
         outcome.fails(255, reason);
         assert!(
             outcome.stderr.split("BEGIN PROG LOAD LOG").nth(1).unwrap().contains(reason),
@@ -46,7 +47,7 @@ fn a_map_is_shared_with_the_kernel_or_refused() {
         let source = |flags| format!("#define FLAGS {flags}\n{COUNTERS}\n{}", programs.join("\n"));
         machine.compile("split.o", &source("0"));
         machine
-            .try_shell("x bpftool prog loadall split.o /sys/fs/bpf/split")
+            .try_shell("uxdp exec --name strict --unsupported refuse -- bpftool prog loadall split.o /sys/fs/bpf/split")
             .fails(255, "map `counts` would be split in two");
 
         machine.compile("shared.o", &source("BPF_F_MMAPABLE"));

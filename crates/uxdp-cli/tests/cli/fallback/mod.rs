@@ -4,7 +4,7 @@ mod control_planes;
 mod moves;
 mod objects;
 mod stalls;
-mod stream;
+pub mod stream;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -25,7 +25,7 @@ pub fn build_guard(workspace: &Workspace) {
 }
 
 /// A machine with `guard.o`, and frames for it.
-fn guarded() -> (Machine, Stream) {
+pub fn guarded() -> (Machine, Stream) {
     let machine = Machine::with(&[]);
     machine.write("guard.o", clang::compile(include_str!("guard.c"), &[]));
     let stream = Stream::new("near", "far", &machine.wire.far, 20_000);
@@ -33,7 +33,7 @@ fn guarded() -> (Machine, Stream) {
 }
 
 /// A script that loads `guard.o` with pinned maps, blocks one port, and attaches it. `prefix` goes before each command.
-fn load_guard(prefix: &str, object: &str, interface: &str) -> String {
+pub fn load_guard(prefix: &str, object: &str, interface: &str) -> String {
     format!(
         "{prefix} bpftool prog load {object} /sys/fs/bpf/guard pinmaps /sys/fs/bpf/maps
         {prefix} {}
@@ -48,7 +48,7 @@ fn block(port: u16) -> String {
 }
 
 /// The sum of a pinned map's values, as a tool without the wrapper reads it.
-fn kernel_sum(map: &str) -> u64 {
+pub fn kernel_sum(map: &str) -> u64 {
     let entries: Vec<Value> =
         serde_json::from_str(&shell(&format!("bpftool map dump pinned /sys/fs/bpf/maps/{map}"))).unwrap();
     let each = |entry: &Value| {
@@ -66,7 +66,7 @@ fn program_id(interface: &str) -> u64 {
 
 /// The only instance's status, once uxdp runs its programs.
 #[track_caller]
-fn healthy(workspace: &Workspace) -> Value {
+pub fn healthy(workspace: &Workspace) -> Value {
     let mut outcome = None;
     wait_for("a healthy instance", || outcome.insert(workspace.run("stats --check --json")).status == 0);
     outcome.unwrap().json()

@@ -225,9 +225,9 @@ helpers! {
     0 DynptrCopy "dynptr_copy" (Dynptr, Scalar, Dynptr, Scalar, Scalar) = dynptr::copy;
     0 DynptrMemset "dynptr_memset" (Dynptr, Scalar, Scalar, Scalar) = dynptr::fill;
     0 PullData "xdp_pull_data" (Context, Scalar) = packet::pull_data;
-    0 RxTimestamp "xdp_metadata_rx_timestamp" (Context, Out(Fixed(8))) = packet::no_metadata;
-    0 RxHash "xdp_metadata_rx_hash" (Context, Out(Fixed(4)), Out(Fixed(4))) = packet::no_metadata;
-    0 RxVlanTag "xdp_metadata_rx_vlan_tag" (Context, Out(Fixed(2)), Out(Fixed(2))) = packet::no_metadata;
+    0 RxTimestamp "xdp_metadata_rx_timestamp" (Context, Out(Fixed(8))) = packet::rx_timestamp;
+    0 RxHash "xdp_metadata_rx_hash" (Context, Out(Fixed(4)), Out(Fixed(4))) = packet::rx_hash;
+    0 RxVlanTag "xdp_metadata_rx_vlan_tag" (Context, Out(Fixed(2)), Out(Fixed(2))) = packet::rx_vlan_tag;
     0 RcuReadLock "rcu_read_lock" () = system::already_held;
     0 RcuReadUnlock "rcu_read_unlock" () = system::already_held;
 }

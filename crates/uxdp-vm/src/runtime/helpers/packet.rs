@@ -1,5 +1,7 @@
 //! Helpers that read, reshape or steer the frame.
 
+use bytemuck::Pod;
+use uxdp_core::Hints;
 use uxdp_core::kernel::probes::{SHORT_METADATA, has_only_short_metadata};
 use uxdp_core::{Action, Fragment, Frame, MIN_FRAME, Redirect};
 use uxdp_maps::{Errno, MapKind, Result};
@@ -221,7 +223,30 @@ pub fn redirect_map(mut call: Call<'_>) -> Outcome {
     Ok(Action::Redirect as u64)
 }
 
-/// No port reports hashes, timestamps or stripped tags, like a driver without these operations.
-pub fn no_metadata(_: Call<'_>) -> Outcome {
-    Err(Errno::OPNOTSUPP)
+/// Answers the kfunc with this place in [`Hints::KFUNCS`]. As drivers do, it writes its `values` only on success.
+fn answer_hint<T: Pod, const N: usize>(
+    mut call: Call<'_>,
+    kfunc: usize,
+    values: fn(Hints) -> [T; N],
+) -> Outcome {
+    let frame = std::ptr::from_ref(call.frame(0));
+    let hints = call.env.hints.of(frame);
+    if hints.results[kfunc] == 0 {
+        (1..)
+            .zip(values(hints))
+            .for_each(|(argument, value)| call.output(argument, bytemuck::bytes_of(&value)));
+    }
+    Ok(hints.results[kfunc] as u64)
+}
+
+pub fn rx_timestamp(call: Call<'_>) -> Outcome {
+    answer_hint(call, 0, |hints| [hints.timestamp])
+}
+
+pub fn rx_hash(call: Call<'_>) -> Outcome {
+    answer_hint(call, 1, |hints| [hints.hash, hints.hash_type])
+}
+
+pub fn rx_vlan_tag(call: Call<'_>) -> Outcome {
+    answer_hint(call, 2, |hints| [hints.vlan_protocol, hints.vlan_tci])
 }

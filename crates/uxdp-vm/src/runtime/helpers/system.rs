@@ -21,7 +21,7 @@ pub fn already_held(_: Call<'_>) -> Outcome {
 }
 
 pub fn time<const CLOCK: usize>(call: Call<'_>) -> Outcome {
-    Ok(call.env.clocks[CLOCK].read())
+    Ok(call.env.stopped_time.unwrap_or_else(|| call.env.clocks[CLOCK].read()))
 }
 
 fn coarse_now(env: &Env) -> u64 {

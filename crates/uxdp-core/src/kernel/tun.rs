@@ -1,0 +1,28 @@
+//! TAP devices, as `/dev/net/tun` makes them.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags};
+
+/// Makes the device, or joins a persistent one, and also returns its index. `EBUSY` means that another process has
+/// it. The kernel puts a free number in the place of a `%d`.
+pub fn open_tap(name: &str) -> io::Result<(OwnedFd, u32)> {
+    let fd =
+        rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+    // SAFETY: zeros are a valid `struct ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..libc::IFNAMSIZ - 1]
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(to, from)| *to = from as _);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as i16;
+    // SAFETY: the first call takes a `struct ifreq`, and leaves a name in it that ends with a zero.
+    let index = unsafe {
+        match libc::ioctl(fd.as_raw_fd(), libc::TUNSETIFF, &mut request) {
+            0.. => libc::if_nametoindex(request.ifr_name.as_ptr()),
+            _ => 0,
+        }
+    };
+    if index == 0 { Err(io::Error::last_os_error()) } else { Ok((fd, index)) }
+}
