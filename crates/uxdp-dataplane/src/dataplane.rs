@@ -17,8 +17,10 @@ use crate::topology::{PortInfo, Topology};
 use crate::worker::{self, Worker};
 use crate::{Handler, Pipeline, Scope, Socket, Telemetry, WorkerHandle, cpus};
 
-/// How long the frames of an interface that is removed get to be served.
+/// How long a frame may be on its way to a port that has just closed its intake.
 const LAST_FRAMES: Duration = Duration::from_millis(5);
+/// How long the workers get to empty the ports of an interface that is removed.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a replaced pipeline is kept for the frames that are queued for its `CPUMAP` programs.
 const HANDOVER: Duration = Duration::from_millis(20);
 
@@ -227,7 +229,13 @@ impl DataPlane {
         let (control, scope, mut leaving) =
             (&mut *lock(&self.control), Scope::Interface(interface), Vec::new());
         control.apply(&self.pool, |worker| worker.close_intake(interface), || {});
-        std::thread::sleep(LAST_FRAMES);
+        let (began, mut is_drained) = (Instant::now(), false);
+        while !is_drained && began.elapsed() < DRAIN_TIMEOUT {
+            std::thread::sleep(LAST_FRAMES);
+            is_drained = self.pool.paused(&control.workers, |workers| {
+                workers.iter().all(|worker| worker.has_drained(interface))
+            });
+        }
         control.topology.ports.retain(|(_, port)| port.scope() != scope);
         let place =
             control.pipelines.keys().position(|own| *own == scope).filter(|_| control.pipelines.len() > 1);

@@ -67,6 +67,7 @@ impl Instance {
     /// Without the fallback: has the group's frames wait while its maps are copied, and the kernel then run those too.
     fn hand_over(&self, group: &Group, why: &str, is_late: bool) -> Result<(), Box<dyn std::error::Error>> {
         let switch = Arc::new(Switch::new()?);
+        switch.set_owner(true);
         switch.open_gate(Gate::Uxdp);
         self.namespaces().iter().try_for_each(|namespace| namespace.put_behind(&switch, &group.programs))?;
         let has_run = !switch.progress().is_empty();

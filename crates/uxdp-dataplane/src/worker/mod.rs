@@ -41,6 +41,8 @@ struct RxQueue {
     runner: usize,
     /// How many more frames to take from it. It is zero once the port has ended.
     budget: usize,
+    /// Whether it had no frame when it was last asked.
+    was_empty: bool,
     traffic: Option<Arc<Traffic>>,
     read_hints: Option<HintReader>,
     /// Its program in the kernel, and the number of its state in the switch.
@@ -152,6 +154,12 @@ impl Worker {
         self.positions_of(interface).into_iter().for_each(|index| _ = self.ports[index].close_intake());
     }
 
+    /// Whether it has found an interface's ports empty since they last changed.
+    pub fn has_drained(&self, interface: u32) -> bool {
+        let mut queues = self.positions_of(interface).into_iter().map(|index| &self.queues[index]);
+        queues.all(|queue| queue.was_empty || queue.budget == 0)
+    }
+
     /// Tells the ports what the stop that follows is to leave.
     pub fn leave(&mut self, how: OnExit) {
         self.ports.iter_mut().for_each(|port| port.leave(how));
@@ -176,6 +184,7 @@ impl Worker {
                 ingress: port.ingress(),
                 runner: pipelines.keys().position(|scope| *scope == port.scope()).unwrap_or(0),
                 budget: queue.budget,
+                was_empty: false,
                 traffic: port.traffic.clone(),
                 read_hints: port.wiring.as_ref().and_then(|wiring| wiring.read_hints),
                 kernel_copy: kernel_copy.and_then(|copy| Some((copy.clone(), copy.state_of(port.origin?)?))),
@@ -248,7 +257,8 @@ impl Worker {
             queue.budget = 0;
             return Ok(false);
         };
-        if burst.is_empty() {
+        queue.was_empty = burst.is_empty();
+        if queue.was_empty {
             return Ok(false);
         }
         queue.budget = queue.budget.saturating_sub(burst.len());
