@@ -12,7 +12,7 @@ use crate::exec::Machine;
 use crate::fallback::stream::Stream;
 use crate::running::count;
 
-/// Drops the probes to the blocked port, and UDP to port 7. It runs before xdp-filter, which also gets what it would send back.
+/// Drops the probes to the blocked port, and UDP to port 7. It sends port 6 back, unless another program follows it.
 pub const SECOND: &str = r#"
     struct { __uint(priority, 5); __uint(XDP_PASS, 1); __uint(XDP_TX, 1); } _second SEC(".xdp_run_config");
     struct { __uint(type, BPF_MAP_TYPE_ARRAY); __uint(max_entries, 1); __type(key, __u32); __type(value, __u64); } seen SEC(".maps");
@@ -23,15 +23,17 @@ pub const SECOND: &str = r#"
         bpf_xdp_load_bytes(ctx, 12, words, sizeof words);
         if (count)
             __sync_fetch_and_add(count, 1);
-        return words[0] == bpf_htons(0x88b5) ? (words[1] == 23 ? XDP_DROP : XDP_TX) : words[12] == bpf_htons(7) ? XDP_DROP : XDP_PASS;
+        if (words[0] == bpf_htons(0x88b5))
+            return words[1] == 23 ? XDP_DROP : XDP_PASS;
+        return words[12] == bpf_htons(7) ? XDP_DROP : words[12] == bpf_htons(6) ? XDP_TX : XDP_PASS;
     }"#;
 
-pub const UNSUPPORTED: &str = r#"SEC("xdp") int unsupported(void *ctx) { char byte; return bpf_probe_read_kernel(&byte, 1, 0) ? XDP_PASS : XDP_DROP; }"#;
+pub const UNSUPPORTED: &str = r#"SEC("xdp") int unsupported(struct xdp_md *ctx) { char byte; return bpf_probe_read_kernel(&byte, 1, 0) ? XDP_PASS : XDP_DROP; }"#;
 
-/// Which of the UDP ports 7, 8 and 9 reach the host.
+/// Which of the UDP ports 6 to 9 reach the host.
 fn open_ports(machine: &Machine) -> Vec<u8> {
     let (host, mut seen) = (Sniffer::on("near"), Vec::new());
-    for port in [7, 8, 9] {
+    for port in 6..=9 {
         machine.wire.send(&packets::ipv4([192, 0, 2, 1], [192, 0, 2, 2], 17, &[0, 1, 0, port, 0, 8, 0, 0]));
     }
     wait_for("the last port's frame", || {
@@ -64,7 +66,7 @@ pub fn programs_come_and_go(programs: &Path) {
         assert_eq!(open_ports(&machine), [8, 9]);
         let lost =
             stream.during(|| _ = (run("xdp-filter load near --features udp"), run("xdp-filter port 8")));
-        assert_eq!((lost, open_ports(&machine)), (0, vec![9]), "`{wrapper}`");
+        assert_eq!((lost, open_ports(&machine)), (0, vec![6, 9]), "`{wrapper}`");
         let status = run("xdp-loader status near");
         assert!(status.find("second").unwrap() < status.find("xdpfilt_alw_udp").unwrap(), "{status}");
         if !wrapper.is_empty() {
@@ -77,10 +79,10 @@ pub fn programs_come_and_go(programs: &Path) {
         );
 
         let lost = stream.during(|| _ = run(&format!("xdp-loader load near {folder}/unsupported.o")));
-        assert_eq!((lost, open_ports(&machine)), (0, vec![8, 9]));
+        assert_eq!((lost, open_ports(&machine)), (0, vec![6, 8, 9]));
         assert!(wrapper.is_empty() || places(&machine)["second"] == json!("kernel"));
         run(&format!("xdp-loader unload near --id {}", id_of("second")));
-        assert_eq!(open_ports(&machine), [7, 8, 9]);
+        assert_eq!(open_ports(&machine), [6, 7, 8, 9]);
         run("xdp-loader unload near --all");
     }
 }
