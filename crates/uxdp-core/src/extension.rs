@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::asm::Assembler;
 use crate::btf::{Btf, Shift};
 use crate::elf::position_or_push;
 use crate::insn::Op;
@@ -23,6 +24,31 @@ fn callee(op: Op) -> Option<usize> {
 }
 
 impl Relocated {
+    /// Whether it is libxdp's dispatcher, whose main function is replaced if it is to run only one program.
+    pub fn is_dispatcher(&self) -> bool {
+        self.name == "xdp_dispatcher" && self.btf.is_some()
+    }
+
+    /// The program behind a prologue that falls into it, with the context in r1. A dispatcher is called instead, so
+    /// that an extension of its main function leaves the prologue in place.
+    pub fn behind(&self, mut prologue: Assembler) -> Self {
+        let is_called = self.is_dispatcher();
+        if is_called {
+            let start = prologue.label();
+            prologue.call(start).exit().place(start);
+        }
+        let mut whole = Self { insns: prologue.finish(), ..self.clone() };
+        let (shift, kept) = (whole.insns.len() as u32, usize::from(!is_called));
+        whole.insns.extend(&self.insns);
+        whole.functions.iter_mut().skip(kept).for_each(|function| function.start += shift);
+        whole.lines.iter_mut().skip(kept).for_each(|line| line.start += shift);
+        if let Some(mut btf) = self.btf.as_deref().filter(|_| is_called).cloned() {
+            whole.describe_functions(&mut btf, false);
+            whole.btf = Some(btf.into());
+        }
+        whole
+    }
+
     fn function_starts(&self) -> BTreeSet<usize> {
         self.ops()
             .into_iter()
@@ -117,7 +143,11 @@ impl<K: Clone + PartialEq> Part<'_, K> {
         base.describe_functions(&mut btf, false);
 
         // Each function of the base, with where it starts now.
-        let (starts, mut moved) = (Vec::from_iter(base.function_starts()), BTreeMap::new());
+        let (mut starts, mut moved) = (Vec::from_iter(base.function_starts()), BTreeMap::new());
+        if extensions.contains_key(&0) {
+            // Nothing calls the others any more, and the verifier refuses code that is never reached.
+            starts.truncate(1);
+        }
         for (start, end) in starts.iter().zip(starts[1..].iter().chain([&base.insns.len()])) {
             moved.insert(*start, whole.insns.len());
             let Some(extension) = extensions.get(start) else {

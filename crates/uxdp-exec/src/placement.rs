@@ -100,8 +100,9 @@ impl Instance {
         if let Some(_no_loads) = self.placement.try_write()
             && let newest = seen.after()
             && newest != *seen
+            && let Some(conflicts) = registry.conflicts()
         {
-            due.extend(registry.conflicts().into_iter().map(|(seeds, why)| (seeds, why, true)));
+            due.extend(conflicts.into_iter().map(|(seeds, why)| (seeds, why, true)));
             *seen = newest;
         }
         for (seeds, why, is_late) in due {

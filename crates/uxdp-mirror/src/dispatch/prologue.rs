@@ -199,16 +199,5 @@ pub fn combine(program: &Relocated, steer: Option<&Steer>) -> Relocated {
     prologue.code.store(field(1, layout::IS_UXDP, 4), Imm(0)).place(not_ours);
     prologue.leave_to_kernel();
     prologue.code.place(original).copy(1, CONTEXT);
-    prepend(prologue.code, program)
-}
-
-/// The program behind code that falls into it, with the context in r1.
-pub fn prepend(code: Assembler, program: &Relocated) -> Relocated {
-    let mut combined = Relocated { insns: code.finish(), ..program.clone() };
-    let shift = combined.insns.len() as u32;
-    combined.insns.extend(&program.insns);
-    // The first function and its first line now start with the prologue.
-    combined.functions.iter_mut().skip(1).for_each(|function| function.start += shift);
-    combined.lines.iter_mut().skip(1).for_each(|line| line.start += shift);
-    combined
+    program.behind(prologue.code)
 }

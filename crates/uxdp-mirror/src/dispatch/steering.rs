@@ -10,7 +10,6 @@ use uxdp_core::insn::{Alu, Atomic};
 use uxdp_core::{Action, Relocated};
 use uxdp_io::{OnExit, PROXY_FRAME, Policy, disguise_for_proxy, select};
 
-use super::prologue::prepend;
 use super::{ALIVE, INGRESS_IFINDEX, LOOPBACK, LOSSES, QUEUE_INDEX, target};
 use crate::record::{FLAGS, IS_IN_KERNEL};
 
@@ -82,5 +81,5 @@ pub fn before(program: &Relocated, policy: &Policy) -> Relocated {
     code.alu(Alu::And, 0, Imm(IS_IN_KERNEL as i32)).branch(0, NotEqual, Imm(0), original);
     steer(&mut code, first_map, program.attach_type.fragments, policy);
     code.place(original).copy(1, 6);
-    prepend(code, program)
+    program.behind(code)
 }

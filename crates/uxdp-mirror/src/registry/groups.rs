@@ -121,7 +121,9 @@ impl Registry {
     }
 
     /// What the kernel's own programs use, replace or trace of all that is served, each with the reason to give it up.
-    pub fn conflicts(&self) -> Vec<(Vec<Node>, String)> {
+    /// There is no telling while a change is under way, because a copy that uxdp is loading looks like a foreign program.
+    pub fn conflicts(&self) -> Option<Vec<(Vec<Node>, String)>> {
+        let _no_changes = self.changes.try_lock()?;
         let mut conflicts = Vec::new();
         for (name, maps) in self.kernel_programs(None) {
             let seeds = Vec::from_iter(maps.into_iter().map(Node::Map));
@@ -135,14 +137,19 @@ impl Registry {
             };
             let extends_foreign =
                 links.iter().any(|link| link.program == program.id && self.program(link.target).is_none());
+            let bypasses_prologue =
+                |start: &usize| *start == 0 && !program.compilation.program().is_dispatcher();
             if extends_foreign
-                || program.attached(&links).iter().any(|(start, id)| *start == 0 || is_foreign(id))
+                || program
+                    .attached(&links)
+                    .iter()
+                    .any(|(start, id)| bypasses_prologue(start) || is_foreign(id))
             {
                 conflicts.push((vec![Node::Program(program.id)], Self::EXTENDED.into()));
             }
         }
         conflicts.retain(|(seeds, _)| !self.group(seeds.clone()).is_empty());
-        conflicts
+        Some(conflicts)
     }
 
     /// Why a program is in the kernel that is tied to another by a link.

@@ -34,7 +34,8 @@ fn a_tc_program_takes_those_that_share_its_map_to_the_kernel_without_a_loss() {
         assert_eq!(
             (lost, ["flows", "totals"].map(kernel_sum)),
             (0, [u64::from(stream.sent); 2]),
-            "{on_exit} {wrapper}: {}", machine.stats()
+            "{on_exit} {wrapper}: {}",
+            machine.stats()
         );
         assert!(
             machine
