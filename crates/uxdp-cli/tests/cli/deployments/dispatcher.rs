@@ -83,6 +83,7 @@ pub fn programs_come_and_go(programs: &Path) {
         assert!(wrapper.is_empty() || places(&machine)["second"] == json!("kernel"));
         run(&format!("xdp-loader unload near --id {}", id_of("second")));
         assert_eq!(open_ports(&machine), [6, 7, 8, 9]);
-        run("xdp-loader unload near --all");
+        machine.shell(&format!("{wrapper} xdp-loader unload near --all"));
+        assert!(!machine.has_program());
     }
 }
