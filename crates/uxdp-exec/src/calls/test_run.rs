@@ -9,8 +9,7 @@ use uxdp_core::kernel::sys::{self, TestRun, address};
 use uxdp_core::{Action, BurstBuffer, Hook, Tally};
 use uxdp_core::{FRAGMENT_SIZE, MAX_FRAGMENTS};
 use uxdp_maps::{Errno, Result};
-use uxdp_mirror::ServedProgram;
-use uxdp_mirror::errno;
+use uxdp_mirror::{Node, ServedProgram, errno};
 
 use super::{Call, number};
 use crate::seccomp::Reply;
@@ -53,13 +52,11 @@ impl Call<'_> {
         }
         self.require_only::<TestRun>()?;
         if attr.flags == LIVE_FRAMES {
-            return Err(self.refuse("a test run in uxdp cannot have live frames"));
+            return self.run_in_kernel(&program, "a test run in uxdp cannot have live frames");
+        } else if attr.size_in > MAX_INPUT {
+            return Err(Errno::NOMEM);
         }
-        let input = if attr.size_in > MAX_INPUT {
-            Err(Errno::NOMEM)
-        } else {
-            self.caller.read(attr.data_in, attr.size_in as usize)
-        };
+        let input = self.caller.read(attr.data_in, attr.size_in as usize);
         let (mut context, input) =
             (self.dry_test_run(&steering, attr, input.as_deref().unwrap_or_default())?, input?);
         let mut buffer = if program.compilation.program().attach_type.fragments {
@@ -68,9 +65,10 @@ impl Call<'_> {
             BurstBuffer::new()
         };
         let (metadata, frame) = input.split_at(context.data as usize);
-        buffer.push_with_metadata(metadata, frame).map_err(|misfit| {
-            self.refuse(format!("in a test run, {misfit}: without `xdp.frags`, the limit is 3,520 bytes"))
-        })?;
+        if let Err(misfit) = buffer.push_with_metadata(metadata, frame) {
+            let why = format!("in a test run, {misfit}: without `xdp.frags`, the limit is 3,520 bytes");
+            return self.run_in_kernel(&program, &why);
+        }
 
         let nanoseconds = self.repeat(&program, &mut buffer, context, attr.repeat.max(1))?;
         // The caller may look for the events at once.
@@ -97,6 +95,13 @@ impl Call<'_> {
                     context_size,
                 )?);
         if fits { Ok(Reply::Done) } else { Err(Errno::NOSPC) }
+    }
+
+    /// Leaves a test run that uxdp cannot make to the kernel, and so the program too.
+    fn run_in_kernel(&self, program: &ServedProgram, why: &str) -> Result<Reply> {
+        self.make_way(vec![Node::Program(program.id)], why, || Err(why.into()))
+            .map_err(|why| self.refuse(why))?;
+        Ok(Reply::Continue)
     }
 
     /// Copies out as much as there is room for, gives the whole size, and tells if it all fitted.

@@ -105,3 +105,18 @@ fn a_program_on_an_interface_that_cannot_be_served_runs_in_the_kernel() {
         .fails(0, "`counter` moves to the kernel, because cannot take over lo");
     machine.shell("ping -c 1 -W 5 127.0.0.1");
 }
+
+#[test]
+fn a_test_run_that_uxdp_cannot_make_takes_its_program_to_the_kernel() {
+    needs_root!();
+    let machine = Machine::with(&["counter"]);
+    [64, 9000, 80_000].into_iter().for_each(|size| machine.write(&size.to_string(), vec![0; size]));
+    machine.shell("x bpftool prog load counter.o /sys/fs/bpf/counter");
+    let run =
+        |size| machine.try_shell(&format!("x bpftool prog run pinned /sys/fs/bpf/counter data_in {size}"));
+    run(80_000).fails(244, "Cannot allocate memory");
+    for (size, place) in [(64, "uxdp"), (9000, "kernel")] {
+        assert!(run(size).text().contains("Return value: 2"));
+        assert_eq!(places(&machine)["counter"], place);
+    }
+}
