@@ -11,6 +11,9 @@ use crate::elf::position_or_push;
 use crate::insn::Op;
 use crate::{FunctionInfo, LineInfo, LoadError, MAX_INSNS, MAX_MAPS, Relocated};
 
+/// The name of the program that libxdp puts on a hook, and whose functions it replaces with its callers' programs.
+pub const DISPATCHER: &str = "xdp_dispatcher";
+
 /// A program, and what identifies each of its maps among those of other programs.
 pub struct Part<'a, K> {
     /// The program.
@@ -26,7 +29,7 @@ fn callee(op: Op) -> Option<usize> {
 impl Relocated {
     /// Whether it is libxdp's dispatcher, whose main function is replaced if it is to run only one program.
     pub fn is_dispatcher(&self) -> bool {
-        self.name == "xdp_dispatcher" && self.btf.is_some()
+        self.name == DISPATCHER && self.btf.is_some()
     }
 
     /// The program behind a prologue that falls into it, with the context in r1. A dispatcher is called instead, so

@@ -42,7 +42,7 @@ pub use elf::{
     Global, MAX_OBJECT_SIZE, Meaning, Member, ObjectFile, Skipped, Symbols, kernel_config, kfunc_name,
 };
 pub use error::{Error, LoadError, PortError, Rejection, Result};
-pub use extension::Part;
+pub use extension::{DISPATCHER, Part};
 pub use frame::*;
 pub use hints::{BurstHints, HintReader, Hints};
 pub use program::*;

@@ -101,7 +101,7 @@ fn no_released_key_or_metric_is_gone() {
 
     let uxdp = Running::data_plane(
         &workspace,
-        "p.o --metrics 127.0.0.1:9464 --metrics-map table",
+        "p.o --then p.o --metrics 127.0.0.1:9464 --metrics-map table",
         "--iface near --on-exit kernel",
     );
     eventually(|| workspace.run("stats --check").status == 0);

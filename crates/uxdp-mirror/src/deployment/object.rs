@@ -91,6 +91,12 @@ impl KernelObject {
             (None, _) if wishes.adopts => Err(Error::NotFound(format!(
                 "{interface} has no XDP program to adopt; to attach this one, use `--on-exit kernel`"
             ))),
+            (Some(occupant), _) if occupant.name == uxdp_core::DISPATCHER => {
+                Err(Error::Unsupported(format!(
+                    "{interface} has libxdp's dispatcher, which libxdp would lose track of if it were adopted; \
+                 load its programs under `uxdp exec --on-exit kernel` instead"
+                )))
+            }
             (Some(occupant), None) if !wishes.adopts => Err(Error::invalid(format!(
                 "{interface} already has XDP program `{}` (id {}); if it is this object's, add --adopt, and otherwise detach it",
                 Plain(&occupant.name),

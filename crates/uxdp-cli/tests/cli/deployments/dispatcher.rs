@@ -64,6 +64,11 @@ pub fn programs_come_and_go(programs: &Path) {
         };
         run(&format!("xdp-loader load near {folder}/second.o"));
         assert_eq!(open_ports(&machine), [8, 9]);
+        if wrapper.is_empty() {
+            machine
+                .run(&format!("run {folder}/second.o --iface near --adopt"))
+                .fails(1, "libxdp's dispatcher");
+        }
         let lost =
             stream.during(|| _ = (run("xdp-filter load near --features udp"), run("xdp-filter port 8")));
         assert_eq!((lost, open_ports(&machine)), (0, vec![6, 9]), "`{wrapper}`");
