@@ -1,5 +1,7 @@
 //! Map state files.
 
+use std::collections::BTreeSet;
+
 use uxdp::Loaded;
 use uxdp_testkit::hex;
 
@@ -38,7 +40,7 @@ fn every_spelling_of_an_entry_gives_the_same_bytes() {
 #[test]
 fn a_replacement_removes_what_the_state_lacks_unless_that_is_malformed() {
     let loaded = checked(SOURCE);
-    let keys = |map| Vec::from_iter(entries(&loaded, map).into_iter().map(|(key, _)| key));
+    let keys = |map| BTreeSet::from_iter(entries(&loaded, map).into_iter().map(|(key, _)| key));
     loaded.load_state(r#"{"plain": [{"key": 1, "value": 1}, {"key": 2, "value": 2}], "steps": [{"key": 1, "program": "test"}],
         "routes": [{"key": "10.0.0.0/8", "value": 1}, {"key": "10.1.0.0/16", "value": 1}]}"#).unwrap();
     assert!(loaded.replace_state(r#"{"steps": [], "plain": [{"key": 3, "value": 3}, {"key": 4}]}"#).is_err());
@@ -47,7 +49,7 @@ fn a_replacement_removes_what_the_state_lacks_unless_that_is_malformed() {
     loaded.replace_state(r#"{"plain": [{"key": 2, "value": 5}], "routes": [{"key": "080000000a010203", "value": 1}], "plain": [{"key": 3, "value": 3}]}"#).unwrap();
     assert_eq!(
         (keys("plain"), keys("routes").len(), keys("steps").len()),
-        (vec!["00000002".into(), "00000003".into()], 1, 1)
+        (["00000002".into(), "00000003".into()].into(), 1, 1)
     );
 
     let capacity = loaded.map("plain").unwrap().max_entries();

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use crate::asm::Assembler;
 use crate::btf::{Btf, Shift};
-use crate::elf::position_or_push;
 use crate::insn::Op;
+use crate::program::position_or_push;
 use crate::{FunctionInfo, LineInfo, LoadError, MAX_INSNS, MAX_MAPS, Relocated};
 
 /// The name of the program that libxdp puts on a hook, and whose functions it replaces with its callers' programs.

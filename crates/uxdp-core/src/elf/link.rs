@@ -6,6 +6,7 @@ use super::ObjectFile;
 use super::read::{Place, Symbol};
 use crate::btf::{self, Btf, CoreRelocation, Kind};
 use crate::insn::{CALL, Insn, LOAD_WIDE, POISON, pseudo};
+use crate::program::position_or_push;
 use crate::{AttachType, LoadError, MAX_INSNS, MAX_MAPS, Relocated};
 
 impl ObjectFile {
@@ -270,11 +271,4 @@ pub fn kfunc_name(symbol: &str) -> &str {
 
 fn kernel_has(kind: Kind, name: &str) -> bool {
     Btf::kernel().is_some_and(|btf| btf.find(kind, kfunc_name(name)).is_some())
-}
-
-pub(crate) fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|known| *known == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
 }

@@ -16,7 +16,6 @@ use crate::{AttachType, LoadError, MapSpec};
 pub use bundle::Member;
 pub use externs::kernel_config;
 pub use link::kfunc_name;
-pub(crate) use link::position_or_push;
 use read::{Elf, Place};
 pub use symbols::{Meaning, Symbols};
 
