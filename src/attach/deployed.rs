@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use uxdp_control::{Ending, Status};
+use uxdp_core::Plain;
 use uxdp_dataplane::{Config, DataPlane, Pipeline, Scope};
 use uxdp_io::{Interface, Reach};
 use uxdp_mirror::{Deployment, KernelObject, Settings};
@@ -25,6 +26,12 @@ impl Attachment {
             ));
         } else if let Some(name) = object.matched.as_ref().filter(|name| *name != program.name()) {
             return Err(Error::invalid(format!("the adopted program is `{name}`, not `{}`", program.name())));
+        }
+        if object.is_adopted() && policy.steer.is_some() {
+            log::warn!(
+                "until `{}` is given back, the traffic that is not steered goes to the host without meeting it",
+                Plain(program.name())
+            );
         }
         if program.executable.program().asks_for_hints() {
             log::warn!(

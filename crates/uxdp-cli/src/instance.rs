@@ -71,7 +71,10 @@ pub fn stats(Stats { target: args, check }: &Stats) -> Result<ExitCode> {
         writeln!(out, "{}", json!(status))?;
     } else {
         let [name, object, ports] = [&status.name, &status.object, &status.ports].map(text);
-        writeln!(out, "instance  {name}: `{}` from {object}, on {ports}", Plain(&status.program))?;
+        match &*status.program {
+            "" => writeln!(out, "instance  {name}: {object}, which serves no interface"),
+            program => writeln!(out, "instance  {name}: `{}` from {object}, on {ports}", Plain(program)),
+        }?;
         for failed in status.interfaces.iter().flatten().filter(|interface| interface.error.is_some()) {
             writeln!(out, "unserved  {}: {}", Plain(&failed.name), text(&failed.error))?;
         }

@@ -93,12 +93,13 @@ impl fmt::Display for Orphan {
             OnExit::Closed => "so its traffic is dropped",
             _ => "so its traffic passes unfiltered",
         };
-        write!(
-            f,
-            "{}: the uxdp that ran `{}` has died or was stopped, {state}",
-            Plain(&self.interface),
-            Plain(&self.program)
-        )
+        // A steering program of `uxdp run` does not know which program it stood for.
+        let ran = if self.program.starts_with("uxdp_") {
+            "served it".into()
+        } else {
+            format!("ran `{}`", Plain(&self.program))
+        };
+        write!(f, "{}: the uxdp that {ran} has died or was stopped, {state}", Plain(&self.interface))
     }
 }
 

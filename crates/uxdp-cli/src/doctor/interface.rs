@@ -42,10 +42,15 @@ fn program(name: &str, forecast: &Forecast) -> Check {
             true,
             format!("its traffic is dropped; start uxdp again, or give it to the kernel with {remove}"),
         ),
-        Some(Occupant::Other(program)) => {
-            check(&program.as_ref().map_or("another's".into(), |own| format!("`{own}`")))
-                .warn_if(true, format!("it has an XDP program; stop its owner, or run {remove}"))
-        }
+        Some(Occupant::Other(program)) => check(
+            &program.as_ref().map_or("another's".into(), |own| format!("`{own}`")),
+        )
+        .warn_if(
+            true,
+            format!(
+                "it has an XDP program; take that over with `uxdp run --adopt`, or discard it with {remove}"
+            ),
+        ),
     }
 }
 

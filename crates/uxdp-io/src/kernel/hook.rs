@@ -98,7 +98,8 @@ pub fn attach(
 
 pub fn occupied(interface: &Interface) -> PortError {
     let remedy = format!(
-        "it has an XDP program already; stop its owner, or run `ip link set dev {interface} xdp off`"
+        "it has an XDP program already; take that over with --adopt, or with `--on-exit kernel` if uxdp has left it; \
+         to discard it and its maps, run `ip link set dev {interface} xdp off`"
     );
     PortError::because(format!("attach to {interface}"), remedy)
 }

@@ -122,7 +122,8 @@ impl Plan {
         );
         [
             vec![format!(
-                "path {number}: {share} of the packets, {instructions} instructions, {guards} guards{rest}"
+                "path {number}: {share} of the packets, {instructions} instructions, {guards} guard{}{rest}",
+                if guards == 1 { "" } else { "s" }
             )],
             lines,
         ]

@@ -150,7 +150,7 @@ impl Replica {
     fn warn(&self, state: &mut State, error: &io::Error) {
         if !std::mem::replace(&mut state.has_warned, true) {
             log::warn!(
-                "map `{}` differs between uxdp and the kernel until this is mended: {error}",
+                "map `{}` differs between uxdp and the kernel, and uxdp will keep trying to copy it: {error}",
                 Plain(&self.sides.name)
             );
         }

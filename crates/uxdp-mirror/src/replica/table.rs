@@ -102,6 +102,8 @@ pub struct TableShadow {
     is_going_out: bool,
     /// The pass over the kernel's copy, while there is one.
     inward: Option<Batches>,
+    /// The entries of that pass that found no room, which its deletions may yet make.
+    waiting: Vec<[Vec<u8>; 2]>,
     /// Whether the kernel's LRU may have evicted: during this pass over it, and during the last.
     may_have_evicted: [bool; 2],
     has_warned: bool,
@@ -120,6 +122,7 @@ impl TableShadow {
             outward: Vec::new(),
             is_going_out: false,
             inward: None,
+            waiting: Vec::new(),
             may_have_evicted: [false; 2],
             has_warned: false,
             failure: None,
@@ -215,21 +218,21 @@ impl TableShadow {
     }
 
     /// Reads in an entry of the kernel's copy.
-    fn absorb(&mut self, sides: &Sides, key: &[u8], value: &[u8]) {
+    fn absorb(&mut self, sides: &Sides, key: &[u8], value: &[u8]) -> Result<(), Errno> {
         let record = self.records.find(key);
         record.into_iter().for_each(|record| self.records.marks[record as usize] = Mark::Seen);
         let known = record.and_then(|record| self.records.get(record)).map(|(_, known)| known);
         if known.is_some_and(|known| !sides.words.differ(known, value)) {
-            return;
+            return Ok(());
         }
         let mut own = value.to_vec();
         if let Some(known) = known.filter(|_| sides.own.read_exact(key, &mut own).is_some()) {
             sides.words.merge(&mut own, known, value);
         }
-        match sides.own.restore(key, Some(&own)).map(|()| sides.own.read_exact(key, &mut own)) {
-            Ok(position) => self.agree(key, position.map(|position| (value, position))),
-            Err(errno) => self.fail("uxdp's", errno),
-        }
+        sides.own.restore(key, Some(&own))?;
+        let position = sides.own.read_exact(key, &mut own);
+        self.agree(key, position.map(|position| (value, position)));
+        Ok(())
     }
 
     /// Deals with a key that the kernel's copy has lost.
@@ -282,13 +285,16 @@ impl Shadow for TableShadow {
                 .filter(|mark| **mark == Mark::Seen)
                 .for_each(|mark| *mark = Mark::Unseen);
             self.may_have_evicted = [false, self.may_have_evicted[0]];
+            self.waiting.clear();
             Batches::default()
         });
         let mut normal = vec![0; self.records.key_len];
         let goes_on = batches.next(&sides.theirs, &mut |key, value| {
             normal.copy_from_slice(key);
             self.def.normalise_key(&mut normal);
-            self.absorb(sides, &normal, value);
+            if self.absorb(sides, &normal, value).is_err() {
+                self.waiting.push([normal.clone(), value.into()]);
+            }
         })?;
         if goes_on {
             self.inward = Some(batches);
@@ -302,6 +308,9 @@ impl Shadow for TableShadow {
                 self.lose(sides, &normal, is_theirs);
             }
         }
+        for [key, value] in std::mem::take(&mut self.waiting) {
+            self.absorb(sides, &key, &value).unwrap_or_else(|errno| self.fail("uxdp's", errno));
+        }
         self.failure.take().map_or(Ok(false), Err)
     }
 
@@ -312,7 +321,7 @@ impl Shadow for TableShadow {
 
     fn read_in(&mut self, sides: &Sides, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
         match value {
-            Some(value) => self.absorb(sides, key, value),
+            Some(value) => self.absorb(sides, key, value).unwrap_or_else(|errno| self.fail("uxdp's", errno)),
             None if self.records.find(key).is_some() => self.lose(sides, key, false),
             None => {}
         }

@@ -259,8 +259,10 @@ impl Suite<'_> {
         let is_refused = |case: &Case| {
             case.command.verdict() == "redirect" && jumbo.keys().all(|(name, _)| *name != case.name)
         };
+        // A case that is left out keeps its place, which the frames of the others carry.
+        let is_left_out = |case: &Case| was_uncut && case.name == cut.name || is_refused(case);
         let cases = &Vec::from_iter(
-            JUMBO.iter().copied().filter(|case| !(was_uncut && case.name == cut.name || is_refused(case))),
+            JUMBO.iter().map(|case| Case { count: if is_left_out(case) { 0 } else { case.count }, ..*case }),
         );
         let mtu = if self.backend == Backend::DpdkPci {
             self.rig.set_far_mtu(9100);
