@@ -40,6 +40,9 @@ fn is_same(one: &Relocated, other: &Relocated) -> bool {
 /// The error is the reason, for people.
 fn attempt(object: &Object, plain: &Compiler) -> Result<Compiler, String> {
     let program = &plain.program;
+    if object.file.entry().is_some() {
+        return Err("objects that are linked together are compiled from their bytecode".into());
+    }
     let bitcode = object.file.embedded_ir().ok_or("the object carries no IR, which `uxdp build` adds")?;
     let regenerate = || ObjectFile::parse(&uxdp_jit::regenerate(bitcode)?).map_err(|error| error.to_string());
     let regenerated = object.regenerated.get_or_init(regenerate).as_ref()?;

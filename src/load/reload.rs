@@ -1,10 +1,11 @@
 //! Map reuse: what a loaded object takes over from the one that it replaces, or from pinned files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use uxdp_core::Shape;
+use uxdp_core::{Shape, earlier_names};
 use uxdp_maps::{MapDef, Pinned};
 
+use crate::load::maps::Map;
 use crate::store::pins::{self, Pins, Staged};
 use crate::store::{Backend, Opened, Slot};
 use crate::{Error, Loaded, Object, Result};
@@ -28,7 +29,10 @@ impl Inheritance {
         pins: Option<&Pins>,
         staged: &mut Vec<Staged>,
     ) -> Result<Vec<Opened>> {
-        let sources = (0..object.file.maps.len()).map(|index| Self::find(object, index, predecessor, pins));
+        pins.iter().try_for_each(|pins| pins.check_origins(object, predecessor.map(|old| &old.0.object)))?;
+        let earlier = predecessor.map(|old| old.earlier_names(object)).unwrap_or_default();
+        let old = |index: usize| predecessor?.map(earlier.get(&object.file.maps[index].name)?).ok();
+        let sources = (0..object.file.maps.len()).map(|index| Self::find(object, index, old(index), pins));
         let open = |(index, source): (usize, Self)| {
             let (map, slots) = source.open(object, index, pins, staged)?;
             map.iter()
@@ -38,19 +42,12 @@ impl Inheritance {
         sources.collect::<Result<Vec<_>>>()?.into_iter().enumerate().map(open).collect()
     }
 
-    fn find(
-        object: &Object,
-        index: usize,
-        predecessor: Option<&Loaded>,
-        pins: Option<&Pins>,
-    ) -> Result<Self> {
+    fn find(object: &Object, index: usize, old: Option<Map>, pins: Option<&Pins>) -> Result<Self> {
         let spec = &object.file.maps[index];
         if spec.frozen || object.reset.contains(&spec.name) {
             return Ok(Self::Nothing);
         }
-        let Some(old) =
-            predecessor.and_then(|old| old.map(&old.0.object.file.namesake(&object.file, &spec.name)).ok())
-        else {
+        let Some(old) = old else {
             let file = pins
                 .filter(|_| pins::keeps(spec))
                 .map(|pins| pins.inspect_named(object, index))
@@ -105,20 +102,26 @@ impl Inheritance {
 }
 
 impl Loaded {
+    /// What it calls the maps and variables of an object that is to take its place.
+    fn earlier_names(&self, successor: &Object) -> BTreeMap<String, String> {
+        earlier_names(&self.0.object.origins(), &successor.origins())
+    }
+
     /// Loads an object to take this one's place.
     pub(crate) fn reload(&self, object: &Object) -> Result<Loaded> {
         let (old, mut new) = (&self.0.object, object.clone());
-        for spec in old
-            .file
-            .maps
-            .iter()
-            .filter(|spec| old.resized.contains(&spec.name) && !object.resized.contains(&spec.name))
-        {
-            // The new object may lack the map.
-            _ = new.set_max_entries(&spec.name, spec.def().max_entries);
-        }
-        for name in old.assigned.difference(&object.assigned) {
-            let (Ok(before), Ok(after)) = (old.global(name), new.global(name)) else { continue };
+        for (name, earlier) in &self.earlier_names(object) {
+            if let Ok(index) = old.file.map_index(earlier)
+                && old.resized.contains(earlier)
+                && !object.resized.contains(name)
+            {
+                // The name may be a variable's now.
+                _ = new.set_max_entries(name, old.file.maps[index].def().max_entries);
+            }
+            if !old.assigned.contains(earlier) || object.assigned.contains(name) {
+                continue;
+            }
+            let (Ok(before), Ok(after)) = (old.global(earlier), new.global(name)) else { continue };
             if before.size == after.size && new.file.maps[after.map].frozen {
                 new.assign(after, &old.initial(&before));
             }
@@ -130,11 +133,11 @@ impl Loaded {
     pub(crate) fn take_variables(&self, old: &Loaded) {
         let (mut by_name, mut contents) = (HashMap::new(), HashMap::new());
         for known in &old.0.object.file.globals {
-            by_name.entry((known.name.clone(), known.size)).or_insert(known);
+            by_name.entry((&known.name, known.size)).or_insert(known);
         }
+        let earlier = old.earlier_names(&self.0.object);
         for global in &self.0.object.file.globals {
-            let Some(known) =
-                by_name.get(&(old.0.object.file.namesake(&self.0.object.file, &global.name), global.size))
+            let Some(known) = earlier.get(&global.name).and_then(|name| by_name.get(&(name, global.size)))
             else {
                 continue;
             };

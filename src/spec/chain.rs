@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use uxdp_core::{Member, ObjectFile, chain};
+use uxdp_core::{Member, ObjectFile, Origins, chain};
 
 use crate::{Error, Object, Result};
 
@@ -94,6 +94,10 @@ impl Object {
     #[doc(hidden)]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    pub(crate) fn origins(&self) -> Origins {
+        self.file.origins(&self.label)
     }
 
     /// Whether a map starts afresh whatever came before. A chain's counts do, because they go by position.

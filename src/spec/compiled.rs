@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
-use uxdp_core::{MapSpec, Plain, Relocated};
+use uxdp_core::btf::Btf;
+use uxdp_core::{MapSpec, Plain, Relocated, chain};
 use uxdp_maps::{Map, MapDef, MapKind};
 
 use uxdp_vm::{CodeSource, Executable, Form, Outline, Probed, Specialised, arch};
@@ -62,6 +63,9 @@ struct ProgramRecord {
     callee: Part,
     #[serde(default)]
     hot_path: Option<HotRecord>,
+    /// Its own BTF, if linking has added to the object's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    types: Option<Part>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -227,7 +231,10 @@ impl Manifest {
                 insns: items(part(record.instructions)?),
                 functions: items(part(record.functions)?),
                 lines: items(part(record.lines)?),
-                btf: file.btf.clone(),
+                btf: match record.types {
+                    Some(types) => Some(Btf::parse(part(types)?).ok()?.into()),
+                    None => file.btf.clone(),
+                },
                 name: record.name,
                 license: record.license,
                 kfuncs: record.kfuncs,
@@ -264,6 +271,7 @@ impl Object {
         executables.sort_by(|one, other| one.program().name.cmp(&other.program().name));
         for executable in executables {
             let (source, make) = (executable.program(), |form| executable.source()?.make(form, Some(&cpu)));
+            let is_chain = source.name == chain::NAME && !self.file.chain().is_empty();
             programs.push(ProgramRecord {
                 name: source.name.clone(),
                 license: source.license.clone(),
@@ -273,6 +281,7 @@ impl Object {
                 instructions: add(bytemuck::cast_slice(&source.insns)),
                 functions: add(bytemuck::cast_slice(&source.functions)),
                 lines: add(bytemuck::cast_slice(&source.lines)),
+                types: source.btf.as_ref().filter(|_| is_chain).map(|btf| add(&btf.to_bytes())),
                 burst: add(&make(Form::Burst)?),
                 callee: add(&if has_tail_calls { make(Form::Callee)? } else { Vec::new() }),
                 hot_path: executable.trained(Form::Burst, Some(&cpu))?.map(
@@ -330,6 +339,7 @@ impl Object {
     /// As for [`Self::from_compiled`].
     pub unsafe fn open_compiled(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: the caller vouches for the file, and so for the bytes read from it.
-        unsafe { Self::from_compiled(&uxdp_core::ObjectFile::read(path.as_ref())?) }
+        Ok(unsafe { Self::from_compiled(&uxdp_core::ObjectFile::read(path.as_ref())?) }?
+            .labelled(path.as_ref()))
     }
 }

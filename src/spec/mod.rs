@@ -82,8 +82,7 @@ pub struct Object {
 impl Object {
     /// Reads and parses an ELF file of at most 256 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, object) = (path.as_ref(), Self::from_bytes(&ObjectFile::read(path.as_ref())?)?);
-        Ok(Self { label: path.file_prefix().unwrap_or_default().display().to_string(), ..object })
+        Ok(Self::from_bytes(&ObjectFile::read(path.as_ref())?)?.labelled(path.as_ref()))
     }
 
     /// Parses an ELF file's bytes.

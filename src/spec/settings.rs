@@ -1,11 +1,23 @@
 //! Applies a command line's settings, in the `uxdp` command and in the instance that `uxdp replace` sends them to.
 
+use std::path::Path;
+
 use uxdp_control::Settings;
 
 use crate::{CompileFrom, Engine, Object, Result};
 
 #[doc(hidden)]
 impl Object {
+    /// Whether these are the bytes of a compiled file.
+    pub fn is_compiled(bytes: &[u8]) -> bool {
+        super::compiled::is_compiled(bytes)
+    }
+
+    /// The object with the label of a file that has this path.
+    pub fn labelled(self, path: &Path) -> Self {
+        Self { label: path.file_prefix().unwrap_or_default().display().to_string(), ..self }
+    }
+
     /// Parses a file, and applies all but the choice of program. The engine and the hot path are by default as in `running`.
     pub fn from_settings(settings: &Settings, bytes: &[u8], running: Option<&Object>) -> Result<Object> {
         let mut object = match settings.trust && super::compiled::is_compiled(bytes) {
@@ -13,6 +25,9 @@ impl Object {
             true => unsafe { Object::from_compiled(bytes) }?,
             false => Object::from_bytes(bytes)?,
         };
+        if let Some(path) = &settings.path {
+            object = object.labelled(path.as_ref());
+        }
         if let Some(running) = running {
             (object.engine, object.hot_path) = (running.engine, running.hot_path);
         }

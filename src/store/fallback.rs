@@ -62,7 +62,8 @@ impl Fallback {
             _ => uxdp_mirror::Engine::Jit(object.hot_path),
         };
         let (wishes, given) = (Wishes { may_be_served: object.upgrades.is_some(), ..wishes }, object.clone());
-        let kept = KernelObject::new(&mut object.file, engine, &wishes, &object.reset)?;
+        let origins = object.origins();
+        let kept = KernelObject::new(&mut object.file, origins, engine, &wishes, &object.reset)?;
         let is_overruled = |name: &&String| match given.global(name) {
             Ok(global) => given.initial(&global) != object.initial(&global),
             Err(_) => given.file.map_index(name).is_ok_and(|index| {
@@ -90,7 +91,7 @@ impl Backend for Fallback {
     }
 
     fn successor(&self, object: &Object) -> Result<Option<Box<dyn Backend>>> {
-        Ok(Some(Box::new(Self(Arc::new(self.0.successor(&object.file, &object.reset)?)))))
+        Ok(Some(Box::new(Self(Arc::new(self.0.successor(&object.file, object.origins(), &object.reset)?)))))
     }
 
     fn own_maps(&self, object: &Object) -> Result<Option<(Vec<Opened>, Arc<Services>)>> {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use uxdp_core::MapSpec;
+use uxdp_core::{MapSpec, Origins, Plain, earlier_names};
 use uxdp_maps::{CreateError, MapDef, MapKind, Pinned, Storage};
 
 use uxdp_maps::lock;
@@ -20,6 +20,9 @@ use crate::{Error, Object, Pod, Result, Zeroable};
 
 /// How long a process that is ending may keep the folder.
 const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The file that says which object each map is from.
+const ORIGINS: &str = "origins.1.json";
 
 /// One slot: its value, and the name of the program, map or file that it holds.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -183,6 +186,33 @@ impl Pins {
         }
     }
 
+    /// Those of the objects that last had the folder. A single object leaves none.
+    fn origins(&self) -> Result<Origins> {
+        let path = self.folder.join(ORIGINS);
+        let Ok(text) = std::fs::read(&path) else { return Ok(Origins::new()) };
+        serde_json::from_slice(&text)
+            .map_err(|error| Error::invalid(format!("cannot use {}: {error}; remove it", path.display())))
+    }
+
+    /// An error if a map would get another object's file, or miss its own. Files go by names, which change with a chain.
+    pub fn check_origins(&self, object: &Object, predecessor: Option<&Object>) -> Result<()> {
+        let old = predecessor.map_or_else(|| self.origins(), |old| Ok(old.origins()))?;
+        let earlier = earlier_names(&old, &object.origins());
+        for name in object.file.maps.iter().filter(|spec| keeps(spec)).map(|spec| &spec.name) {
+            if let Some(earlier) =
+                earlier.get(name).filter(|earlier| *earlier != name && !object.reset.contains(name))
+            {
+                return Err(Error::invalid(format!(
+                    "pinned map `{}` would be called `{}` among these objects; keep their order and file names, \
+                     or move the state to a new folder with --dump-maps and --maps",
+                    Plain(earlier),
+                    Plain(name)
+                )));
+            }
+        }
+        Ok(())
+    }
+
     pub fn inspect_named(&self, object: &Object, index: usize) -> Result<Option<Pinned>> {
         let name = &object.file.maps[index].name;
         self.inspect(&stem(name), name, Plan::named(object, index))
@@ -343,7 +373,16 @@ impl Staged {
 
 impl Pins {
     /// Puts an object's new files in place, and removes the inner maps that a crash left in no slot.
-    pub fn commit(&self, object: &Object, staged: Vec<Staged>) -> Result<()> {
+    pub fn commit(&self, object: &Object, mut staged: Vec<Staged>) -> Result<()> {
+        if object.file.entry().is_some() {
+            let origins = Staged(self.folder.join(format!("{ORIGINS}.new")));
+            std::fs::write(&origins.0, serde_json::json!(object.origins()).to_string())
+                .map_err(Error::system(format_args!("write {}", origins.0.display())))?;
+            staged.push(origins);
+        } else {
+            // There is one only if several objects have had the folder.
+            _ = std::fs::remove_file(self.folder.join(ORIGINS));
+        }
         staged.into_iter().try_for_each(Staged::commit)?;
         let open: std::collections::HashSet<_> =
             lock(&self.stored).values().map(|stored| self.path(&stored.stem)).collect();

@@ -43,7 +43,9 @@ fn a_chain_equals_the_kernels_programs_in_turn() {
     let whole = chain_of(&sources.each_ref().map(|source| object(source, &[])));
     agree(&whole, Chain::PROGRAM, "{}", &list);
 
-    for whole in [open_compiled(&whole.compile(None).unwrap()).unwrap(), whole] {
+    let compiled = open_compiled(&whole.compile(None).unwrap()).unwrap();
+    let resized = compiled.clone().set_max_entries("seen", 300).unwrap().clone();
+    for whole in [compiled, resized, whole] {
         let (in_kernel, loaded, mut counts) =
             (sources.each_ref().map(|source| InKernel::new(source)), whole.load().unwrap(), [[0; 5]; 3]);
         let mut runner = loaded.program(Chain::PROGRAM).unwrap().runner().unwrap();
@@ -131,16 +133,31 @@ fn a_link_keeps_its_state_when_another_leaves() {
         std::fs::write(&path, crate::compile(&source, &[])).unwrap();
         Object::open(path).unwrap().set_engine(Engine::Checked).clone()
     });
-    let loaded = chain_of(&[first.clone(), second, third.clone()]).load().unwrap();
+    let pins = folder.path().join("pins");
+    chain_of(&[second.clone(), third.clone()]).pin(&pins).load().unwrap();
+    for mut other in [chain_of(&[third.clone(), second.clone()]), third.clone()] {
+        let error = other.pin(&pins).load().unwrap_err().to_string();
+        assert!(error.contains("pinned map `third:.bss` would be called `.bss`"), "{error}");
+    }
+
+    let loaded = chain_of(&[first.clone(), second.clone(), third.clone()]).load().unwrap();
     loaded
         .load_state(r#"{"third:seen": [{"key": 7, "value": 3}], "second:seen": [{"key": 7, "value": 2}]}"#)
         .unwrap();
     loaded.set_global("third:total", 30u32).unwrap();
     let workers =
         loaded.program(Chain::PROGRAM).unwrap().attach(Replay::new(frames(&[]), 1)).start().unwrap();
-    let next = workers.replace(&chain_of(&[first, third]), Chain::PROGRAM, |_| Ok(())).unwrap();
-    assert_eq!(
-        (next.hash_map::<u32, u32>("seen").unwrap().get(&7).unwrap(), next.global::<u32>("total").unwrap()),
-        (Some(3), 30)
-    );
+    for (next, program, prefix) in [
+        (chain_of(&[second.clone(), third.clone()]), Chain::PROGRAM, "third:"),
+        (third.clone(), "test", ""),
+        (chain_of(&[second, third.clone()]), Chain::PROGRAM, "third:"),
+        (chain_of(&[first, third]), Chain::PROGRAM, ""),
+    ] {
+        let next = workers.replace(&next, program, |_| Ok(())).unwrap();
+        let seen = next.hash_map::<u32, u32>(&format!("{prefix}seen")).unwrap();
+        assert_eq!(
+            (seen.get(&7).unwrap(), next.global::<u32>(&format!("{prefix}total")).unwrap()),
+            (Some(3), 30)
+        );
+    }
 }

@@ -44,9 +44,20 @@ impl Training {
     }
 }
 
+/// Opens an object that is to be linked with others.
+fn open_member(path: &Path) -> Result<Object> {
+    let bytes = uxdp_core::ObjectFile::read(path)?;
+    ensure!(
+        !Object::is_compiled(&bytes),
+        "{} is a compiled file, which cannot be linked with others; give the objects to `uxdp compile` together",
+        path.display()
+    );
+    Ok(Object::from_bytes(&bytes).with_context(|| path.display().to_string())?.labelled(path))
+}
+
 /// Opens one of several objects, and finds the program that is meant. `flag` is how to name one.
 fn open_link(path: &Path, program: Option<&str>, flag: &str) -> Result<(Object, String)> {
-    let object = Object::open(path).with_context(|| path.display().to_string())?;
+    let object = open_member(path)?;
     let names: Vec<_> = program.map_or_else(|| object.interface_programs().collect(), |name| vec![name]);
     let name = match names[..] {
         [name] => name.to_owned(),
@@ -70,8 +81,7 @@ fn open_next(word: &Path) -> Result<(Object, String)> {
 impl Source {
     /// The objects of `--with`.
     pub fn open_callees(&self) -> Result<Vec<Object>> {
-        let open = |path: &PathBuf| Object::open(path).with_context(|| format!("--with {}", path.display()));
-        self.callees.iter().map(open).collect()
+        self.callees.iter().map(|path| open_member(path)).collect()
     }
 
     /// The object's file, or with `--then` or `--with` all the objects as one.
@@ -97,6 +107,7 @@ impl Source {
             checked: self.engine.map(|engine| matches!(engine, Engine::Checked)),
             insists_on_ir: self.from.filter(|from| *from != Origin::Bytecode).map(|from| from == Origin::Ir),
             trust: self.trust,
+            path: Some(self.object.display().to_string()),
             hot_path: self.hot_path.map(Into::into),
         }
     }

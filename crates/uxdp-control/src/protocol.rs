@@ -28,6 +28,9 @@ pub struct Settings {
     pub trust: bool,
     #[serde(default)]
     pub hot_path: Option<uxdp_vm::HotPath>,
+    /// Where the file is from, which gives the object its label.
+    #[serde(default)]
+    pub path: Option<String>,
 }
 
 /// What a client asks.

@@ -39,7 +39,8 @@ pub use btf::{FunctionInfo, LineInfo};
 pub use buffer::{BurstBuffer, Line};
 pub use burst::{Burst, Packet};
 pub use elf::{
-    Global, MAX_OBJECT_SIZE, Meaning, Member, ObjectFile, Skipped, Symbols, kernel_config, kfunc_name,
+    Global, MAX_OBJECT_SIZE, Meaning, Member, ObjectFile, Origins, Skipped, Symbols, earlier_names,
+    kernel_config, kfunc_name,
 };
 pub use error::{Error, LoadError, PortError, Rejection, Result};
 pub use extension::{DISPATCHER, Part};

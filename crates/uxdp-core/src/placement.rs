@@ -24,6 +24,16 @@ fn own_reason(program: &Relocated, is_unsupported: bool) -> Option<String> {
 
 /// The reason for each XDP program that would run in the kernel. `is_unsupported` tells which have failed to load.
 pub fn in_kernel(file: &ObjectFile, is_unsupported: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
+    let mut reasons = BTreeMap::new();
+    for (index, (_, member)) in file.members("").into_iter().enumerate() {
+        let rename = |name: &str| file.name_in_bundle(index, name);
+        let own = of_one(member, |name| is_unsupported(&rename(name)));
+        reasons.extend(own.into_iter().map(|(name, reason)| (rename(&name), reason)));
+    }
+    reasons
+}
+
+fn of_one(file: &ObjectFile, is_unsupported: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
     let mut served = Vec::from_iter(file.programs().filter_map(|name| file.relocate(name)?.ok()));
     let (mut pending, mut reasons) = (Vec::from_iter(file.relocate_others()), BTreeMap::new());
     let mut leaves = |program: &Relocated, reason: Option<String>| {

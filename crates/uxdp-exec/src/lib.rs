@@ -17,7 +17,6 @@ mod keeper;
 mod launch;
 mod log_buffer;
 mod options;
-mod placement;
 mod recovery;
 mod seccomp;
 mod service;

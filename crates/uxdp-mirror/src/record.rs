@@ -52,6 +52,9 @@ pub struct Owner {
     pub switch: Option<u32>,
     /// All maps of the object that `uxdp run` has loaded.
     pub object: Vec<KeptMap>,
+    /// Which object each of those, and each variable, is from.
+    #[serde(default)]
+    pub origins: uxdp_core::Origins,
     /// The program that `uxdp run` has adopted, and is to give back.
     pub original: Option<u32>,
 }

@@ -106,7 +106,7 @@ impl ObjectFile {
                 Some(place) if defs(&self.maps[place]) != defs(&spec) => {
                     let [first, second] = [&self.maps[place], &spec].map(|spec| spec.def().describe());
                     return Err(invalid(format!(
-                        "they pin map `{}` by name, but it is {first} in one, and {second} in {label}",
+                        "they pin map `{}` by name, but it is {first} in an earlier one, and {second} in {label}",
                         own.name
                     )));
                 }
@@ -169,17 +169,11 @@ impl ObjectFile {
         self.bundle.as_ref().map_or_else(|| name.into(), |bundle| bundle.name(member, name))
     }
 
-    /// What this object calls the map or variable that has this name in its `successor`. Names gain and lose
-    /// their labels as objects join and leave a bundle, so in two bundles the objects' labels decide.
-    pub fn namesake(&self, successor: &Self, name: &str) -> String {
-        let Some((old, new)) = self.bundle.as_ref().zip(successor.bundle.as_ref()) else {
-            return name.into();
-        };
-        let in_old = |(index, Member { label, file, .. }): (usize, &Member)| {
-            let own = file.names().find(|own| new.name(index, own) == name)?;
-            Some(old.name(old.members.iter().position(|member| member.label == *label)?, own))
-        };
-        new.members.iter().enumerate().find_map(in_old).unwrap_or_else(|| name.into())
+    /// The objects that it is made of, with their labels. Any other is its own only member, with `label`.
+    pub fn members<'a>(&'a self, label: &'a str) -> Vec<(&'a str, &'a Self)> {
+        let all =
+            |bundle: &'a Arc<Bundle>| bundle.members.iter().map(|own| (&*own.label, &own.file)).collect();
+        self.bundle.as_ref().map_or_else(|| vec![(label, self)], all)
     }
 
     /// Those of its programs, maps and variables.

@@ -4,6 +4,7 @@ mod bundle;
 mod externs;
 mod link;
 mod maps;
+mod origins;
 mod read;
 mod sections;
 mod symbols;
@@ -16,6 +17,7 @@ use crate::{AttachType, LoadError, MapSpec};
 pub use bundle::Member;
 pub use externs::kernel_config;
 pub use link::kfunc_name;
+pub use origins::{Origins, earlier_names};
 use read::{Elf, Place};
 pub use symbols::{Meaning, Symbols};
 

@@ -58,7 +58,7 @@ impl Router {
             return;
         } else if !std::mem::replace(&mut self.has_warned, true) {
             log::warn!(
-                "frames are redirected to interface {ifindex}, which uxdp has not taken, and count as `no_target`; name it with --egress"
+                "frames are redirected to interface {ifindex}, which uxdp has not taken, and count as `no_target`; name it with --egress, and restart if it was made anew"
             );
         }
         self.lose(DropReason::NoTarget);

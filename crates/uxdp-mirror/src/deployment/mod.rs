@@ -152,6 +152,7 @@ impl Deployment {
                 table: table_ids,
                 switch: Some(*switch_id),
                 object: object.kept.clone(),
+                origins: object.origins.clone(),
                 original,
             };
             let (maps, theirs, record) = object.parts(executable, owner)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use uxdp_core::kernel::{KernelBtf, KernelMap, KernelProgram, sys};
-use uxdp_core::{Error, MapSpec, ObjectFile, Plain, Result};
+use uxdp_core::{Error, MapSpec, ObjectFile, Origins, Plain, Result, earlier_names};
 use uxdp_dataplane::Switch;
 use uxdp_io::Interface;
 use uxdp_maps::{Errno, MapKind, MapStore, flags};
@@ -48,6 +48,7 @@ pub struct KernelObject {
     /// One for each of the object's, or why there is none.
     maps: Vec<Result<Held, String>>,
     pub(super) kept: Vec<KeptMap>,
+    pub(super) origins: Origins,
     /// The inner maps that no slot has had yet.
     loose: Mutex<Vec<Held>>,
     programs: Mutex<HashMap<String, Arc<KernelProgram>>>,
@@ -66,6 +67,23 @@ fn variables(file: &ObjectFile, map: usize) -> Vec<(String, usize, usize)> {
     Vec::from_iter(BTreeSet::from_iter(own.map(|global| (global.name.clone(), global.offset, global.size))))
 }
 
+/// An earlier deployment's maps and variables, as a new object calls them. One that has no successor loses its name.
+fn renamed(kept: &[KeptMap], old: &Origins, new: &Origins) -> Vec<KeptMap> {
+    let later: HashMap<_, _> =
+        earlier_names(old, new).into_iter().map(|(name, earlier)| (earlier, name)).collect();
+    let rename = |name: &String| {
+        later.get(name).or((!old.contains_key(name)).then_some(name)).cloned().unwrap_or_default()
+    };
+    let rename_all = |KeptMap { name, id, variables }: &KeptMap| KeptMap {
+        name: rename(name),
+        id: *id,
+        variables: Vec::from_iter(BTreeSet::from_iter(
+            variables.iter().map(|(name, offset, size)| (rename(name), *offset, *size)),
+        )),
+    };
+    kept.iter().map(rename_all).collect()
+}
+
 fn holds_programs(kind: MapKind) -> bool {
     kind == MapKind::ProgArray || kind.holds_destinations()
 }
@@ -74,6 +92,7 @@ impl KernelObject {
     /// Finds or makes the object's maps, and gives `file` the capacities and constants of those that it adopts.
     pub fn new(
         file: &mut ObjectFile,
+        origins: Origins,
         engine: Engine,
         wishes: &Wishes,
         reset: &BTreeSet<String>,
@@ -85,7 +104,8 @@ impl KernelObject {
         let mirror = Mirror::start(Registry::new(engine, Some(Arc::new(Switch::new().map_err(&failed)?))))
             .map_err(&failed)?;
         let earlier = occupant.as_ref().and_then(Occupant::deployment).cloned();
-        let mut this = Self::empty(mirror, file, earlier.as_ref().map_or(&[], |owner| &owner.object), reset);
+        let kept = earlier.as_ref().map(|owner| renamed(&owner.object, &owner.origins, &origins));
+        let mut this = Self::empty(mirror, file, origins, &kept.unwrap_or_default(), reset);
         this.replaces = occupant.as_ref().map(|occupant| occupant.id);
         match (occupant, earlier.as_ref().map(|owner| owner.original)) {
             (None, _) if wishes.adopts => Err(Error::NotFound(format!(
@@ -128,17 +148,24 @@ impl KernelObject {
     }
 
     /// Makes the maps of an object that is to take this one's place.
-    pub fn successor(&self, file: &ObjectFile, reset: &BTreeSet<String>) -> Result<Self> {
+    pub fn successor(&self, file: &ObjectFile, origins: Origins, reset: &BTreeSet<String>) -> Result<Self> {
         if self.is_adopted() {
             return Err(Error::Unsupported(
                 "an adopted program is its own loader's; replace it with that, and adopt again".into(),
             ));
         }
-        let mut next = Self::empty(self.mirror.clone(), file, &self.kept, reset);
+        let kept = renamed(&self.kept, &self.origins, &origins);
+        let mut next = Self::empty(self.mirror.clone(), file, origins, &kept, reset);
         next.inherit_maps(file).map(|()| next)
     }
 
-    fn empty(mirror: Arc<Mirror>, file: &ObjectFile, earlier: &[KeptMap], reset: &BTreeSet<String>) -> Self {
+    fn empty(
+        mirror: Arc<Mirror>,
+        file: &ObjectFile,
+        origins: Origins,
+        earlier: &[KeptMap],
+        reset: &BTreeSet<String>,
+    ) -> Self {
         let open = |kept: &KeptMap| Some((kept.clone(), Description::of(kept.id).ok()?.open().ok()?));
         let earlier = earlier.iter().filter(|kept| !reset.contains(&kept.name)).filter_map(open).collect();
         let (btf, (maps, kept, loose, programs)) = (KernelBtf::load(file.btf.as_deref()), Default::default());
@@ -147,6 +174,7 @@ impl KernelObject {
             btf,
             maps,
             kept,
+            origins,
             loose,
             programs,
             earlier,

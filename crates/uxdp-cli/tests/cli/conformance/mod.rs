@@ -261,9 +261,8 @@ impl Suite<'_> {
         };
         // A case that is left out keeps its place, which the frames of the others carry.
         let is_left_out = |case: &Case| was_uncut && case.name == cut.name || is_refused(case);
-        let cases = &Vec::from_iter(
-            JUMBO.iter().map(|case| Case { count: if is_left_out(case) { 0 } else { case.count }, ..*case }),
-        );
+        let cases = &mut JUMBO.to_vec();
+        cases.iter_mut().filter(|case| is_left_out(case)).for_each(|case| case.count = 0);
         let mtu = if self.backend == Backend::DpdkPci {
             self.rig.set_far_mtu(9100);
             "--mtu 9000"

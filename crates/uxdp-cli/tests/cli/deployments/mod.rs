@@ -61,6 +61,7 @@ fn a_chain_runs_is_compared_and_is_replaced() {
         .run("run firewall.o --then counter.o:other --pcap in")
         .fails(1, "counter has no XDP program `other`, only counter");
 
+    machine.shell("cp firewall.o office.o");
     for mode in ["--iface near", "--iface near --on-exit kernel"] {
         let running = Running::data_plane(&machine, "firewall.o --maps state", mode);
         crate::fallback::healthy(&machine);
@@ -72,6 +73,10 @@ fn a_chain_runs_is_compared_and_is_replaced() {
             json!([["firewall", [1, 1, 0]], ["counter", [0, 1, 0]], ["macswap", [0, 0, 1]]])
         );
         assert!(machine.run("map lookup protocols key 17").text().contains("packets"));
+        // The rule follows its object, past another that has the same names.
+        machine.run("replace office.o --then firewall.o").text();
+        machine.run("map lookup firewall:blocked key 192.0.2.1").text();
+        assert_ne!(machine.run("map lookup blocked key 192.0.2.1").status, 0);
         running.interrupt();
     }
 }

@@ -10,7 +10,7 @@ use uxdp_dataplane::switch::Gate;
 use uxdp_maps::{MapDef, MapKind};
 use uxdp_mirror::{DispatchTable, Group, Node};
 
-use crate::instance::Instance;
+use super::Instance;
 
 /// How long a move waits for a burst.
 const BURST_TIMEOUT: Duration = Duration::from_secs(2);

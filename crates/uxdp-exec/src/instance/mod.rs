@@ -1,5 +1,7 @@
 //! The process that serves control planes, for as long as anything of theirs lives.
 
+mod placement;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -15,8 +17,8 @@ use uxdp_mirror::{
     DispatchTable, Engine, Holding, Mirror, Namespace, Owner, Registry, Settings, kernel, netns,
 };
 
-use crate::placement::Newest;
 use crate::{Options, seccomp};
+use placement::Newest;
 
 const FAILS_OPEN: &str = "if this instance dies, traffic passes unfiltered; \
     start it with `--on-exit kernel` to have the kernel run the programs then, or say `--on-exit open`";
