@@ -48,7 +48,7 @@ impl Device {
                 ip link add {name}$n type vxlan id 1$n remote 10.9.$n.{other} dstport 4789 dev under$n"
             )
         };
-        let bond = |name, options| {
+        let bond = |name, options: &str| {
             format!(
                 "ip link add {name}$n type bond miimon 20 {options}
                 for slave in a b; do ip link set dev {name}$n$slave down; ip link set dev {name}$n$slave master {name}$n; done"
@@ -84,7 +84,8 @@ impl Device {
                     "pair near${{n}}a far${{n}}a; pair near${{n}}b far${{n}}b; {}",
                     bond("near", options)
                 ),
-                bond("far", options),
+                // Otherwise every frame would come in twice, and each answer too.
+                bond("far", &options.replace("broadcast", "active-backup")),
             ],
         }
     }
@@ -110,8 +111,9 @@ impl Device {
             shell(&format!("{pair}\nn={n}\n{near_script}\nip link set dev near$n address {near_mac} up"));
             far.shell(&format!("n={n}\n{far_script}\nip link set dev far$n address {far_mac} up"));
         }
-        // Which slave a frame leaves through must be the kernel's choice too, unless the slaves take turns.
-        let is_hashed = matches!(self, Self::Bond(options) if !options.contains("balance-rr"));
+        // Which slave a frame leaves through must be the kernel's choice too, unless the slaves take turns or all send it.
+        let is_hashed =
+            matches!(self, Self::Bond(options) if !["mode balance-rr", "mode broadcast"].contains(&options));
         Some(Rig {
             far,
             listened: if is_hashed { vec!["far0a", "far0b", "far1a", "far1b"] } else { vec!["far0", "far1"] },

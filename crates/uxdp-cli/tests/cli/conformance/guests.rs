@@ -77,11 +77,13 @@ const NICS: [Nic; 6] = [
 ];
 
 /// Devices that the build machine's kernel may lack, and what AF_XDP must get on each.
-const DEVICES: [(Device, &str); 9] = [
+const DEVICES: [(Device, &str); 4] = [
     (Device::Veth, COPY),
     (Device::BridgedVeth, "AF_XDP in copy mode"),
     (Device::Bridge, PROXY),
     (Device::Vlan, PROXY),
+];
+const BONDS: [(Device, &str); 5] = [
     (Device::Bond("mode active-backup"), "of its slaves"),
     (Device::Bond("mode balance-rr"), "of its slaves"),
     (Device::Bond("mode balance-xor xmit_hash_policy layer2+3"), "of its slaves"),
@@ -92,7 +94,7 @@ const DEVICES: [(Device, &str); 9] = [
 #[derive(Clone, Copy)]
 enum Task {
     Nic(Backend),
-    Devices,
+    Devices(&'static [(Device, &'static str)]),
     Helpers,
     /// The moves between the kernel and uxdp.
     Moves,
@@ -110,7 +112,8 @@ struct Cell {
 
 fn cells() -> Vec<Cell> {
     let mut tasks = vec![
-        ("devices".to_owned(), &VIRTIO, Task::Devices),
+        ("devices".to_owned(), &VIRTIO, Task::Devices(&DEVICES)),
+        ("bonds".into(), &VIRTIO, Task::Devices(&BONDS)),
         ("helpers".into(), &VIRTIO, Task::Helpers),
         ("deployments".into(), &VIRTIO, Task::Deployments),
     ];
@@ -247,8 +250,8 @@ fn run_inside(cell: &Cell, programs: &Path) {
             succeeds("ethtool -K near0 rxvlan off");
             crate::fallback::in_guest(programs, &rig.far, cell.nic.modes[cell.kernel]);
         }
-        Task::Devices => {
-            for (device, mode) in DEVICES {
+        Task::Devices(devices) => {
+            for &(device, mode) in devices {
                 println!("{device:?}");
                 assert!(device.conforms(programs, Backend::AfXdp, mode, device == Device::Veth));
             }
