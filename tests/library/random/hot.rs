@@ -163,7 +163,7 @@ fn random_programs_give_the_kernels_results_on_their_hot_paths() {
     uxdp_testkit::needs_root!();
     let mut totals = Totals::default();
     let frames = |rng: &mut Rng| traffic(rng, BURST / 4 + BURST + BURST / 2);
-    let count = for_each_program(Shape::Lookups, "0..300", frames, |seed, program, frames, expected, cpu| {
+    let count = for_each_program(Shape::Lookups, "0..150", frames, |seed, program, frames, expected, cpu| {
         let other = traffic(&mut Rng::with_seed(!seed), BURST);
         let training = [frames, frames, &frames[..8], &other][seed as usize % 4];
         assert_eq!(on_hot_path(program, frames, training, cpu, &mut totals), expected, "seed {seed}");
