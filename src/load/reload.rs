@@ -111,9 +111,9 @@ impl Loaded {
     pub(crate) fn reload(&self, object: &Object) -> Result<Loaded> {
         let (old, mut new) = (&self.0.object, object.clone());
         for (name, earlier) in &self.earlier_names(object) {
-            if let Ok(index) = old.file.map_index(earlier)
-                && old.resized.contains(earlier)
+            if old.resized.contains(earlier)
                 && !object.resized.contains(name)
+                && let Ok(index) = old.file.map_index(earlier)
             {
                 // The name may be a variable's now.
                 _ = new.set_max_entries(name, old.file.maps[index].def().max_entries);

@@ -96,6 +96,12 @@ impl Object {
         &self.bytes
     }
 
+    /// What has been parsed from those bytes.
+    #[doc(hidden)]
+    pub fn file(&self) -> &ObjectFile {
+        &self.file
+    }
+
     pub(crate) fn origins(&self) -> Origins {
         self.file.origins(&self.label)
     }

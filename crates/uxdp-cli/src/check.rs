@@ -7,7 +7,7 @@ use anyhow::Result;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 use uxdp::{CompiledFrom, Loaded, Object, Program};
-use uxdp_core::{ObjectFile, Plain, placement};
+use uxdp_core::{Plain, placement};
 
 use crate::args::{Check, Emit};
 
@@ -36,7 +36,7 @@ pub fn check(args: &Check) -> Result<ExitCode> {
             .iter()
             .any(|(own, program)| own == name && matches!(program, Err(uxdp::Error::Unsupported(_))))
     };
-    let in_kernel = placement::in_kernel(&ObjectFile::parse(object.bytes())?, is_unsupported);
+    let in_kernel = placement::in_kernel(object.file(), is_unsupported);
     let mut out = io::stdout().lock();
     match args.emit {
         _ if programs.iter().any(|(_, program)| {

@@ -50,7 +50,11 @@ fn dispatcher(length: usize) -> (Assembler, Vec<usize>) {
     code.load(1, memory(0, 0, 8)).alu(Alu::Add, 1, Imm(1)).store(memory(0, 0, 8), Reg(1));
     code.place(counted).set(0, 0).exit();
 
-    let starts = stubs.into_iter().map(|stub| (code.position(), code.place(stub).exit()).0).collect();
+    let mut starts = Vec::new();
+    for stub in stubs {
+        starts.push(code.position());
+        code.place(stub).exit();
+    }
     (code, starts)
 }
 

@@ -221,7 +221,7 @@ impl std::ops::Deref for Verified {
 }
 
 /// Where a map or kfunc is in a program's list, which gains it if need be.
-pub(crate) fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+pub fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1

@@ -223,9 +223,9 @@ impl ObjectFile {
         };
         let fields = Vec::from_iter(std::iter::from_fn(|| {
             let (len, after) = rest.split_first_chunk()?;
-            after
-                .split_at_checked(u32::from_le_bytes(*len) as usize)
-                .map(|(field, after)| (field, rest = after).0)
+            let (field, after) = after.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+            rest = after;
+            Some(field)
         }));
         let (members, []) = fields.as_chunks::<3>() else {
             return Some(Err(LoadError::damaged("it is cut short")));

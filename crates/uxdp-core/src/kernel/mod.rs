@@ -20,4 +20,4 @@ pub use peer::Peer;
 pub use program::{KernelProgram, verify};
 pub use shared::{SharedArray, wait_for_programs};
 pub use timing::{Stopwatch, Timing};
-pub use tun::open_tap;
+pub use tun::{open_tap, request_for};

@@ -69,18 +69,12 @@ impl Call<'_> {
             self.caller.impersonate(|| submission.load(sys::LOG_STATISTICS, Some(&mut statistics)).0)?;
         let (program, namespace) = (submission.relocated(), self.namespace()?);
         let name = program.name.clone();
-        let served = match self.supported(&submission, program) {
-            _ if is_extension && target_id.is_none() => {
-                Err("it extends a program that runs in the kernel".into())
-            }
-            Ok(program) => self.serve_program(
-                &submission,
-                program,
-                &real,
-                &statistics,
-                (!is_extension).then_some(&namespace),
-            ),
-            Err(why) => Err(why),
+        let served = if is_extension && target_id.is_none() {
+            Err("it extends a program that runs in the kernel".into())
+        } else {
+            let namespace = (!is_extension).then_some(&namespace);
+            self.supported(&submission, program)
+                .and_then(|program| self.serve_program(&submission, program, &real, &statistics, namespace))
         };
         let why = match served {
             Ok(given) => return Ok(Reply::Descriptor(given)),

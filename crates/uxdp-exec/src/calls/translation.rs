@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use uxdp_core::btf::{Btf, Kind};
 use uxdp_core::insn::{CALL, Insn, LOAD_WIDE, POISON, pseudo};
 use uxdp_core::kernel::sys::{self, ProgLoad, address};
-use uxdp_core::{AttachType, FunctionInfo, Hook, MAX_INSNS, MapSpec, Relocated};
+use uxdp_core::{AttachType, FunctionInfo, Hook, MAX_INSNS, MapSpec, Relocated, position_or_push};
 use uxdp_maps::{Errno, MapDef, MapKind, Result};
 use uxdp_mirror::kernel;
 
@@ -89,9 +89,7 @@ impl Call<'_> {
             descriptors.values().flatten().filter_map(|fd| Some((number(fd), kernel::map_id(fd)?))).collect();
         let mut code = Code { insns, array, _descriptors: descriptors, maps: Vec::new(), uses: Vec::new() };
         for (pc, id) in named.into_iter().filter_map(|(pc, fd)| Some((pc, *ids.get(&fd)?))) {
-            let place = code.maps.iter().position(|known| *known == id).unwrap_or(code.maps.len());
-            code.maps.extend((place == code.maps.len()).then_some(id));
-            code.uses.push((pc, place));
+            code.uses.push((pc, position_or_push(&mut code.maps, id)));
         }
         Ok(code)
     }
@@ -173,8 +171,7 @@ impl Submission {
                     let name = function(insn.imm)
                         .filter(|_| insn.offset == 0)
                         .map_or("a kernel module's kfunc", |ty| ty.name());
-                    let place = kfuncs.iter().position(|known| known == name).unwrap_or(kfuncs.len());
-                    kfuncs.extend((place == kfuncs.len()).then(|| name.into()));
+                    let place = position_or_push(&mut kfuncs, name.into());
                     insns[pc] = Insn { imm: place as i32, offset: 0, ..insn };
                 }
                 // A kfunc's address is good only for asking whether it exists.

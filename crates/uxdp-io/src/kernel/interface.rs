@@ -238,12 +238,3 @@ impl std::fmt::Display for Interface {
         Plain(&self.name).fmt(f)
     }
 }
-
-/// A `struct ifreq` with nothing but a name.
-pub fn request_for(name: &str) -> libc::ifreq {
-    let letter = |at: usize| name.as_bytes().get(at).filter(|_| at < libc::IFNAMSIZ - 1).copied();
-    libc::ifreq {
-        ifr_name: std::array::from_fn(|at| letter(at).unwrap_or(0) as libc::c_char),
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: std::ptr::null_mut() },
-    }
-}

@@ -9,10 +9,11 @@ use netlink_bindings::rt_link::{self, Ifinfomsg, PushLinkAttrs};
 use netlink_bindings::traits::{NetlinkRequest, Protocol};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use uxdp_core::kernel::request_for;
 use uxdp_core::netlink::{Error, Socket};
 
 use super::ethtool;
-use super::interface::{Interface, Queues, request_for};
+use super::interface::{Interface, Queues};
 use crate::PortError;
 
 /// The longest alternative name.

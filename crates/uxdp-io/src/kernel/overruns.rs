@@ -2,8 +2,8 @@
 
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
+use uxdp_core::kernel::request_for;
 
-use super::interface::request_for;
 use super::{Interface, Netlink};
 
 /// The drivers that leave these frames out of an interface's missed ones, and their own name for them.
