@@ -134,6 +134,32 @@ impl Graph {
         (here, state, last)
     }
 
+    /// Each instruction of these blocks, with the general state before it.
+    pub fn instructions(
+        &self,
+        code: &Code<'_>,
+        blocks: &BTreeSet<Point>,
+    ) -> Vec<(Point, Instruction, State)> {
+        let mut all = Vec::new();
+        for block in blocks {
+            let visit = |here: Point, state: &State| all.push((here, code.at(here.pc), state.clone()));
+            let (here, state, last) = self.walk(code, *block, &self.blocks[block], visit);
+            all.extend(last.map(|last| (here, last, state)));
+        }
+        all
+    }
+
+    /// Whether an instruction runs a subprogram or a callback that is not expanded.
+    pub fn calls_unknown(&self, here: Point, instruction: Instruction, state: &State) -> bool {
+        match (instruction, state.reg(2).detail) {
+            ((Op::Call { start }, _), _)
+            | ((_, Some(Helper::Loop | Helper::ForEach)), Detail::Function { start }) => {
+                self.expansion(here, start).is_none()
+            }
+            ((_, helper), _) => matches!(helper, Some(Helper::Loop | Helper::ForEach)),
+        }
+    }
+
     /// The blocks that may follow the end of one, with their states.
     pub fn successors(
         &self,

@@ -120,11 +120,21 @@ impl<'a, 'c> Lifter<'a, 'c> {
         (!node.children.is_empty()).then(|| Odds::measured(packets(then), packets(otherwise)))
     }
 
-    /// Starts a node that is a loop, whose blocks are all inner ones. Tells if it was one.
+    /// Starts a node that is a loop, whose blocks are all inner ones. Tells if it was one. An early stage leaves it out.
     pub(super) fn enter_kept_loop(&mut self) -> bool {
         let Some(Node { block, inner: Some((Inner::Loop, _)), .. }) = self.node() else { return false };
-        self.go(*block);
+        match self.early_stage().map(|early| (early.end, self.next_in_stage(early))) {
+            None => self.go(*block),
+            Some((_, Some(next))) => self.go(next),
+            Some((end, None)) => self.ir.jump(end),
+        }
         true
+    }
+
+    /// The most frequent of the present node's children that an early stage has.
+    fn next_in_stage(&self, early: &EarlyStage<'_, '_>) -> Option<Point> {
+        let child = self.node()?.children.iter().find(|child| early.stage.nodes.contains(child))?;
+        Some(self.hot?.plan.nodes[*child].block)
     }
 
     /// The programs that the hot path goes on in after the tail call at `here`.
@@ -160,10 +170,12 @@ impl<'a, 'c> Lifter<'a, 'c> {
         else {
             return false;
         };
-        let onward = node.children.iter().find(|child| early.stage.nodes.contains(child));
-        let is_decision =
-            matches!(last, Some((Op::Branch { .. } | Op::MayGoto { .. }, _) | (_, Some(Helper::TailCall))));
-        match onward.and_then(|child| Some(self.hot?.plan.nodes[*child].block)) {
+        let is_decision = node.is_opaque
+            || matches!(
+                last,
+                Some((Op::Branch { .. } | Op::MayGoto { .. }, _) | (_, Some(Helper::TailCall)))
+            );
+        match self.next_in_stage(early) {
             None => {
                 self.written = Default::default();
                 self.ir.jump(early.end);

@@ -7,6 +7,9 @@
 //! - the use of a lookup's result needs the tests of that result;
 //! - a pointer that moves by a variable needs every guard before it;
 //! - so does a load in the arms of a branch, because any guard may have shown that it never runs.
+//!
+//! A stage also leaves out the loops and calls that a plan does not see into, and with them their guards. So behind
+//! such code it makes no access that may have needed one of those.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -15,7 +18,7 @@ use uxdp_core::insn::{Alu, Atomic, Condition, FRAME_POINTER, Op, Operand, Reg};
 use uxdp_core::{MAX_LINEAR, Relocated};
 use uxdp_vm::helpers::{Arg, Helper};
 
-use crate::analysis::{Abstract, Detail, Kinds, State};
+use crate::analysis::{Abstract, Detail, Instruction, Kinds, State};
 
 /// An index into [`Steps`].
 pub type Id = usize;
@@ -103,6 +106,8 @@ pub struct Definitions {
     tests: HashMap<Id, Id>,
     /// All guards so far.
     guards: Id,
+    /// The results of lookups before this step may have been tested in code that stages leave out.
+    first_usable: Id,
 }
 
 impl Definitions {
@@ -117,6 +122,7 @@ impl Definitions {
             length: (0, GIVEN),
             tests,
             guards: GIVEN,
+            first_usable: GIVEN,
         }
     }
 
@@ -152,8 +158,12 @@ impl Definitions {
 
     /// What makes it safe to use the pointer in a register.
     pub fn pointer(&self, steps: &Steps, reg: Reg) -> [Id; 2] {
-        let tests = steps.0[self.reg(reg)].origin.and_then(|origin| self.tests.get(&origin));
-        [self.reg(reg), tests.copied().unwrap_or(GIVEN)]
+        let tests = match steps.0[self.reg(reg)].origin {
+            None | Some(GIVEN) => GIVEN,
+            Some(origin) if origin < self.first_usable => OPAQUE,
+            Some(origin) => self.tests.get(&origin).copied().unwrap_or(GIVEN),
+        };
+        [self.reg(reg), tests]
     }
 
     fn on_stack(&self, Range { start: (depth, start), end: (_, end) }: Bytes) -> Vec<Id> {
@@ -289,6 +299,38 @@ impl Definitions {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// Gives up all that may rest on a guard in code that stages leave out.
+    pub fn lose_guards(&mut self, steps: &Steps) {
+        (self.guards, self.bounds, self.first_usable) = (OPAQUE, OPAQUE, steps.0.len());
+    }
+
+    /// Gives up what an instruction writes, because stages leave it out. `is_own` says that it is in the
+    /// present function, and `calls_unknown` that it calls one whose instructions are not known.
+    pub fn leave_out(
+        &mut self,
+        (op, helper): Instruction,
+        state: &State,
+        program: &Relocated,
+        (is_own, calls_unknown): (bool, bool),
+    ) {
+        let regs = *self.own_regs();
+        self.record(op, state, OPAQUE);
+        if let Some(helper) = helper {
+            self.write_buffers(helper, state, program, OPAQUE);
+        }
+        if matches!(helper, Some(Helper::AdjustHead | Helper::AdjustTail)) {
+            self.frame = OPAQUE;
+        }
+        if calls_unknown {
+            state.args().into_iter().for_each(|arg| self.write(arg, None, OPAQUE));
+        }
+        if !is_own {
+            *self.own_regs() = regs;
+        } else if helper.is_some() || matches!(op, Op::Call { .. }) {
+            self.own_regs()[..=5].fill(OPAQUE);
         }
     }
 

@@ -13,8 +13,8 @@ use uxdp_vm::{RouteCache, Search};
 
 use super::dependences::{Definitions, GIVEN, Id, NEVER, NodePc, OPAQUE, Steps};
 use super::replay::is_search;
-use super::{Inner, Plan, Site};
-use crate::analysis::{Code, Maps, Point, State, common_shape};
+use super::{Inner, Node, Plan, Site};
+use crate::analysis::{Code, Instruction, Maps, Point, State, common_shape};
 
 const MAX_STAGES: usize = 3;
 const MAX_EARLY_SEARCHES: usize = 16;
@@ -235,7 +235,7 @@ impl Scheduler<'_> {
         let (Plan { graph, nodes, .. }, code) = (self.plan, self.code);
         let node = &nodes[index];
         if matches!(node.inner, Some((Inner::Loop, _))) {
-            return Vec::new();
+            return self.pass_over(node, None, definitions, forks);
         }
         let (here, state, last) = graph.walk(code, node.block, &node.state, |here, state| {
             let place = (index, here.pc);
@@ -252,15 +252,12 @@ impl Scheduler<'_> {
         });
         let (place, steps) = ((index, here.pc), &mut self.steps);
         let decision = match (last, &node.inner) {
-            _ if node.is_opaque => return Vec::new(),
+            (Some(call), _) if node.is_opaque => {
+                return self.pass_over(node, Some((here, call, state)), definitions, forks);
+            }
             (Some((op, _)), Some((_, arms))) => {
-                let mut instructions = vec![(op, state.clone())];
-                for block in arms {
-                    let (_, state, last) = graph.walk(code, *block, &graph.blocks[block], |here, state| {
-                        instructions.push((code.at(here.pc).0, state.clone()))
-                    });
-                    instructions.extend(last.map(|(op, _)| (op, state)));
-                }
+                let arms = graph.instructions(code, arms).into_iter().map(|(_, (op, _), state)| (op, state));
+                let instructions: Vec<_> = [(op, state.clone())].into_iter().chain(arms).collect();
                 definitions.arms(steps, place, &instructions);
                 GIVEN
             }
@@ -292,6 +289,30 @@ impl Scheduler<'_> {
             (*child, definitions, if is_assumed { forks } else { steps.add(None, vec![forks, decision]) })
         });
         children.collect()
+    }
+
+    /// Steps over a node's loop, or its `call`, which the plan does not see into. A stage leaves that code out, and
+    /// goes on where most packets do.
+    fn pass_over(
+        &mut self,
+        node: &Node,
+        call: Option<(Point, Instruction, State)>,
+        mut definitions: Definitions,
+        forks: Id,
+    ) -> Vec<(usize, Definitions, Id)> {
+        let (Plan { graph, nodes, .. }, code) = (self.plan, self.code);
+        let inner = node.inner.iter().flat_map(|(_, blocks)| graph.instructions(code, blocks));
+        for (here, instruction, state) in inner.chain(call) {
+            let is_own = here.activation == node.block.activation;
+            let calls_unknown = graph.calls_unknown(here, instruction, &state);
+            definitions.leave_out(instruction, &state, code.program, (is_own, calls_unknown));
+        }
+        definitions.lose_guards(&self.steps);
+        let is_usual = |child: &&usize| {
+            let Node { packets, block, .. } = nodes[**child];
+            2 * packets >= node.packets && block.activation == node.block.activation
+        };
+        Vec::from_iter(node.children.first().filter(is_usual).map(|child| (*child, definitions, forks)))
     }
 
     /// Decides on a search's early work, and returns the step of its result.
