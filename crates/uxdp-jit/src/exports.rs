@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::mem::offset_of;
 
-use inkwell::IntPredicate::{NE, UGE};
+use inkwell::IntPredicate::{NE, ULT};
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::FunctionValue;
@@ -21,17 +21,15 @@ use crate::{CompileError, Source};
 const PROGRAM: &str = "program";
 /// A smaller burst has too little to overlap, and runs without its early stages.
 const LEAST_STAGED: u64 = 4;
+/// The frames that go through the stages together in [`symbol::PIPELINED`]. Some processors lose prefetches that come
+/// a whole burst at a time.
+const GROUP: usize = 8;
 
-/// Declares a function that takes frames, their number, the environment and, `with_hints`, their hints.
-fn declare_loop<'c>(ir: &Ir<'c>, name: &str, returns: bool, with_hints: bool) -> FunctionValue<'c> {
+/// Declares a function that takes frames, their number, the environment and `more` pointers.
+fn declare_loop<'c>(ir: &Ir<'c>, name: &str, returns: bool, more: usize) -> FunctionValue<'c> {
     let (word, pointer) = (ir.int_type(64).into(), ir.ptr_type().into());
-    ir.declare(
-        name,
-        ir.signature(
-            returns.then_some(word),
-            [pointer, word, pointer].into_iter().chain(with_hints.then_some(pointer)),
-        ),
-    )
+    let args = [pointer, word, pointer].into_iter().chain(std::iter::repeat_n(pointer, more));
+    ir.declare(name, ir.signature(returns.then_some(word), args))
 }
 
 /// Starts the function that runs the program on one frame. It takes that many pointers, the frame and the environment first.
@@ -62,7 +60,7 @@ pub fn general(shared: Shared<'_, '_>, form: Form, source: Option<&Source>) -> R
         None => lifter.lift(&params[..1])?,
     }
     if form != Form::Callee {
-        burst(&shared, declare_loop(shared.ir, symbol::BURST, true, false), |_, _| Vec::new());
+        burst(&shared, declare_loop(shared.ir, symbol::BURST, true, 0), |_, _| Vec::new());
         let is_whole = shared.code.inlines_lookups && shared.code.regions(0).is_empty();
         if shared.level >= Optimisation::LookAhead && form != Form::Quick && is_whole {
             prefetch::build(&shared, &graph)?;
@@ -83,7 +81,8 @@ pub fn hot_path(shared: Shared<'_, '_>, plan: &Plan) -> Result<Vec<usize>, Compi
     lifter.on(&hot).lift(&params[..1])?;
 
     let is_staged = !plan.stages.is_empty();
-    let last = declare_loop(ir, if is_staged { symbol::LAST_STAGE } else { symbol::BURST }, true, is_staged);
+    let last =
+        declare_loop(ir, if is_staged { symbol::LAST_STAGE } else { symbol::BURST }, true, is_staged.into());
     ir.attribute(last, AttributeLoc::Function, "noinline", 0);
     burst(&shared, last, |index, side_exit| {
         let hints = last.get_nth_param(3).map_or(ir.null(), |all| hints_of(ir, plan, ir.ptr(all), index));
@@ -96,24 +95,61 @@ pub fn hot_path(shared: Shared<'_, '_>, plan: &Plan) -> Result<Vec<usize>, Compi
     Ok(exits.take())
 }
 
-/// The early stages, and the two loops that end with the last stage. One runs the early ones first.
+/// The passes of the early stages, and the loops that end with the last stage.
 fn staged_bursts(shared: &Shared<'_, '_>, plan: &Plan) -> Result<(), CompileError> {
-    let (ir, hint_bytes) = (shared.ir, BURST * plan.hints * size_of::<u32>());
-    let names: Vec<_> = (1..=plan.stages.len()).map(|number| format!("{}{number}", symbol::STAGE)).collect();
-    for (number, name) in names.iter().enumerate() {
-        stages::build(shared, plan, number, declare_loop(ir, name, false, true))?;
+    let (ir, mut passes) = (shared.ir, Vec::new());
+    for number in 0..plan.stages.len() {
+        let first = passes.push_mut(format!("{}{}", symbol::STAGE, number + 1));
+        stages::first_pass(shared, plan, number, declare_loop(ir, first, false, 2))?;
+        if stages::has_lists(plan, number) {
+            let second = passes.push_mut(format!("{}{}_entries", symbol::STAGE, number + 1));
+            stages::second_pass(shared, plan, number, declare_loop(ir, second, false, 2));
+        }
     }
-    for (name, early) in [(symbol::BURST, &[][..]), (symbol::STAGED, &names)] {
-        let (frames, count, env, _) = over_frames(shared, declare_loop(ir, name, true, false));
-        let hints = ir.buffer(hint_bytes);
-        ir.fill(hints, u8::MAX, hint_bytes as u64);
-        let args = [frames.into(), count.into(), env.into(), hints.into()];
-        ir.when(ir.compare(count, UGE, LEAST_STAGED), Odds::Usual, || {
-            early.iter().for_each(|stage| _ = ir.call(stage, 0, &args))
-        });
-        ir.ret(Some(result(ir.call(symbol::LAST_STAGE, 64, &args))));
-    }
+    pipeline(shared, plan, symbol::BURST, &[], BURST);
+    pipeline(shared, plan, symbol::STAGED, &passes, BURST);
+    pipeline(shared, plan, symbol::PIPELINED, &passes, GROUP);
     Ok(())
+}
+
+/// Defines a loop that takes a burst through the early `passes` and the last stage, in groups of frames. Each pass
+/// works one group ahead of the next.
+fn pipeline(shared: &Shared<'_, '_>, plan: &Plan, name: &str, passes: &[String], group: usize) {
+    let (ir, group) = (shared.ir, group as u64);
+    let (frames, count, env, _) = over_frames(shared, declare_loop(ir, name, true, 0));
+    let (hint_bytes, list_bytes) = (BURST * plan.hints * size_of::<u32>(), stages::list_bytes(plan));
+    let (hints, lists, tally) =
+        (ir.buffer(hint_bytes), ir.buffer(BURST * list_bytes), ir.variable(ir.int_type(64)));
+    ir.fill(hints, u8::MAX, hint_bytes as u64);
+    let from = |first| -> [Value<'_>; 5] {
+        [
+            ir.inside(frames, ir.mul(first, size_of::<Frame>() as u64)).into(),
+            ir.intrinsic("umin", &[ir.sub(count, first), ir.word(group)]).into(),
+            env.into(),
+            hints_of(ir, plan, hints, first).into(),
+            ir.inside(lists, ir.mul(first, list_bytes as u64)).into(),
+        ]
+    };
+    let last_stage = |first| result(ir.call(symbol::LAST_STAGE, 64, &from(first)[..4]));
+    let unstaged = ir.aside(|| ir.ret(Some(last_stage(ir.word(0)))));
+    if passes.is_empty() {
+        return ir.jump(unstaged);
+    }
+    ir.leave_if(ir.compare(count, ULT, LEAST_STAGED), unstaged, Odds::Rare);
+    ir.store(tally, ir.word(0), None);
+    let read_tally = || ir.load(64, tally, Load::Private, None);
+    let groups = ir.shr(ir.add(count, group - 1), u64::from(group.ilog2()));
+    ir.repeat(ir.add(groups, passes.len() as u64), |step| {
+        for (behind, pass) in (0..).zip(passes.iter().map(Some).chain([None])) {
+            // Before a pass has its first group, this wraps round.
+            let first = ir.mul(ir.sub(step, behind), group);
+            ir.when(ir.compare(first, ULT, count), Odds::Unknown, || match pass {
+                Some(pass) => _ = ir.call(pass, 0, &from(first)),
+                None => _ = ir.store(tally, ir.add(last_stage(first), read_tally()), None),
+            });
+        }
+    });
+    ir.ret(Some(read_tally()));
 }
 
 /// Defines the loop over a burst. `more_args` gives the program's further arguments, from a frame's index and from

@@ -171,7 +171,8 @@ impl Compiled {
                     .as_ref()
                     .map(|function| function.name.to_string_lossy())
                     .unwrap_or_default();
-                if !["", symbol::BURST, symbol::STAGED, symbol::LAST_STAGE].contains(&&*name)
+                if !["", symbol::BURST, symbol::STAGED, symbol::PIPELINED, symbol::LAST_STAGE]
+                    .contains(&&*name)
                     && !looks_ahead(&name)
                 {
                     frames.insert(0, self.frame(name.into(), frame.location));

@@ -142,7 +142,7 @@ impl JitDump {
                 symbol::BURST | symbol::ENTRY => compiled.source.name.clone(),
                 symbol::BUCKET_PREFETCH => format!("{}:look-ahead", compiled.source.name),
                 symbol::ENTRY_PREFETCH => format!("{}:look-ahead:follow", compiled.source.name),
-                symbol::STAGED | symbol::LAST_STAGE => {
+                symbol::STAGED | symbol::PIPELINED | symbol::LAST_STAGE => {
                     format!("{}:hot-path", compiled.source.name)
                 }
                 stage if stage.starts_with(symbol::STAGE) => {

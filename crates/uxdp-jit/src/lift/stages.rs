@@ -1,7 +1,7 @@
-//! The early stages of a hot path, each a function over the whole burst.
+//! The early stages of a hot path, each one or two *passes* over some frames.
 //!
-//! Its first loop runs the instructions that the plan chose, on a copy of each frame's descriptor. At a search it
-//! prefetches a bucket or a trie's cell, and puts the search on a list. A loop for each list then reads those lines,
+//! The first pass runs the instructions that the plan chose, on a copy of each frame's descriptor. At a search it
+//! prefetches a bucket or a trie's cell, and puts the search on a list. The second pass reads those lines,
 //! prefetches the entries, and leaves the hints. Nothing else is written but the stage's own stack.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use inkwell::IntPredicate::*;
 use inkwell::attributes::AttributeLoc;
 use inkwell::values::FunctionValue;
-use uxdp_core::{BURST, Frame};
+use uxdp_core::Frame;
 use uxdp_maps::Storage;
 use uxdp_maps::layout::{CELL_INDEX, CELL_NODE, NODE_BITS};
 use uxdp_vm::RouteCache;
@@ -22,7 +22,7 @@ use super::table::Probe;
 use super::{Lifter, Shared};
 use crate::CompileError;
 use crate::analysis::State;
-use crate::debug::Place;
+use crate::debug::{Place, Scope};
 use crate::ir::{Block, Int, Ir, Load, Odds, Ptr};
 use crate::plan::{self, EarlySearch, EarlyWork, Plan};
 
@@ -37,19 +37,44 @@ struct Waiting {
     map: usize,
 }
 
-/// Room for a burst's [`Waiting`] searches.
+/// The bytes that a list needs for each frame: a [`Waiting`], and room for its length.
+const LIST_STRIDE: usize = size_of::<Waiting>() + size_of::<usize>();
+
+/// The searches that one pass leaves for the next. They follow a word that holds their end between the passes.
 #[derive(Clone, Copy)]
 struct List<'c> {
+    head: Ptr<'c>,
     start: Ptr<'c>,
     /// A variable that points behind the last.
     end: Ptr<'c>,
 }
 
+/// The indices of the early searches that have a list.
+fn listed(plan: &Plan) -> impl Iterator<Item = usize> {
+    (0..plan.early_searches.len())
+        .filter(|index| plan.early_searches[*index].work == EarlyWork::PrefetchEntry)
+}
+
+/// The bytes that all of a plan's lists need for each frame.
+pub fn list_bytes(plan: &Plan) -> usize {
+    listed(plan).count() * LIST_STRIDE
+}
+
+/// Whether a stage has a second pass.
+pub fn has_lists(plan: &Plan, stage: usize) -> bool {
+    listed(plan).any(|index| plan.early_searches[index].stage == stage)
+}
+
 impl<'c> List<'c> {
-    fn new(ir: &Ir<'c>) -> Self {
-        let (start, end) = (ir.buffer(BURST * size_of::<Waiting>()), ir.variable(ir.ptr_type()));
-        ir.store(end, start, None);
-        Self { start, end }
+    /// The empty lists of a stage, by the index of their early search. `room` is for all of the plan's, for `count` frames.
+    fn all(ir: &Ir<'c>, plan: &Plan, stage: usize, room: Ptr<'c>, count: Int<'c>) -> BTreeMap<usize, Self> {
+        let own = listed(plan).enumerate().filter(|(_, index)| plan.early_searches[*index].stage == stage);
+        BTreeMap::from_iter(own.map(|(place, index)| {
+            let head = ir.inside(room, ir.mul(count, (place * LIST_STRIDE) as u64));
+            let (start, end) = (ir.field(head, size_of::<usize>()), ir.variable(ir.ptr_type()));
+            ir.store(end, start, None);
+            (index, Self { head, start, end })
+        }))
     }
 
     fn end(self, ir: &Ir<'c>) -> Ptr<'c> {
@@ -68,52 +93,66 @@ pub struct EarlyStage<'a, 'c> {
     lists: &'a BTreeMap<usize, List<'c>>,
 }
 
-/// Defines the function of an early stage. It takes the frames, their number, the environment and the hints.
-pub fn build<'c>(
+/// What a pass is called with.
+struct Pass<'c> {
+    frames: Ptr<'c>,
+    count: Int<'c>,
+    env: Ptr<'c>,
+    hints: Ptr<'c>,
+    lists: BTreeMap<usize, List<'c>>,
+    scope: Scope<'c>,
+}
+
+impl<'c> Pass<'c> {
+    /// Starts a function that takes frames, their number, the environment, their hints and the room for their lists.
+    fn begin(shared: &Shared<'_, 'c>, plan: &Plan, stage: usize, function: FunctionValue<'c>) -> Self {
+        let (ir, (frames, count, env, scope)) = (shared.ir, super::over_frames(shared, function));
+        ir.attribute(function, AttributeLoc::Function, "noinline", 0);
+        let [hints, room] = [3, 4].map(|index| ir.ptr(function.get_params()[index]));
+        Self { frames, count, env, hints, lists: List::all(ir, plan, stage, room, count), scope }
+    }
+
+    fn lifter<'a>(&self, shared: &'a Shared<'a, 'c>, plan: &'a Plan, frame: Ptr<'c>) -> Lifter<'a, 'c> {
+        let program =
+            shared.debug.inline(&shared.code.program.function_name(0), self.scope, Place::default());
+        Lifter::new(shared, &plan.graph, program, frame, self.env)
+    }
+}
+
+/// Defines the first pass of an early stage.
+pub fn first_pass<'c>(
     shared: &Shared<'_, 'c>,
     plan: &Plan,
     number: usize,
     function: FunctionValue<'c>,
 ) -> Result<(), CompileError> {
-    let (ir, (frames, count, env, scope)) = (shared.ir, super::over_frames(shared, function));
-    ir.attribute(function, AttributeLoc::Function, "noinline", 0);
-    let program = || shared.debug.inline(&shared.code.program.function_name(0), scope, Place::default());
-    let has_list = |index: &usize| {
-        plan.early_searches[*index].stage == number
-            && plan.early_searches[*index].work == EarlyWork::PrefetchEntry
-    };
-    let lists: BTreeMap<_, _> =
-        (0..plan.early_searches.len()).filter(has_list).map(|index| (index, List::new(ir))).collect();
-
-    let all_hints = ir.ptr(function.get_params()[3]);
+    let (ir, pass) = (shared.ir, Pass::begin(shared, plan, number, function));
     let (frame, start, mut outcome) = (ir.buffer(size_of::<Frame>()), ir.block("start"), Ok(()));
     ir.jump(start);
     ir.enter(start);
-    ir.repeat(count, |index| {
+    ir.repeat(pass.count, |index| {
         let size = size_of::<Frame>() as u64;
-        ir.copy(frame, ir.inside(frames, ir.mul(index, size)), size);
-        let (end, hints) = (ir.block("next_packet"), super::hints_of(ir, plan, all_hints, index));
-        let hot = HotPath {
-            plan,
-            hints,
-            stage: Stage::Early(EarlyStage {
-                number,
-                stage: &plan.stages[number],
-                start,
-                end,
-                lists: &lists,
-            }),
-        };
-        outcome = Lifter::new(shared, &plan.graph, program(), frame, env).on(&hot).lift(&[frame.into()]);
-        shared.debug.set(scope, Place::default());
+        ir.copy(frame, ir.inside(pass.frames, ir.mul(index, size)), size);
+        let (end, hints) = (ir.block("next_packet"), super::hints_of(ir, plan, pass.hints, index));
+        let early = EarlyStage { number, stage: &plan.stages[number], start, end, lists: &pass.lists };
+        let hot = HotPath { plan, hints, stage: Stage::Early(early) };
+        outcome = pass.lifter(shared, plan, frame).on(&hot).lift(&[frame.into()]);
+        shared.debug.set(pass.scope, Place::default());
         ir.enter(end);
     });
-    for (early_search, list) in lists {
-        Lifter::new(shared, &plan.graph, program(), ir.null(), env)
-            .prefetch_entries(&plan.early_searches[early_search], list);
-    }
+    pass.lists.values().for_each(|list| _ = ir.store(list.head, list.end(ir), shared.aliases.hints()));
     ir.ret(None);
     outcome
+}
+
+/// Defines the second pass of an early stage that [has lists](has_lists).
+pub fn second_pass<'c>(shared: &Shared<'_, 'c>, plan: &Plan, number: usize, function: FunctionValue<'c>) {
+    let (ir, pass) = (shared.ir, Pass::begin(shared, plan, number, function));
+    for (index, list) in &pass.lists {
+        ir.store(list.end, ir.load_ptr(list.head, Load::Private, shared.aliases.hints()), None);
+        pass.lifter(shared, plan, ir.null()).prefetch_entries(&plan.early_searches[*index], *list);
+    }
+    ir.ret(None);
 }
 
 impl<'a, 'c> Lifter<'a, 'c> {

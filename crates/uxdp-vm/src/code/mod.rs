@@ -19,9 +19,11 @@ pub mod symbol {
     pub const BURST: &str = "uxdp_burst";
     /// Exported by a hot path that has stages: a [`RunBurst`](crate::native::RunBurst) that uses them. Its [`BURST`] does not.
     pub const STAGED: &str = "uxdp_staged";
+    /// Exported with [`STAGED`], but not by older compiled files: the same, with the stages overlapped in groups of frames.
+    pub const PIPELINED: &str = "uxdp_pipelined";
     /// The last stage of a hot path.
     pub const LAST_STAGE: &str = "uxdp_last_stage";
-    /// An earlier stage, with its number appended.
+    /// How the name of an early stage's pass starts.
     pub const STAGE: &str = "uxdp_stage_";
     /// Imported by a hot path: for each CPU, [`MAX_SIDE_EXITS`](crate::native::MAX_SIDE_EXITS) counts of 64 bits.
     pub const SIDE_EXITS: &str = "uxdp_side_exits";

@@ -270,9 +270,9 @@ impl Tiers {
 fn link(hot: Specialised, imports: Arc<Imports>, program: &Relocated) -> Result<Arc<Linked>> {
     // SAFETY: it comes from the source that `Tiers::new` was vouched for.
     let plain = unsafe { Variant::new(imports.link(hot.object, program)?, true) }?;
-    // SAFETY: the compiler gives this symbol this type.
-    let staged =
-        plain.code.symbol(symbol::STAGED).map(|run| unsafe { std::mem::transmute::<usize, RunBurst>(run) });
+    let staged = [symbol::STAGED, symbol::PIPELINED].into_iter().filter_map(|name| plain.code.symbol(name));
+    // SAFETY: the compiler gives these symbols this type.
+    let staged = staged.map(|run| unsafe { std::mem::transmute::<usize, RunBurst>(run) });
     let variants =
         [plain.run].into_iter().chain(staged).map(|run| Variant { run, ..plain.clone() }).collect();
     Ok(Arc::new(Linked { outline: hot.outline, side_exits: hot.side_exits, imports, variants }))

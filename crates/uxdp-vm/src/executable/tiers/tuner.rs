@@ -19,8 +19,8 @@ const SAMPLING_PAUSE: u64 = 5;
 const TURNS: usize = 3;
 const TURN: usize = 6;
 const TIMED: usize = TURNS * (TURN - 1);
-/// The general code, and a hot path without and with its stages.
-const MAX_VARIANTS: usize = 3;
+/// The general code, and a hot path without its stages, with them, and with them overlapped.
+const MAX_VARIANTS: usize = 4;
 /// The shortest and longest pause between two trials, in bursts. It grows while the choice stands.
 const PAUSES: (usize, usize) = (256, 65_536);
 
