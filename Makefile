@@ -13,7 +13,7 @@ GUESTS ?= all
 # Cargo builds as the user, and runs tests and benchmarks as root, behind any other command.
 as_root = --config 'target."cfg(unix)".runner = "$(if $(SUDO),sudo -E) env $(1)"'
 
-.PHONY: build binaries setup examples demo lint test test-guests test-miri bench performance
+.PHONY: build binaries setup examples demo lint test test-guests test-miri bench performance instructions
 
 build: $(OBJECTS)
 
@@ -24,7 +24,7 @@ setup:
 	@scripts/setup
 
 examples: $(OBJECTS)
-	cargo build --release --examples --features quinn -p uxdp
+	cargo build --release --examples --features quinn,dpdk -p uxdp
 
 $(TARGET)/xdp/%.o: examples/xdp/%.c examples/xdp/common.h | binaries
 	@mkdir -p $(@D)
@@ -65,3 +65,7 @@ bench: setup
 
 performance: build
 	$(SUDO) scripts/performance $(TARGET)
+
+instructions: examples
+	scripts/guests $(TARGET)/guests newest
+	$(SUDO) $(TARGET)/release/instructions $(TARGET) $(CASES)

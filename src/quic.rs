@@ -73,14 +73,15 @@ impl AsyncUdpSocket for QuinnSocket {
         let ecn = Ecn::from_bits(transmit.ecn.map_or(0, |ecn| ecn as u8));
         let payloads = transmit.contents.chunks(transmit.segment_size.unwrap_or(usize::MAX).max(1));
         let State { socket: Async { socket, .. }, refusals, .. } = &mut *lock(&self.state);
-        let count = payloads.len();
-        if socket.socket.room()? < count && *refusals < MAX_REFUSALS {
+        let (count, may_wait) = (payloads.len(), *refusals < MAX_REFUSALS);
+        let taken =
+            socket.send_some(payloads.map(|payload| Datagram { peer, local, ecn, payload }), may_wait)?;
+        if taken == 0 && count > 0 && may_wait {
             *refusals += 1;
             self.was_full.store(true, Relaxed);
             return Err(io::ErrorKind::WouldBlock.into());
         }
         *refusals = 0;
-        let taken = socket.send(payloads.map(|payload| Datagram { peer, local, ecn, payload }))?;
         socket.socket.count_unsent(DropReason::TxRingFull, count - taken);
         Ok(())
     }

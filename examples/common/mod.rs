@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
-use uxdp::{AfXdp, Engine, Object, UdpSocket, Workers};
+use uxdp::{AfXdp, Engine, Object, UdpSocket, Workers, ZeroCopy};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Backend {
@@ -28,9 +28,12 @@ pub struct Network {
     /// The address to serve
     #[arg(long, default_value = "[::]:4433")]
     pub listen: SocketAddr,
-    /// The interface, unless the backend is the kernel
+    /// The interface, unless the backend is the kernel. Without one DPDK takes its own ports
     #[arg(long)]
     iface: Option<String>,
+    /// Have AF_XDP copy frames, even if the driver has zero-copy
+    #[arg(long)]
+    copy_mode: bool,
     /// The object of examples/xdp/gateway.c
     #[arg(long, default_value = "target/xdp/gateway.o")]
     object: PathBuf,
@@ -39,7 +42,6 @@ pub struct Network {
 impl Network {
     /// A socket for each of the interface's queues. The `uxdp` command knows them as `name`.
     fn open(&self, name: &str) -> anyhow::Result<(Workers, Vec<UdpSocket>)> {
-        let interface = self.iface.as_ref().context("this backend needs --iface")?;
         let mut object = Object::open(&self.object)?;
         object.set_global("port", self.listen.port())?;
         if self.backend == Backend::KernelXdp {
@@ -48,8 +50,11 @@ impl Network {
         let program = object.load()?.program("gateway")?;
         let attachment = match self.backend {
             #[cfg(feature = "dpdk")]
-            Backend::Dpdk => program.attach(uxdp::Dpdk::new().interface(interface)),
-            _ => program.attach(AfXdp::new(interface)),
+            Backend::Dpdk => program.attach(self.iface.iter().fold(uxdp::Dpdk::new(), uxdp::Dpdk::interface)),
+            _ => {
+                let device = AfXdp::new(self.iface.as_ref().context("this backend needs --iface")?);
+                program.attach(device.zero_copy(if self.copy_mode { ZeroCopy::Off } else { ZeroCopy::Auto }))
+            }
         };
         let (mut workers, sockets) = attachment.start_sockets("xsks")?;
         let sockets = UdpSocket::bind(sockets, self.listen)?;

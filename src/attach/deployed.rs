@@ -14,11 +14,12 @@ use crate::{Error, Program, Result, Workers};
 
 impl Attachment {
     /// Starts the workers of an object that is kept in the kernel.
-    pub(super) fn deploy(self, object: &Arc<KernelObject>) -> Result<Workers> {
+    pub(super) fn deploy(mut self, object: &Arc<KernelObject>) -> Result<Workers> {
         let devices: Option<Vec<_>> = self.devices.iter().map(|device| device.kernel_interface()).collect();
         let devices = devices.filter(|_| self.applications.is_empty()).ok_or_else(|| {
             Error::Unsupported("the kernel can be the fallback only on interfaces that are served through AF_XDP, and with no application".into())
         })?;
+        let umems = self.share_buffers();
         let (policy, program) = (devices[0].1.clone(), &self.program);
         if devices.iter().any(|(_, own)| *own != policy) {
             return Err(Error::invalid(
@@ -52,6 +53,7 @@ impl Attachment {
             Arc::new(DataPlane::new(config, Scope::Interface(interfaces[0].index), Pipeline::from(program))?);
         let settings = Settings {
             policy,
+            umems,
             polling: self.polling,
             dataplane: Some(dataplane.clone()),
             ..Settings::default()

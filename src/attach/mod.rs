@@ -183,11 +183,25 @@ impl Attachment {
         }))
     }
 
-    fn open(self, socket_maps: Vec<String>) -> Result<Workers> {
+    /// Lets the devices' AF_XDP sockets share buffers, so that a redirect among them copies nothing.
+    #[cfg(feature = "af-xdp")]
+    fn share_buffers(&mut self) -> uxdp_io::Umems {
+        let names: Vec<_> =
+            self.devices.iter().filter_map(|device| Some(device.kernel_interface()?.0)).collect();
+        let umems = uxdp_io::Umems::among(names.iter().map(String::as_str));
+        self.devices.iter_mut().for_each(|device| device.share_buffers(&umems));
+        umems
+    }
+
+    #[cfg_attr(not(feature = "af-xdp"), allow(unused_mut))]
+    fn open(mut self, socket_maps: Vec<String>) -> Result<Workers> {
+        #[cfg(feature = "af-xdp")]
+        self.share_buffers();
         let (cpus, mut pipeline) = (self.checked_cpus()?, self.program.pipeline(&socket_maps)?);
         let program = self.program.executable.program();
         let needs = Needs::new(cpus.len(), program.attach_type.fragments, self.polling, program.may_pass());
         let needs = needs
+            .with_application(!socket_maps.is_empty())
             .with_hints(self.program.loaded.executables().iter().any(|each| each.program().asks_for_hints()));
         let (reach, telemetry) = (self.reach()?, Arc::<Telemetry>::default());
         let _links = self.program.loaded.0.object.upgrades.as_ref().map(|_| self.links());

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use uxdp_core::checksum::{self, fold, pseudo_header, sum};
+use uxdp_core::checksum::{fold, pseudo_header, sum};
 
 use super::{Datagram, Ecn};
 
@@ -56,6 +56,7 @@ pub fn parse(frame: &[u8]) -> Option<(Datagram<'_>, u16)> {
 }
 
 /// Writes the headers of a datagram, unless its addresses are of two families or it is larger than `mtu`.
+/// The UDP checksum is left for [`finish_udp`](uxdp_core::checksum::finish_udp) or for the port.
 pub fn write<'a>(
     out: &'a mut [u8; LONGEST],
     macs: [[u8; 6]; 2],
@@ -89,11 +90,8 @@ pub fn write<'a>(
         }
         _ => return None,
     };
-    udp.copy_from_slice(
-        [source.port(), datagram.peer.port(), len as u16, 0].map(u16::to_be_bytes).as_flattened(),
-    );
-    let checksum = checksum::field(total(addresses, udp, datagram.payload));
-    udp[6..].copy_from_slice(&checksum);
+    let words = [source.port(), datagram.peer.port(), len as u16, pseudo_header(addresses, PROTOCOL, len)];
+    udp.copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
     Some(headers)
 }
 
@@ -118,6 +116,7 @@ mod tests {
             let sent = Datagram::new(peer, &payload).with_ecn(Ecn::from_bits(rng.u8(..)));
             let mut frame =
                 [write(&mut [0; _], [[2; 6]; 2], source, &sent, 1500).unwrap(), &payload].concat();
+            uxdp_core::checksum::finish_udp(&mut frame);
             let (expected, len) = (Datagram { peer: source, local: Some(peer.ip()), ..sent }, frame.len());
             assert!(write(&mut [0; _], [[2; 6]; 2], source, &sent, len - ETHERNET - 1).is_none());
             frame.extend([0xaa; 7]);

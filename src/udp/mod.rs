@@ -116,13 +116,22 @@ impl UdpSocket {
     /// One that cannot be sent is no error, since any peer can bring that about. It is taken, and
     /// [counted](crate::Stats::drops) as too large or as failed.
     pub fn send<'a>(&mut self, datagrams: impl IntoIterator<Item = Datagram<'a>>) -> Result<usize> {
+        self.send_some(datagrams, false)
+    }
+
+    /// With `are_all_or_none` it takes no part of a burst unless the port has room for all of it.
+    pub(crate) fn send_some<'a>(
+        &mut self,
+        datagrams: impl IntoIterator<Item = Datagram<'a>>,
+        are_all_or_none: bool,
+    ) -> Result<usize> {
         let mut sent = 0;
         for datagram in datagrams {
             let mut room = [0; _];
             let direct = self.frame(&datagram, &mut room);
             if self.outgoing.is_full() || direct.is_none_or(|(interface, _)| interface != self.interface) {
                 let waiting = self.outgoing.burst().len();
-                let count = self.flush()?;
+                let count = self.flush(are_all_or_none)?;
                 sent += count;
                 if count < waiting {
                     return Ok(sent);
@@ -143,7 +152,7 @@ impl UdpSocket {
             }
             sent += 1;
         }
-        Ok(sent + self.flush()?)
+        Ok(sent + self.flush(are_all_or_none)?)
     }
 
     /// A datagram's interface and headers, unless the kernel has to send it.
@@ -171,9 +180,11 @@ impl UdpSocket {
         Some((hop.interface, headers::write(room, hop.macs, source, &Datagram { peer, ..*datagram }, mtu)?))
     }
 
-    fn flush(&mut self) -> Result<usize> {
+    fn flush(&mut self, are_all_or_none: bool) -> Result<usize> {
         let frames = self.outgoing.burst();
-        let sent = if frames.is_empty() { Ok(0) } else { self.socket.send(self.interface, frames) };
+        let least = if are_all_or_none { frames.len() } else { 0 };
+        let sent =
+            if frames.is_empty() { Ok(0) } else { self.socket.send_datagrams(self.interface, frames, least) };
         self.outgoing.clear();
         sent
     }

@@ -9,21 +9,23 @@ use serde_json::{Value, json};
 use uxdp::Optimisation;
 use uxdp::compare::{Benchmark, Comparison, Measurement, Verdict};
 
+use crate::advice::Advice;
 use crate::args::{Bench, Compared, Source};
 use crate::{input, report};
 
-/// The comparison, and its number of frames.
-fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize)> {
+/// The comparison, its number of frames, and their mean size.
+fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize, usize)> {
     let (object, name) = args.source.open_one(prefers_ir)?;
     let frames = input::read_frames(&args.pcap, object.takes_fragments(&name))?;
     let (count, state) = (frames.len(), args.source.state()?);
+    let size = frames.iter().map(<[u8]>::len).sum::<usize>() / count.max(1);
     let comparison = Comparison::new(&object, &name, frames).setup(move |loaded| state.apply(loaded));
     let comparison = args.training.frames()?.into_iter().fold(comparison, Comparison::train);
-    Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count))
+    Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count, size))
 }
 
 pub fn diff(args: &Compared) -> Result<ExitCode> {
-    let (comparison, packets) = prepare(args, false)?;
+    let (comparison, packets, _) = prepare(args, false)?;
     let (outcome, difference, causes) = match comparison.diff()? {
         Verdict::Same => ("same", None, Vec::new()),
         Verdict::Explained(difference, causes) => {
@@ -76,7 +78,7 @@ pub fn machine() -> (String, String) {
     (cpu.unwrap_or_default(), read("/sys/devices/system/cpu/vulnerabilities/spectre_v2").trim().into())
 }
 
-fn to_json(result: &Benchmark) -> Value {
+fn to_json(result: &Benchmark, advice: &Advice) -> Value {
     let (cpu, mitigations) = machine();
     let level = |(level, time): &(_, Measurement)| json!({"level": level_name(*level), "ns": time.nanoseconds, "spread_ns": time.spread, "speedup": result.kernel.nanoseconds / time.nanoseconds});
     json!({
@@ -90,6 +92,10 @@ fn to_json(result: &Benchmark) -> Value {
         "ablation": result.ablation.iter().map(level).collect::<Value>(),
         "ir_ablation": result.ir_ablation.iter().map(level).collect::<Value>(),
         "actions": report::actions_json(&result.stats),
+        "saving_ns": advice.saving,
+        "any_mode_ns": advice.any_mode(),
+        "copy_mode_ns": advice.copy_mode(),
+        "advice": advice.verdict(),
         "warnings": result.warnings,
         "cpu": cpu,
         "mitigations": mitigations,
@@ -105,11 +111,13 @@ pub fn bench(args: &Bench) -> Result<ExitCode> {
         pcap,
         cpus: args.cpus.clone(),
     };
-    let result = prepare(&compared, args.ablate)?.0.bench(args.ablate)?;
+    let (comparison, _, frame_size) = prepare(&compared, args.ablate)?;
+    let result = comparison.bench(args.ablate)?;
+    let advice = Advice::new(&result, frame_size);
     result.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let mut out = io::stdout().lock();
     if args.loading.json {
-        writeln!(out, "{}", to_json(&result))?;
+        writeln!(out, "{}", to_json(&result, &advice))?;
         return Ok(ExitCode::SUCCESS);
     }
     let levels =
@@ -138,5 +146,6 @@ pub fn bench(args: &Bench) -> Result<ExitCode> {
         report::verdicts(&result.stats),
         mitigations.split(';').next().unwrap_or_default()
     )?;
+    advice.write(&mut out)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -33,6 +33,13 @@ impl Burst {
         self.0.iter_mut().for_each(|frame| frame.redirect.map = 0);
     }
 
+    /// The first `count` packets.
+    #[doc(hidden)]
+    pub fn first(&mut self, count: usize) -> &mut Self {
+        // SAFETY: they are some of this burst's frames.
+        unsafe { Self::from_frames(&mut self.0[..count]) }
+    }
+
     /// The packets after the first `count`.
     #[doc(hidden)]
     pub fn after(&mut self, count: usize) -> &mut Self {
@@ -100,7 +107,7 @@ impl<'a> Packet<'a> {
     /// The bytes in all of its buffers.
     #[inline]
     pub fn size(&self) -> usize {
-        self.buffers().map(<[u8]>::len).sum()
+        if self.0.fragments.is_null() { self.0.linear_len() } else { self.buffers().map(<[u8]>::len).sum() }
     }
 
     /// The bytes, from the Ethernet header on. Of a multi-buffer frame, the first buffer's.

@@ -2,11 +2,10 @@
 
 /// Adds the carries back in.
 #[inline]
-pub fn fold(mut sum: u64) -> u16 {
-    while sum >> 16 != 0 {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
+pub fn fold(sum: u64) -> u16 {
+    // A word plus its own halves swapped has their sum, with the carry, in its high half.
+    let half = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
 }
 
 /// The sum of little-endian 32-bit words, with its carries.
@@ -33,4 +32,20 @@ pub fn pseudo_header(addresses: &[u8], protocol: u8, len: usize) -> u16 {
 #[inline]
 pub fn field(sum: u16) -> [u8; 2] {
     if sum == u16::MAX { sum } else { !sum }.to_be_bytes()
+}
+
+/// Where the checksum is in a UDP header.
+pub const UDP_FIELD: usize = 6;
+
+/// Where UDP's header starts in a frame that has no VLAN tag, IP option or extension header.
+#[inline]
+pub fn udp_start(frame: &[u8]) -> usize {
+    if frame[12] == 0x08 { 34 } else { 54 }
+}
+
+/// Finishes the checksum of such a frame, whose field has only the sum of the pseudo-header.
+pub fn finish_udp(frame: &mut [u8]) {
+    let start = udp_start(frame);
+    let finished = field(sum(&frame[start..]));
+    frame[start + UDP_FIELD..][..2].copy_from_slice(&finished);
 }

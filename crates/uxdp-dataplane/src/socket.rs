@@ -173,14 +173,31 @@ impl Socket {
     }
 
     /// Sends copies of these frames through an interface, whatever their actions. Returns how many
-    /// of the first it took, which is fewer while an AF_XDP port is full. A DPDK port takes them all,
-    /// and counts those that it has no room for as lost.
+    /// of the first it took, which is fewer while the port is full.
     pub fn send(&mut self, interface: u32, frames: &mut Burst) -> Result<usize> {
+        self.originate(interface, frames, false, 0)
+    }
+
+    /// Like [`Self::send`], for UDP datagrams whose checksums are unfinished. It takes none unless it can take `least`.
+    #[doc(hidden)]
+    pub fn send_datagrams(&mut self, interface: u32, frames: &mut Burst, least: usize) -> Result<usize> {
+        self.originate(interface, frames, true, least)
+    }
+
+    fn originate(
+        &mut self,
+        interface: u32,
+        frames: &mut Burst,
+        are_datagrams: bool,
+        least: usize,
+    ) -> Result<usize> {
         self.handle.check_interface(interface)?;
         let mut worker = self.pool.enter(self.worker.as_ref().ok_or(Error::Stopped)?);
         let count = worker.with_router(|mut routing| {
             Marker::during(Phase::Send, || {
-                let count = routing.originate(interface, frames, true);
+                let room = routing.room(interface);
+                let count = if room < least { 0 } else { room.min(frames.len()) };
+                routing.originate(interface, frames.first(count), are_datagrams);
                 routing.flush().map(|()| count)
             })
         })?;
@@ -199,16 +216,6 @@ impl Socket {
             self.handle.peer.counters.add_application(0, frames as u64);
             self.handle.peer.counters.add_drops(reason, frames as u64);
         }
-    }
-
-    /// How many frames each of the interfaces would take now.
-    #[doc(hidden)]
-    pub fn room(&mut self) -> Result<usize> {
-        let (mut worker, interfaces) =
-            (self.pool.enter(self.worker.as_ref().ok_or(Error::Stopped)?), self.handle.interfaces());
-        Ok(worker.with_router(|mut routing| {
-            interfaces.iter().map(|ifindex| routing.room(*ifindex)).min().unwrap_or(usize::MAX)
-        }))
     }
 
     /// Blocks until [`Self::receive`] may have something to do, or for `timeout`.

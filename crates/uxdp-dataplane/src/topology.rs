@@ -33,9 +33,10 @@ impl PortInfo {
 
     /// None for a port with no interface.
     pub fn ingress(&self) -> Option<Ingress> {
-        let (ifindex, wiring) = (self.origin?.0, self.wiring.as_ref());
+        let ((ifindex, queue), wiring) = (self.origin?, self.wiring.as_ref());
         Some(Ingress {
             ifindex,
+            queue,
             attached: wiring.and_then(|wiring| wiring.bond.as_ref()).map_or(ifindex, |bond| bond.index),
             can_send: wiring.is_none_or(|wiring| wiring.can_send),
             keeps_tags: wiring.is_some_and(|wiring| wiring.keeps_tags),
@@ -52,6 +53,7 @@ impl PortInfo {
 #[derive(Clone, Copy)]
 pub struct Ingress {
     pub ifindex: u32,
+    pub queue: u32,
     /// The interface that its program is attached to: its bond, if it is a slave.
     pub attached: u32,
     pub can_send: bool,

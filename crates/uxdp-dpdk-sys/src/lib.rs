@@ -52,6 +52,7 @@ pub struct Info {
     pub max_queues: u16,
     pub has_rss: bool,
     pub can_scatter: bool,
+    pub can_checksum: bool,
     pub mac: [u8; 6],
     pub name: [u8; 64],
 }
@@ -67,6 +68,7 @@ impl Info {
         max_queues: 1,
         has_rss: false,
         can_scatter: false,
+        can_checksum: false,
         mac: [0; 6],
         name: [0; 64],
     };
@@ -103,9 +105,10 @@ unsafe extern "C" {
     pub fn uxdp_dpdk_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
     pub safe fn uxdp_dpdk_next_port(from: u16) -> c_int;
     pub fn uxdp_dpdk_info(port: u16, info: *mut Info) -> c_int;
-    pub fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32, chains: bool) -> c_int;
+    pub fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32, chains: bool, checksums: bool) -> c_int;
     pub fn uxdp_dpdk_watch(port: u16, events: *mut u32, is_wanted: bool);
     pub fn uxdp_dpdk_remove_if_unused(device: *mut Device);
+    pub fn uxdp_dpdk_offload_checksum(mbuf: *mut Mbuf, start: usize);
     pub fn uxdp_dpdk_linearize(mbuf: *mut Mbuf);
     pub fn uxdp_dpdk_set_up_queue(port: u16, queue: u16, ring_size: u16, pool: *mut Mempool) -> c_int;
     pub fn uxdp_dpdk_link(port: u16) -> c_int;

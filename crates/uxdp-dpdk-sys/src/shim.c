@@ -42,6 +42,7 @@ struct uxdp_dpdk_info {
 	uint16_t max_queues;
 	bool has_rss;
 	bool can_scatter;
+	bool can_checksum;
 	uint8_t mac[RTE_ETHER_ADDR_LEN];
 	char name[RTE_ETH_NAME_MAX_LEN];
 };
@@ -86,13 +87,15 @@ int uxdp_dpdk_info(uint16_t port, struct uxdp_dpdk_info *out)
 	out->max_mtu = info.max_mtu;
 	out->has_rss = info.flow_type_rss_offloads & RSS_FIELDS;
 	out->can_scatter = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER;
+	out->can_checksum = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	out->max_queues = RTE_MIN(info.max_rx_queues, info.max_tx_queues);
 	rte_eth_dev_get_name_by_port(port, out->name);
 	return rte_eth_macaddr_get(port, (struct rte_ether_addr *)out->mac);
 }
 
-/* Configures `queues` queue pairs, spread by RSS. With `chains` a frame may have several buffers. */
-int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu, bool chains)
+/* Configures `queues` queue pairs, spread by RSS. With `chains` a frame may have several buffers, and with
+ * `checksums` it may leave its UDP checksum to the device. */
+int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu, bool chains, bool checksums)
 {
 	struct rte_eth_conf conf = {.rxmode.mtu = mtu};
 	struct rte_eth_dev_info info;
@@ -109,6 +112,8 @@ int uxdp_dpdk_configure(uint16_t port, uint16_t queues, uint32_t mtu, bool chain
 		conf.rxmode.offloads |= RTE_ETH_RX_OFFLOAD_SCATTER;
 		conf.txmode.offloads = RTE_ETH_TX_OFFLOAD_MULTI_SEGS & info.tx_offload_capa;
 	}
+	if (checksums)
+		conf.txmode.offloads |= RTE_ETH_TX_OFFLOAD_UDP_CKSUM;
 	conf.intr_conf.rmv = !!(*info.dev_flags & RTE_ETH_DEV_INTR_RMV);
 	return rte_eth_dev_configure(port, queues, queues, &conf);
 }
@@ -199,6 +204,14 @@ struct rte_mbuf *uxdp_dpdk_append(struct rte_mempool *pool, struct rte_mbuf *hea
 		}
 	}
 	return head;
+}
+
+/* Has the device finish the checksum of a UDP datagram, whose header is at `start`. */
+void uxdp_dpdk_offload_checksum(struct rte_mbuf *mbuf, size_t start)
+{
+	mbuf->l2_len = RTE_ETHER_HDR_LEN;
+	mbuf->l3_len = start - RTE_ETHER_HDR_LEN;
+	mbuf->ol_flags |= RTE_MBUF_F_TX_UDP_CKSUM | (mbuf->l3_len == 20 ? RTE_MBUF_F_TX_IPV4 : RTE_MBUF_F_TX_IPV6);
 }
 
 void uxdp_dpdk_linearize(struct rte_mbuf *mbuf)

@@ -24,7 +24,7 @@ mod steer;
 pub mod vlan;
 
 #[cfg(feature = "af-xdp")]
-pub use af_xdp::{AfXdp, attach_lasting, open_sockets};
+pub use af_xdp::{AfXdp, Umems, attach_lasting, copy_mode_costs, open_sockets};
 pub use bond::Bond;
 pub use capture::{Capture, CaptureWriter};
 pub use counters::{Activity, Counters, DropReason, Stats};

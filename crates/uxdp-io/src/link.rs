@@ -1,6 +1,6 @@
 //! The state of a live port's link. A monitor thread keeps it current, so workers only read words.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crate::{Counters, DropReason};
 
@@ -14,6 +14,8 @@ pub struct Link {
     redirect_limit: AtomicU32,
     /// The largest frame that can leave at all, or zero while the link is down.
     wire_limit: AtomicU32,
+    /// Whether the kernel would merge the TCP segments that a program passes.
+    pub(crate) has_gro: AtomicBool,
     /// Losses that the monitor has found, and no worker has counted yet.
     lost: [AtomicU64; DropReason::ALL.len()],
 }

@@ -92,12 +92,19 @@ pub trait Port: Send {
     #[doc(hidden)]
     fn finish(&mut self, _counters: &Counters) {}
 
+    /// Like [`Self::send`], for a plain UDP datagram whose checksum field has only the sum of the pseudo-header.
+    #[doc(hidden)]
+    fn send_datagram(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
+        uxdp_core::checksum::finish_udp(packet.data_mut());
+        self.send(packet, counters);
+    }
+
     /// Like [`Self::send`], but may take the buffer from its lender instead of copying it.
     ///
     /// # Safety
-    /// The lender's [`Wiring`] must say that it lends mbufs, and nothing but its `complete` may use the packet again.
+    /// `is_mbuf` must be what the lender's [`Wiring`] says. The packet must go back to the lender as dropped, and be used for nothing else.
     #[doc(hidden)]
-    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
+    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, _is_mbuf: bool, counters: &Counters) {
         self.send(packet, counters);
     }
 }
@@ -119,17 +126,24 @@ pub struct Needs {
     pub may_pass: bool,
     /// Whether the program asks for receive hints.
     pub(crate) hints: bool,
+    /// Whether an application sends frames of its own.
+    pub(crate) has_application: bool,
 }
 
 impl Needs {
     #[doc(hidden)]
     pub fn new(workers: usize, fragments: bool, polling: Polling, may_pass: bool) -> Self {
-        Self { workers, fragments, polling, may_pass, hints: false }
+        Self { workers, fragments, polling, may_pass, hints: false, has_application: false }
     }
 
     #[doc(hidden)]
     pub fn with_hints(self, hints: bool) -> Self {
         Self { hints, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_application(self, has_application: bool) -> Self {
+        Self { has_application, ..self }
     }
 }
 
@@ -157,6 +171,11 @@ pub trait Device {
     fn kernel_interface(&self) -> Option<(String, Policy)> {
         None
     }
+
+    /// Has its AF_XDP sockets share their buffers with those of the devices that start with it.
+    #[doc(hidden)]
+    #[cfg(feature = "af-xdp")]
+    fn share_buffers(&mut self, _: &crate::Umems) {}
 
     /// How many workers it can keep busy, which decides their number unless CPUs are named.
     fn queues(&self) -> usize {

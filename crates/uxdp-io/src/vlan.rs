@@ -4,7 +4,7 @@
 //! only bytes reach userspace. So the tag comes in the frame, and the port moves it to just below
 //! the headroom, out of the program's reach.
 
-use uxdp_core::{Frame, MIN_FRAME, Misfit, Packet};
+use uxdp_core::{Action, Burst, Frame, MIN_FRAME, Misfit, Packet};
 
 /// A tag as on the wire: its EtherType, then its priority and id.
 pub type Tag = [u8; 4];
@@ -77,7 +77,7 @@ pub(crate) unsafe fn keep_tag(frame: &mut Frame, tag: Tag) {
 ///
 /// # Safety
 /// Its port must have kept a tag, or the lack of one, beside each frame of the burst.
-pub(crate) unsafe fn restore_tag(packet: &mut Packet<'_>) {
+unsafe fn restore_tag(packet: &mut Packet<'_>) {
     // SAFETY: the buffer has room below the floor for one tag and the next place of one. A frame has
     // at least the addresses that move.
     unsafe {
@@ -88,6 +88,19 @@ pub(crate) unsafe fn restore_tag(packet: &mut Packet<'_>) {
             keep_tag(frame, NONE);
             frame.move_head(-(size_of::<Tag>() as isize), ADDRESSES);
             frame.data.add(ADDRESSES).cast::<Tag>().write(tag);
+        }
+    }
+}
+
+/// Puts back the stripped tags of the frames that take theirs along: those that are passed, and with `also_for_tx` those that are sent back.
+///
+/// # Safety
+/// Their port must have kept a tag, or the lack of one, beside each frame, and must still own those frames' buffers.
+pub(crate) unsafe fn restore_tags(burst: &mut Burst, also_for_tx: bool) {
+    for mut packet in burst.packets() {
+        if packet.code() == Action::Pass as u32 || also_for_tx && packet.code() == Action::Tx as u32 {
+            // SAFETY: the caller's promise is the one that this needs.
+            unsafe { restore_tag(&mut packet) };
         }
     }
 }

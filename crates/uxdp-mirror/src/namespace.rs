@@ -38,6 +38,8 @@ pub struct Settings {
     pub dpdk: bool,
     pub policy: Policy,
     pub polling: Polling,
+    /// For the interfaces that are known from the start.
+    pub umems: uxdp_io::Umems,
     /// Those of the workers, unless there is one for each queue.
     pub cpus: Vec<u32>,
     pub telemetry: Arc<Telemetry>,
@@ -141,7 +143,7 @@ fn open_ports(
     if settings.dpdk {
         return uxdp_io::open_diverted(interface, &policy, needs);
     }
-    uxdp_io::open_sockets(interface, &policy, needs)
+    uxdp_io::open_sockets(interface, &policy, needs, &settings.umems)
 }
 
 impl Ports {

@@ -1,7 +1,8 @@
 //! Emulated machines, in which Debian's kernels drive models of real NICs.
 //!
 //! A guest has the host's root, read-only, and so runs the programs that were just built. It has no way out:
-//! each NIC under test is wired only to a virtio NIC of the same guest. `scripts/guests` unpacks the parts.
+//! each NIC under test is wired only to a virtio NIC of the same guest, or to a namespace of the caller's.
+//! `scripts/guests` unpacks the parts.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -46,6 +47,9 @@ pub struct Guest<'a> {
     pub tap_queues: Option<u32>,
     /// Whether it has an IOMMU and the memory for huge pages.
     pub is_for_dpdk: bool,
+    /// A [meter](crate::meter)'s plugin. The guest then has one CPU, whose clock counts instructions, and no peers: the
+    /// caller sends and receives on the TAP devices `near0` and `near1`. The script may write to `/mnt`, which is `folder`.
+    pub meter: Option<&'a str>,
 }
 
 impl Guest<'_> {
@@ -64,12 +68,14 @@ impl Guest<'_> {
             printf '#!/bin/sh\nexec /sbin/modprobe -C /dev/null -d "{}" "$@"\n' > /run/modprobe
             chmod +x /run/modprobe; echo /run/modprobe > /proc/sys/kernel/modprobe
             /run/modprobe -a tun virtio_net {}
+            {}
             echo {BOOTED}
             ({script})
             echo "{STATUS}$?"
             echo o > /proc/sysrq-trigger; while :; do :; done"#,
             kernel.display(),
             self.nic.split([',', '-']).next().filter(|model| *model != "virtio").unwrap_or_default(),
+            if self.meter.is_some() { "mount -t 9p -o trans=virtio,msize=512000 folder /mnt" } else { "" },
         )
     }
 
@@ -95,7 +101,7 @@ impl Guest<'_> {
         ["-netdev".into(), backend, "-device".into(), device]
     }
 
-    fn command(&self, init: &Path, monitor: &Path) -> Command {
+    fn command(&self, folder: &Path, init: &Path, monitor: &Path) -> Command {
         let (qemu, kernel) = (self.parts.join("qemu"), self.parts.join(self.kernel));
         let mut command = Command::new("timeout");
         command.args(["--signal=KILL", "12m"]).arg(qemu.join("usr/bin/qemu-system-x86_64"));
@@ -105,7 +111,7 @@ impl Guest<'_> {
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(qemu.join(firmware));
         }
-        command.args("-accel tcg,thread=multi -M q35 -cpu max -smp 2 -nodefaults -display none".split(' '));
+        command.args("-M q35 -cpu max -nodefaults -display none".split(' '));
         command.args(["-serial", "stdio", "-no-reboot", "-m", if self.is_for_dpdk { "3G" } else { "1536M" }]);
         command.arg("-monitor").arg(format!("unix:{},server=on,wait=off", monitor.display()));
         command.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(kernel.join("initrd"));
@@ -118,7 +124,14 @@ impl Guest<'_> {
         // igb keeps two slots for its virtual functions, sixteen above its own.
         let in_slot = |wire: usize| format!("{},addr={}", self.nic, 2 + 2 * wire);
         command.args((0..2).flat_map(|wire| self.wire_end(wire, "near", &in_slot(wire), NEAR_MACS[wire])));
-        command.args((0..2).flat_map(|wire| self.wire_end(wire, "far", "virtio-net-pci", FAR_MACS[wire])));
+        if let Some(plugin) = self.meter {
+            command.args(["-accel", "tcg,thread=single", "-icount", "shift=0", "-plugin", plugin, "-virtfs"]);
+            command.arg(format!("local,path={},mount_tag=folder,security_model=none", folder.display()));
+        } else {
+            command.args(["-accel", "tcg,thread=multi", "-smp", "2"]);
+            command
+                .args((0..2).flat_map(|wire| self.wire_end(wire, "far", "virtio-net-pci", FAR_MACS[wire])));
+        }
         command.args(["-fsdev", "local,id=root,path=/,readonly=on,security_model=none,multidevs=remap"]);
         command.args(["-device", "virtio-9p-pci,fsdev=root,mount_tag=root"]);
         command
@@ -127,18 +140,34 @@ impl Guest<'_> {
     /// Boots, runs a shell script and powers off. Returns the console's text, as the error if the script failed.
     /// The calling thread moves into a new network namespace, and `folder` gets the guest's files.
     pub fn run(&self, folder: &Path, script: &str) -> Result<String, String> {
-        // Now and then an emulated CPU gets no timer interrupts, and the boot stalls.
-        self.attempt(folder, script)
-            .or_else(|text| if text.contains(BOOTED) { Err(text) } else { self.attempt(folder, script) })
+        self.converse(folder, script, |_| false)
     }
 
-    fn attempt(&self, folder: &Path, script: &str) -> Result<String, String> {
+    /// Like [`Self::run`], but `hear` gets each line of the console. If it returns true, the script can `read` an empty line.
+    pub fn converse(
+        &self,
+        folder: &Path,
+        script: &str,
+        mut hear: impl FnMut(&str) -> bool,
+    ) -> Result<String, String> {
+        // Now and then an emulated CPU gets no timer interrupts, and the boot stalls.
+        self.attempt(folder, script, &mut hear).or_else(|text| {
+            if text.contains(BOOTED) { Err(text) } else { self.attempt(folder, script, &mut hear) }
+        })
+    }
+
+    fn attempt(
+        &self,
+        folder: &Path,
+        script: &str,
+        hear: &mut dyn FnMut(&str) -> bool,
+    ) -> Result<String, String> {
         Namespace::enter_new();
         let [init, monitor]: [PathBuf; 2] = ["init", "monitor"].map(|name| folder.join(name));
         std::fs::write(&init, self.init_script(script)).expect("a writable folder");
         let (console, writer) = std::io::pipe().expect("a pipe");
-        let mut command = self.command(&init, &monitor);
-        command.stdin(Stdio::null()).stderr(writer.try_clone().expect("a descriptor")).stdout(writer);
+        let mut command = self.command(folder, &init, &monitor);
+        command.stdin(Stdio::piped()).stderr(writer.try_clone().expect("a descriptor")).stdout(writer);
         let mut qemu = command.spawn().expect("QEMU starts");
         drop(command);
         let (mut text, mut status, mut connection) = (String::new(), None, None);
@@ -148,6 +177,9 @@ impl Guest<'_> {
             if let Some(order) = line.strip_prefix(MONITOR).or(has_stalled.then_some("quit")) {
                 let connect = || UnixStream::connect(&monitor).expect("QEMU's monitor");
                 writeln!(connection.get_or_insert_with(connect), "{order}").expect("QEMU takes the command");
+            }
+            if hear(&line) {
+                writeln!(qemu.stdin.as_ref().expect("a pipe")).expect("QEMU takes the answer");
             }
             // A message of the kernel's may follow on the same line.
             status = line.strip_prefix(STATUS).map(|code| code.starts_with('0')).or(status);

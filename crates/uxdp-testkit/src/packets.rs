@@ -33,6 +33,39 @@ pub fn ipv4(source: [u8; 4], destination: [u8; 4], protocol: u8, payload: &[u8])
     ethernet(0x0800, &[&header, payload].concat())
 }
 
+/// Consecutive TCP segments with these sizes of payload, from 192.0.2.2 to 192.0.2.1 or from 2001:db8::2 to 2001:db8::1.
+pub fn tcp_train(is_v6: bool, sizes: &[usize]) -> Vec<Vec<u8>> {
+    let address = |host: u8| {
+        if is_v6 { [&[0x20, 1, 0xd, 0xb8][..], &[0; 11], &[host]].concat() } else { vec![192, 0, 2, host] }
+    };
+    let (addresses, mut sequence) = ([address(2), address(1)].concat(), u32::MAX - 1500);
+    let frame = |(id, size): (usize, &usize)| {
+        let header = [
+            &[4, 0, 0, 80][..],
+            &sequence.to_be_bytes(),
+            &[0, 0, 0, 1, 0x60, 0x10, 0x20, 0, 0, 0, 0, 0, 1, 1, 1, 1],
+        ];
+        let mut segment = header.concat();
+        segment.extend((0..*size as u32).map(|at| (sequence.wrapping_add(at) % 251) as u8));
+        sequence = sequence.wrapping_add(*size as u32);
+        let len = segment.len() as u16;
+        let sum = checksum(&[&addresses[..], &[0, TCP], &len.to_be_bytes(), &segment].concat());
+        segment[16..18].copy_from_slice(&sum.to_be_bytes());
+        if is_v6 {
+            return ethernet(
+                0x86dd,
+                &[&[0x60, 0, 0, 0][..], &len.to_be_bytes(), &[TCP, 64], &addresses, &segment].concat(),
+            );
+        }
+        let words = [0x4500, 20 + len, id as u16, 0x4000, 0x4000 | u16::from(TCP), 0].map(u16::to_be_bytes);
+        let mut header = [words.as_flattened(), &addresses].concat();
+        let sum = checksum(&header);
+        header[10..12].copy_from_slice(&sum.to_be_bytes());
+        ethernet(0x0800, &[header, segment].concat())
+    };
+    sizes.iter().enumerate().map(frame).collect()
+}
+
 /// One direction of a TCP or UDP conversation.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]

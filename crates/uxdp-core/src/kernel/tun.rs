@@ -15,12 +15,12 @@ pub fn request_for(name: &str) -> libc::ifreq {
 }
 
 /// Makes the device, or joins a persistent one, and also returns its index. `EBUSY` means that another process has
-/// it. The kernel puts a free number in the place of a `%d`.
+/// it. The kernel puts a free number in the place of a `%d`. Each frame comes and goes behind a `struct virtio_net_hdr`.
 pub fn open_tap(name: &str) -> io::Result<(OwnedFd, u32)> {
     let fd =
         rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
     let mut request = request_for(name);
-    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as i16;
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as i16;
     // SAFETY: the first call takes a `struct ifreq`, and leaves a name in it that ends with a zero.
     let index = unsafe {
         match libc::ioctl(fd.as_raw_fd(), libc::TUNSETIFF, &mut request) {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use uxdp_core::{Action, Burst, Error, Frame, Packet, Redirect, Result};
+use uxdp_core::{Action, Burst, Error, Frame, Packet, Redirect, Result, checksum};
 use uxdp_maps::{Destination, Map, MapKind, RawMap, flags};
 
 use super::{Router, Routing};
@@ -85,14 +85,25 @@ impl Routing<'_, '_> {
         all
     }
 
-    /// Sends an application's own frames, and returns their number. With `waits`, only as many as the port has room for.
-    pub fn originate(&mut self, ifindex: u32, burst: &mut Burst, waits: bool) -> usize {
-        let count = if waits { burst.len().min(self.room(ifindex)) } else { burst.len() };
-        self.router.own.counters.add_application(0, count as u64);
-        burst.packets().for_each(|mut packet| packet.set_action(Action::Tx));
-        self.router.capture(ifindex, burst, |index, _| index < count);
-        burst.packets().take(count).for_each(|mut packet| _ = self.send(ifindex, &mut packet, false));
-        count
+    /// Sends an application's own frames. With `are_datagrams` each is a UDP datagram whose checksum is unfinished.
+    pub fn originate(&mut self, ifindex: u32, burst: &mut Burst, mut are_datagrams: bool) {
+        self.router.own.counters.add_application(0, burst.len() as u64);
+        if self.router.pool.telemetry.capture.is_on() {
+            for mut packet in burst.packets() {
+                packet.set_action(Action::Tx);
+                // A dump is to show what the wire gets.
+                if are_datagrams {
+                    checksum::finish_udp(packet.data_mut());
+                }
+            }
+            are_datagrams = false;
+            self.router.capture(ifindex, burst, |_| true);
+        }
+        if are_datagrams {
+            self.send_datagrams(ifindex, burst.packets());
+        } else {
+            burst.packets().for_each(|mut packet| _ = self.send(ifindex, &mut packet, false));
+        }
     }
 }
 
@@ -117,7 +128,7 @@ impl Router {
             self.own
                 .counters
                 .add_application(lent.len() as u64, lent.packets().filter(goes_on).count() as u64);
-            self.capture(ifindex, lent, |_, packet| goes_on(packet));
+            self.capture(ifindex, lent, goes_on);
             for ((_, original), frame) in
                 originals.iter_mut().enumerate().filter(is_chosen).zip(frames.drain(..))
             {
@@ -134,10 +145,12 @@ impl Router {
         named
     }
 
-    fn capture(&self, ifindex: u32, burst: &mut Burst, is_chosen: impl Fn(usize, &Packet<'_>) -> bool) {
+    fn capture(&self, ifindex: u32, burst: &mut Burst, is_chosen: impl Fn(&Packet<'_>) -> bool) {
         let capture = &self.pool.telemetry.capture;
         if capture.is_on() {
-            capture.record(self.capture_point(Point::Application, ifindex), burst, is_chosen);
+            capture.record(self.capture_point(Point::Application, ifindex), burst, |_, packet| {
+                is_chosen(packet)
+            });
         }
     }
 }

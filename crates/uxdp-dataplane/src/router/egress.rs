@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use uxdp_core::{BURST, Packet, PortError};
+use uxdp_core::{BURST, Packet, PortError, checksum};
 use uxdp_io::{DropReason, Link, vlan};
 use uxdp_maps::Target;
 
 use super::{Fate, Router, Routing};
 use crate::ring::Command;
-use crate::topology::{Ingress, Topology};
+use crate::topology::{Ingress, PortInfo, Topology};
 
 #[derive(Clone, Copy)]
 enum Via {
@@ -21,6 +21,8 @@ enum Via {
 pub struct Egress {
     ifindex: u32,
     via: Via,
+    /// By queue number, this worker's ports there. Those of one number may [share their buffers](uxdp_io::Port::adopt).
+    own: Vec<Option<usize>>,
     link: Option<Arc<Link>>,
 }
 
@@ -31,21 +33,37 @@ impl Egress {
         senders.sort_by_key(|(worker, port, _)| (port.ifindex, *worker));
         let egresses = senders.chunk_by(|one, next| one.1.ifindex == next.1.ifindex).map(|ports| {
             let (other, Ingress { ifindex, .. }, info) = ports[worker % ports.len()];
-            let sends_there = |port: Ingress| port.ifindex == ifindex && port.can_send;
-            let own = topology.ports_of(worker).position(|port| port.ingress().is_some_and(sends_there));
-            let link = info.wiring.as_ref().map(|wiring| wiring.link.clone());
-            Self { ifindex, via: own.map_or(Via::Worker(other), Via::Port), link }
+            let queue_there = |port: &PortInfo| {
+                port.ingress()
+                    .filter(|port| port.ifindex == ifindex && port.can_send)
+                    .map(|port| port.queue as usize)
+            };
+            let queues: Vec<_> = topology.ports_of(worker).map(queue_there).collect();
+            let own =
+                (0..ports.len()).map(|queue| queues.iter().position(|own| *own == Some(queue))).collect();
+            let via = queues.iter().position(Option::is_some).map_or(Via::Worker(other), Via::Port);
+            Self { ifindex, via, own, link: info.wiring.as_ref().map(|wiring| wiring.link.clone()) }
         });
         egresses.collect()
+    }
+
+    /// The way for a frame that came in through `ingress`.
+    #[inline]
+    fn via_from(&self, ingress: Option<&Ingress>) -> Via {
+        ingress.and_then(|ingress| *self.own.get(ingress.queue as usize)?).map_or(self.via, Via::Port)
     }
 }
 
 impl Router {
+    #[inline]
     fn egress(&self, ifindex: u32) -> Option<&Egress> {
-        self.egresses
-            .binary_search_by_key(&ifindex, |egress| egress.ifindex)
-            .ok()
-            .map(|place| &self.egresses[place])
+        // A few are found sooner one by one.
+        match &self.egresses[..] {
+            few if few.len() <= 8 => few.iter().find(|egress| egress.ifindex == ifindex),
+            many => {
+                many.binary_search_by_key(&ifindex, |egress| egress.ifindex).ok().map(|place| &many[place])
+            }
+        }
     }
 
     fn via(&self, ifindex: u32) -> Option<Via> {
@@ -53,6 +71,7 @@ impl Router {
     }
 
     /// Sends a frame through an interface that has no port, if that is in reach.
+    #[inline(never)]
     fn send_elsewhere(&mut self, ifindex: u32, packet: &Packet<'_>) {
         if self.socket.as_mut().is_some_and(|socket| socket.send(ifindex, packet, &self.own.counters)) {
             return;
@@ -65,12 +84,14 @@ impl Router {
     }
 
     /// The interface that a frame for `ifindex` leaves through, which for a bond is one of its slaves.
+    #[inline]
     fn choose_slave(&mut self, ifindex: u32, packet: &Packet<'_>) -> Option<u32> {
         let bond = self.bonds.iter_mut().find(|bond| bond.index == ifindex);
         bond.map_or(Some(ifindex), |bond| bond.slave_for(packet.data()))
     }
 
     /// Copies a frame into the batch for a worker, which has this command, interface and program.
+    #[inline(never)]
     pub(super) fn post(
         &mut self,
         worker: usize,
@@ -109,12 +130,34 @@ impl Routing<'_, '_> {
         Ok(())
     }
 
+    /// This worker's port for an interface that is no bond.
+    fn own_port(&self, ifindex: u32) -> Option<usize> {
+        let is_bond = self.router.bonds.iter().any(|bond| bond.index == ifindex);
+        if let (false, Some(Via::Port(index))) = (is_bond, self.router.via(ifindex)) {
+            Some(index)
+        } else {
+            None
+        }
+    }
+
+    /// Sends UDP datagrams whose checksums are unfinished, and lets a port finish those if it can.
+    pub(super) fn send_datagrams<'b>(&mut self, ifindex: u32, datagrams: impl Iterator<Item = Packet<'b>>) {
+        if let Some(index) = self.own_port(ifindex)
+            && let Some(port) = self.ports.get(index)
+        {
+            self.router.touched[index] = true;
+            return datagrams
+                .for_each(|mut packet| port.send_datagram(&mut packet, &self.router.own.counters));
+        }
+        for mut packet in datagrams {
+            checksum::finish_udp(packet.data_mut());
+            self.send(ifindex, &mut packet, false);
+        }
+    }
+
     /// How many frames an interface takes now.
     pub fn room(&mut self, ifindex: u32) -> usize {
-        let is_bond = self.router.bonds.iter().any(|bond| bond.index == ifindex);
-        let Some(Via::Port(index)) = (if is_bond { None } else { self.router.via(ifindex) }) else {
-            return usize::MAX;
-        };
+        let Some(index) = self.own_port(ifindex) else { return usize::MAX };
         self.ports.get(index).map_or(usize::MAX, |port| {
             if port.room() < BURST {
                 // An error comes again at the next flush.
@@ -125,6 +168,7 @@ impl Routing<'_, '_> {
     }
 
     /// Puts the stripped tag into the frame in hand, and tells if the frame can go on.
+    #[inline]
     pub(super) fn put_tag_back(&self, packet: &mut Packet<'_>) -> bool {
         let fits = self.router.tag == vlan::NONE || vlan::insert_tag(packet, self.router.tag).is_ok();
         if !fits {
@@ -144,51 +188,62 @@ impl Routing<'_, '_> {
     }
 
     /// Redirects a frame to an interface. `is_last_use` says that nothing else needs the frame, so its own buffer may go.
+    #[inline(always)]
     pub(super) fn send(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Fate {
         let Some(ifindex) = self.router.choose_slave(ifindex, packet) else {
             return self.router.lose(DropReason::TxFailed);
         };
-        let link = self.router.egress(ifindex).and_then(|egress| egress.link.as_ref());
-        match link.map(|link| link.admits_redirect(packet.size())) {
+        let egress = self.router.egress(ifindex);
+        match egress.and_then(|egress| egress.link.as_ref()).map(|link| link.admits_redirect(packet.size())) {
             Some(Err(reason)) => self.router.lose(reason),
-            _ => self.transmit(ifindex, packet, is_last_use),
+            _ => {
+                let via = egress.map(|egress| egress.via_from(self.ingress.as_ref()));
+                self.transmit_via(ifindex, via, packet, is_last_use)
+            }
         }
     }
 
     /// Hands a frame to a port of an interface, whatever its MTU.
     pub(super) fn transmit(&mut self, ifindex: u32, packet: &mut Packet<'_>, is_last_use: bool) -> Fate {
+        self.transmit_via(ifindex, self.router.via(ifindex), packet, is_last_use)
+    }
+
+    #[inline(always)]
+    fn transmit_via(
+        &mut self,
+        ifindex: u32,
+        via: Option<Via>,
+        packet: &mut Packet<'_>,
+        is_last_use: bool,
+    ) -> Fate {
         if !self.put_tag_back(packet) {
             return Fate::Release;
         }
-        let fate = self.hand_over(ifindex, packet, self.ingress.filter(|_| is_last_use));
-        if !is_last_use && self.router.tag != vlan::NONE {
-            vlan::remove_tag(packet);
-        }
-        fate
-    }
-
-    /// `owner` is the port whose buffer may be used for this, if any.
-    fn hand_over(&mut self, ifindex: u32, packet: &mut Packet<'_>, owner: Option<Ingress>) -> Fate {
+        // The port whose buffer may be used for this, if any.
+        let owner = self.ingress.as_ref().filter(|_| is_last_use);
         if owner.is_some_and(|owner| owner.ifindex == ifindex && owner.can_send) {
             return Fate::Transmit;
         }
         let router = &mut *self.router;
-        match router.via(ifindex) {
+        match via {
             None => router.send_elsewhere(ifindex, packet),
             Some(Via::Worker(worker)) => router.post(worker, (Command::Send, ifindex, None), packet),
             Some(Via::Port(index)) => {
                 router.touched[index] = true;
-                match self.ports.get(index) {
+                match (self.ports.get(index), owner) {
                     // SAFETY: only uxdp's own ports have a wiring to say that they lend mbufs, and the
                     // packet goes straight back to its port.
-                    Some(port) if owner.is_some_and(|owner| owner.lends_mbufs) => unsafe {
-                        port.adopt(packet, &router.own.counters)
+                    (Some(port), Some(owner)) => unsafe {
+                        port.adopt(packet, owner.lends_mbufs, &router.own.counters)
                     },
-                    Some(port) => port.send(packet, &router.own.counters),
+                    (Some(port), None) => port.send(packet, &router.own.counters),
                     // That port has lent the burst, and gets the copy afterwards.
-                    None => router.post(router.own.index, (Command::Send, ifindex, None), packet),
+                    (None, _) => router.post(router.own.index, (Command::Send, ifindex, None), packet),
                 }
             }
+        }
+        if !is_last_use && router.tag != vlan::NONE {
+            vlan::remove_tag(packet);
         }
         Fate::Release
     }

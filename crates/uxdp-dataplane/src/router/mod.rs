@@ -40,6 +40,7 @@ impl Fate {
 pub struct OtherPorts<'a>(pub &'a mut [Box<dyn Port>], pub &'a mut [Box<dyn Port>]);
 
 impl OtherPorts<'_> {
+    #[inline]
     fn get(&mut self, index: usize) -> Option<&mut dyn Port> {
         let port = match index.checked_sub(self.0.len()) {
             None => self.0.get_mut(index),
@@ -165,7 +166,7 @@ impl Routing<'_, '_> {
             (Command::Send, _) => {
                 burst.packets().for_each(|mut packet| _ = self.transmit(ifindex, &mut packet, false))
             }
-            (Command::Originate, _) => _ = self.originate(ifindex, burst, false),
+            (Command::Originate, _) => self.originate(ifindex, burst, false),
             (Command::Run(cpu), Some(program)) => self.run_as_cpu(cpu, executable(program), burst, batch),
             _ => burst.packets().for_each(|packet| self.pass(ifindex, &packet)),
         }
@@ -190,6 +191,7 @@ impl Routing<'_, '_> {
         self.runner.env().cpu = self.router.own.cpu;
     }
 
+    #[inline(always)]
     fn redirect(&mut self, packet: &mut Packet<'_>) -> Fate {
         // SAFETY: only the target changes. It is cleared, because it means nothing after this burst.
         let Redirect { map, key, flags } = std::mem::take(unsafe { &mut packet.frame_mut().redirect });
@@ -223,6 +225,7 @@ impl Routing<'_, '_> {
         }
     }
 
+    #[inline(never)]
     fn broadcast(&mut self, map: RawMap<'_>, flags: u32, packet: &mut Packet<'_>) -> Fate {
         // The kernel also leaves out the bond above the ingress.
         let ingress = self.runner.env().ingress_ifindex;
@@ -255,6 +258,7 @@ impl Routing<'_, '_> {
     }
 
     /// Sends a frame to a `DEVMAP`'s device, through the entry's program.
+    #[inline(always)]
     fn send_to_device(&mut self, device: &Destination, packet: &mut Packet<'_>, is_last_use: bool) -> Fate {
         if let Some(program) = &device.program {
             let env = self.runner.env();

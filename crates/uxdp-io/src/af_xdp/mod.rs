@@ -1,10 +1,17 @@
 //! AF_XDP: a socket on each queue of an interface, and a kernel program that steers frames to them.
 
+mod chains;
+mod cost;
 mod open;
 mod proxied;
 mod queue;
 mod ring;
+mod send;
 mod socket;
+mod umem;
+
+pub use cost::copy_mode_costs;
+pub use umem::Umems;
 
 use uxdp_core::kernel::{KernelMap, KernelProgram};
 use uxdp_maps::MapStore;
@@ -20,12 +27,18 @@ pub struct AfXdp {
     interface: String,
     policy: Policy,
     has_on_exit: bool,
+    umems: Umems,
 }
 
 impl AfXdp {
     /// The interface with this name, in the network namespace of the thread that starts the workers.
     pub fn new(interface: impl Into<String>) -> Self {
-        Self { interface: interface.into(), policy: Policy::default(), has_on_exit: false }
+        Self {
+            interface: interface.into(),
+            policy: Policy::default(),
+            has_on_exit: false,
+            umems: Umems::default(),
+        }
     }
 
     /// Takes only this traffic. The rest never leaves the kernel.
@@ -66,8 +79,9 @@ pub fn open_sockets(
     interface: &Interface,
     policy: &Policy,
     needs: Needs,
+    umems: &Umems,
 ) -> Result<(PortList, Route), PortError> {
-    open::open(Takeover::attached(interface, policy, needs, false)?, needs)
+    open::open(Takeover::attached(interface, policy, needs, false)?, needs, umems)
 }
 
 /// Attaches such a program by netlink, to the hook that suits the interface. It outlasts the process.
@@ -87,7 +101,7 @@ impl Device for AfXdp {
         )?;
         let takeover =
             Takeover::with_steering(&Interface::find(&self.interface)?, &self.policy, needs, false)?;
-        open::open(takeover, needs).map(|(ports, _)| ports)
+        open::open(takeover, needs, &self.umems).map(|(ports, _)| ports)
     }
 
     fn open_behind(
@@ -111,7 +125,7 @@ impl Device for AfXdp {
                 format!("it has {queues} queues, and the XSKMAP has fewer entries; raise its max_entries");
             return Err(PortError::because(action, why));
         }
-        let (ports, route) = open::open(takeover, needs)?;
+        let (ports, route) = open::open(takeover, needs, &self.umems)?;
         if let Route::Sockets(members) = route {
             let mut sockets = (0u32..).zip(&members[0].1);
             let stored = sockets.try_for_each(|(queue, socket)| map.store_fd(&queue.to_ne_bytes(), socket));
@@ -123,6 +137,10 @@ impl Device for AfXdp {
     fn kernel_interface(&self) -> Option<(String, Policy)> {
         let on_exit = if self.has_on_exit { self.policy.on_exit } else { OnExit::Kernel };
         Some((self.interface.clone(), Policy { on_exit, ..self.policy.clone() }))
+    }
+
+    fn share_buffers(&mut self, umems: &Umems) {
+        self.umems = umems.clone();
     }
 
     fn queues(&self) -> usize {

@@ -8,7 +8,8 @@ use rustix::io::Errno;
 use super::proxied::Proxied;
 use super::queue::Queue;
 use super::socket::{Mode, Socket};
-use crate::kernel::{Buffers, Member, Route, Takeover, has_multi_buffer};
+use super::umem::Umems;
+use crate::kernel::{Buffers, CHUNK, Member, Route, Takeover, has_multi_buffer};
 use crate::{Needs, Polling, Port, PortError, PortList, ZeroCopy};
 
 /// The most descriptors of a frame that the kernel sends in copy mode.
@@ -39,30 +40,67 @@ fn explain(member: &Member, errno: Errno) -> String {
 struct Opener<'a> {
     takeover: &'a Takeover,
     needs: Needs,
+    umems: &'a Umems,
     /// How many receive queues have a transmit queue of their own.
     paired_queues: u32,
     /// Why some sockets are in copy mode.
     copies_because: Option<String>,
 }
 
+/// A socket that is to be made for one of a member's `queues`.
+struct Wanted<'a> {
+    member: &'a Member,
+    queue: u32,
+    queues: u32,
+    buffers: Buffers,
+    /// One with a UMEM of its own, which has failed to bind in another mode.
+    unbound: Option<Socket>,
+}
+
 impl Opener<'_> {
-    fn new_socket(&self, member: &Member, buffers: Buffers, queues: u32) -> Result<Socket, PortError> {
-        let action = format!("open an AF_XDP socket for {}", member.interface);
-        Socket::new(buffers, member.interface.numa_node()).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOBUFS) => {
-                let megabytes = (u64::from(queues) * buffers.bytes()).div_ceil(1 << 20);
-                PortError::because(
-                    action,
-                    format!(
-                        "its buffers of {megabytes} MB exceed the locked-memory limit; raise `ulimit -l`"
-                    ),
-                )
+    fn new_socket(
+        &self,
+        &Wanted { member, queue, queues, buffers, .. }: &Wanted<'_>,
+    ) -> Result<Socket, PortError> {
+        let (interface, action) =
+            (&member.interface, format!("open an AF_XDP socket for {}", member.interface));
+        let more = self.umems.needed_after(interface, queue);
+        Socket::new(buffers, more, interface.numa_node(), self.needs.has_application).map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::ENOBUFS) => {
+                    let megabytes =
+                        (u64::from(queues) * (buffers.bytes() + u64::from(more) * CHUNK)).div_ceil(1 << 20);
+                    PortError::because(
+                        action,
+                        format!(
+                            "its buffers of {megabytes} MB exceed the locked-memory limit; raise `ulimit -l`"
+                        ),
+                    )
+                }
+                _ => PortError::system(action, error),
             }
-            _ => PortError::system(action, error),
         })
     }
 
-    fn bind(&mut self, member: &Member, socket: &mut Socket, queue: u32) -> Result<(), PortError> {
+    /// A socket in exactly this mode, on another interface's UMEM if it can. The inner error is the driver's refusal.
+    fn try_mode(&self, wanted: &mut Wanted<'_>, mode: Mode) -> Result<Result<Socket, Errno>, PortError> {
+        let (interface, queue) = (&wanted.member.interface, wanted.queue);
+        if let Some(socket) = self.umems.join(interface, queue, mode, wanted.buffers) {
+            log::debug!("{interface}: queue {queue} shares its buffers with another interface's");
+            return Ok(Ok(socket));
+        }
+        let mut socket = wanted.unbound.take().map_or_else(|| self.new_socket(wanted), Ok)?;
+        if let Err(errno) = socket.bind(interface.index, queue, mode, None) {
+            wanted.unbound = Some(socket);
+            return Ok(Err(errno));
+        }
+        self.umems.offer(interface, queue, &socket);
+        Ok(Ok(socket))
+    }
+
+    /// A socket in the best mode that the driver has.
+    fn bind(&mut self, wanted: &mut Wanted<'_>) -> Result<Socket, PortError> {
+        let Wanted { member, queue, .. } = *wanted;
         let (interface, is_forced) = (&member.interface, self.takeover.policy.zero_copy == ZeroCopy::On);
         let mode = |is_zero_copy, parts| Mode {
             is_zero_copy,
@@ -89,12 +127,10 @@ impl Opener<'_> {
             );
         } else if self.copies_because.is_none() {
             // A driver that has only single buffers must refuse jumbo frames, and not lose them.
-            match socket.bind(
-                interface.index,
-                queue,
-                mode(true, member.driver.zero_copy_buffers.max(2) as usize),
-            ) {
-                Ok(()) => return Ok(()),
+            let mode = mode(true, member.driver.zero_copy_buffers.max(2) as usize);
+            let is_futile = member.driver.has_zero_copy == Some(false);
+            match if is_futile { Err(Errno::OPNOTSUPP) } else { self.try_mode(wanted, mode)? } {
+                Ok(socket) => return Ok(socket),
                 Err(errno @ (Errno::BUSY | Errno::NODEV)) => return Err(failed(errno)),
                 Err(errno) if is_forced => {
                     return Err(PortError::because(
@@ -111,7 +147,7 @@ impl Opener<'_> {
                 }
             }
         }
-        socket.bind(interface.index, queue, mode(false, COPY_MODE_PARTS)).map_err(failed)
+        self.try_mode(wanted, mode(false, COPY_MODE_PARTS))?.map_err(failed)
     }
 
     fn sockets(&mut self, member: &Member) -> Result<Vec<Socket>, PortError> {
@@ -125,8 +161,7 @@ impl Opener<'_> {
             Some(_) => Buffers::SENDER,
             None => member.driver.buffers(queues, self.copies_because.is_none()),
         };
-        let mut socket = self.new_socket(member, buffers, queues)?;
-        self.bind(member, &mut socket, queue)?;
+        let mut socket = self.bind(&mut Wanted { member, queue, queues, buffers, unbound: None })?;
         if self.needs.polling == Polling::Busy && self.takeover.proxy.is_none() {
             socket.prefer_busy_polling();
         }
@@ -137,10 +172,15 @@ impl Opener<'_> {
 /// Opens the queues that a member has gained. The frames of one that cannot be opened stay dropped and counted.
 pub fn open_new_queues(takeover: &Arc<Takeover>, member: usize, needs: Needs) -> PortList {
     let Some((now, new)) = takeover.take_new_queues(member) else { return PortList::new() };
-    let senders = now.usable_transmit_queues().unwrap_or(0);
+    let (senders, umems) = (now.usable_transmit_queues().unwrap_or(0), Umems::default());
     let open = |queue| {
-        let mut opener =
-            Opener { takeover, needs, paired_queues: senders, copies_because: without_zero_copy(takeover)? };
+        let mut opener = Opener {
+            takeover,
+            needs,
+            umems: &umems,
+            paired_queues: senders,
+            copies_because: without_zero_copy(takeover)?,
+        };
         let socket = opener.socket(&takeover.members[member], queue, new.end)?;
         takeover.connect(member, queue, &socket)?;
         let mut port = Queue::new(takeover.clone(), member, queue, socket, needs);
@@ -187,12 +227,15 @@ fn log_mode(takeover: &Takeover, queues: usize, copies_because: Option<String>) 
 }
 
 /// Binds a socket to each queue, and starts to take the frames.
-pub fn open(takeover: Takeover, needs: Needs) -> Result<(PortList, Route), PortError> {
+pub fn open(takeover: Takeover, needs: Needs, umems: &Umems) -> Result<(PortList, Route), PortError> {
+    // A proxy's frames are in no UMEM, so its socket has nothing to hand over.
+    let umems = &if takeover.proxy.is_some() { Umems::default() } else { umems.clone() };
     let (mut sockets, mut copies_because) = (Vec::new(), None);
     for member in &takeover.members {
         let mut opener = Opener {
             takeover: &takeover,
             needs,
+            umems,
             paired_queues: member.interface.queues.transmit,
             copies_because: without_zero_copy(&takeover)?,
         };

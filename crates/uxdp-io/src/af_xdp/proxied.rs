@@ -8,8 +8,8 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use uxdp_core::{Action, BURST, Burst, Frame, MAX_LINEAR, MIN_FRAME, Packet, Tally};
 
 use super::queue::Queue;
-use crate::kernel::{CHUNK, PROXY_FRAME, PROXY_QUEUE, Takeover, Tap};
-use crate::vlan::{keep_tag, restore_tag};
+use crate::kernel::{CHUNK, PROXY_FRAME, PROXY_QUEUE, Takeover, Tap, passed};
+use crate::vlan::{keep_tag, restore_tags};
 use crate::{Counters, DropReason, OnExit, Port, PortError, Wiring};
 
 /// Where a frame starts in its buffer, as in the kernel.
@@ -26,12 +26,12 @@ pub struct Proxied {
     /// For the frames that `sender` cannot send as the kernel would.
     packet_socket: OwnedFd,
     memory: MmapRaw,
-    frames: Box<[Frame; BURST]>,
-    lent: usize,
+    /// Those that are lent.
+    frames: Vec<Frame>,
 }
 
 /// A packet socket that receives nothing, and hands its frames straight to an interface's driver.
-fn open_packet_socket(interface: u32) -> std::io::Result<OwnedFd> {
+pub fn open_packet_socket(interface: u32) -> std::io::Result<OwnedFd> {
     const PACKET_QDISC_BYPASS: i32 = 20;
     let socket =
         rustix::net::socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
@@ -60,8 +60,7 @@ impl Proxied {
             takeover,
             sender,
             memory: MmapMut::map_anon(BURST * STRIDE)?.into(),
-            frames: Box::new([Frame::EMPTY; BURST]),
-            lent: 0,
+            frames: Vec::with_capacity(BURST),
         })
     }
 
@@ -71,7 +70,7 @@ impl Proxied {
 
     /// Reads the next frame into the first free buffer, and tells if there was one.
     fn read(&mut self, counters: &Counters) -> bool {
-        let start = self.memory.as_mut_ptr().wrapping_add(self.lent * STRIDE + START);
+        let start = self.memory.as_mut_ptr().wrapping_add(self.frames.len() * STRIDE + START);
         // SAFETY: this part of the mapping is one buffer, and no frame that is lent uses it.
         let buffer = unsafe { std::slice::from_raw_parts_mut(start, ROOM) };
         let Some(len) = self.tap().read(buffer).map(<[u8]>::len) else { return false };
@@ -81,42 +80,38 @@ impl Proxied {
             counters.add_drops(DropReason::TooShort, 1);
             return true;
         }
-        let (frame, room) = (&mut self.frames[self.lent], len.next_multiple_of(CHUNK as usize));
+        let (frame, room) = (self.frames.push_mut(Frame::EMPTY), len.next_multiple_of(CHUNK as usize));
         frame.describe(start.wrapping_add(removed), len, if len > MAX_LINEAR { room } else { MAX_LINEAR });
         // SAFETY: `START` is more than the headroom and the room for a tag.
         unsafe { keep_tag(frame, tag) };
-        self.lent += 1;
         true
     }
 }
 
 impl Port for Proxied {
     fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError> {
-        self.lent = 0;
-        while self.lent < BURST && self.read(counters) {}
-        if self.lent == 0 {
+        self.frames.clear();
+        while self.frames.len() < BURST && self.read(counters) {}
+        if self.frames.is_empty() {
             self.flush(counters)?;
         }
         // SAFETY: each frame has its own buffer, with the headroom and the room that it states.
-        Ok(Some(unsafe { Burst::from_frames(&mut self.frames[..self.lent]) }))
+        Ok(Some(unsafe { Burst::from_frames(&mut self.frames) }))
     }
 
     fn complete(&mut self, _: Tally, counters: &Counters) -> Result<(), PortError> {
-        for index in 0..std::mem::take(&mut self.lent) {
-            let mut frame = std::mem::replace(&mut self.frames[index], Frame::EMPTY);
-            // SAFETY: the frame was lent, and its buffer is not read into again before this ends.
-            let mut packet = unsafe { Packet::from_frame(&mut frame) };
-            let action = packet.action();
-            if action == Action::Pass || action == Action::Tx && self.takeover.keeps_tags {
-                // SAFETY: `read` has kept a tag beside each frame.
-                unsafe { restore_tag(&mut packet) };
-            }
-            match action {
-                Action::Tx => self.send(&packet, counters),
-                Action::Pass => self.pass(&packet, counters),
-                _ => {}
-            }
-        }
+        let mut frames = std::mem::take(&mut self.frames);
+        // SAFETY: the frames were lent, and their buffers are not read into again before this ends.
+        let burst = unsafe { Burst::from_frames(&mut frames) };
+        // SAFETY: `read` has kept a tag beside each frame.
+        unsafe { restore_tags(burst, self.takeover.keeps_tags) };
+        self.takeover.pass(0, &passed(burst), counters);
+        burst
+            .packets()
+            .filter(|packet| packet.action() == Action::Tx)
+            .for_each(|packet| self.send(&packet, counters));
+        frames.clear();
+        self.frames = frames;
         self.flush(counters)
     }
 

@@ -1,31 +1,26 @@
 //! A socket as a port.
 //!
-//! Each buffer is in exactly one place: one of the four rings, the lent burst, or a list here.
+//! Each of its buffers is in exactly one place: one of the four rings, the lent burst, or a list of spare or held ones.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::RecvFlags;
-use rustix::net::xdp::{XdpDesc, XdpDescOptions};
-use uxdp_core::{
-    Action, BURST, Burst, Fragment, Fragments, Frame, MAX_FRAGMENTS, MAX_LINEAR, MIN_FRAME, Packet, Tally,
-};
+use rustix::net::xdp::XdpDesc;
+use uxdp_core::{Action, BURST, Burst, Fragment, Frame, MAX_LINEAR, MIN_FRAME, Packet, Tally, checksum};
 
+use super::chains::{CONTINUES, Chains, buffer_of, locate};
 use super::open::open_new_queues;
+use super::send::Sender;
 use super::socket::Socket;
-use crate::kernel::{CHUNK, Member, SocketLosses, Takeover, finish_checksums, hints};
-use crate::link::fits;
-use crate::vlan::{Tags, keep_tag, restore_tag};
+use crate::kernel::{Member, SocketLosses, Takeover, finish_checksums, hints, passed};
+use crate::link::Link;
+use crate::vlan::{Tags, keep_tag, restore_tags};
 use crate::{Counters, DropReason, Needs, OnExit, Port, PortError, Wiring};
 
 /// How long the last frames may take to leave.
 const FINISH_TIMEOUT: Duration = Duration::from_millis(250);
-const CONTINUES: XdpDescOptions = XdpDescOptions::XDP_PKT_CONTD;
-
-fn buffer_of(address: u64) -> u64 {
-    address & !(CHUNK - 1)
-}
 
 pub struct Queue {
     /// First, so that the interface is released before the socket closes.
@@ -37,48 +32,29 @@ pub struct Queue {
     /// False if the interface has no transmit queue of this number.
     pub can_send: bool,
     needs: Needs,
+    link: Arc<Link>,
+    /// Each frame's token is the address of its buffer.
     frames: Box<[Frame; BURST]>,
-    /// A list for each frame, if the program takes fragments and the link has any.
-    fragments: Vec<Fragments>,
     lent: usize,
-    /// The descriptors of a frame whose last has not been read yet.
-    partial: Vec<XdpDesc>,
-    /// The buffers of the lent fragments, which the program may cut off.
-    held: Vec<u64>,
-    /// For the transmit ring, which has room for them.
-    outgoing: Vec<XdpDesc>,
-    /// For the fill ring.
-    free: Vec<u64>,
-    /// The idle send buffers.
-    spare: Vec<u64>,
-    /// For each buffer, whether it is being sent as the last of its frame.
-    ends_frame: Vec<bool>,
-    /// The frames that have been queued for sending, and are not yet counted.
-    in_flight: u64,
+    chains: Chains,
+    sender: Sender,
     losses: SocketLosses,
 }
 
 impl Queue {
     pub fn new(takeover: Arc<Takeover>, member: usize, queue: u32, socket: Socket, needs: Needs) -> Self {
-        let (first, end) = (socket.buffers.receive, socket.buffers.receive + socket.buffers.send);
-        let lists = if needs.fragments && socket.mode.parts > 1 { BURST } else { 0 };
         Self {
             can_send: queue < takeover.members[member].interface.queues.transmit,
+            link: takeover.members[member].link.clone(),
+            chains: Chains::new(needs.fragments && socket.mode.parts > 1),
+            sender: Sender::new(&socket),
             needs,
             takeover,
             socket,
             member,
             queue,
             frames: Box::new([Frame::EMPTY; BURST]),
-            fragments: (0..lists).map(|_| Fragments::EMPTY).collect(),
             lent: 0,
-            partial: Vec::new(),
-            held: Vec::new(),
-            outgoing: Vec::with_capacity(BURST),
-            free: Vec::with_capacity(first as usize),
-            spare: (first..end).map(|index| u64::from(index) * CHUNK).collect(),
-            ends_frame: vec![false; end as usize],
-            in_flight: 0,
             losses: SocketLosses::default(),
         }
     }
@@ -87,40 +63,19 @@ impl Queue {
         &self.takeover.members[self.member]
     }
 
-    /// Turns descriptors into frames. Returns whether there were any.
-    fn take_descriptors(&mut self, counters: &Counters) -> bool {
-        let (memory, tags, mut any) = (self.socket.memory.as_mut_ptr(), self.member().tags, false);
-        let prefix = if self.takeover.has_hints { hints::PREFIX } else { 0 };
-        let describe = |XdpDesc { addr, len, .. }| Fragment {
-            data: memory.wrapping_add(addr as usize),
-            len,
-            room: (buffer_of(addr) + CHUNK - addr) as u32,
-        };
-        self.socket.receive.ring.pop(BURST - self.lent, |mut first| {
-            any = true;
-            let list = if first.options.contains(CONTINUES) {
-                return self.partial.push(first);
-            } else if self.partial.is_empty() {
-                std::ptr::null_mut()
-            } else {
-                self.partial.push(first);
-                let Some(list) =
-                    self.fragments.get_mut(self.lent).filter(|_| self.partial.len() <= 1 + MAX_FRAGMENTS)
-                else {
-                    counters.add_drops(DropReason::TooLarge, 1);
-                    return self.free.extend(self.partial.drain(..).map(|part| buffer_of(part.addr)));
-                };
-                first = self.partial.remove(0);
-                self.held.extend(self.partial.iter().map(|part| buffer_of(part.addr)));
-                list.count = list
-                    .list
-                    .iter_mut()
-                    .zip(self.partial.drain(..))
-                    .map(|(slot, part)| *slot = describe(part))
-                    .count();
-                list
-            };
-            let Fragment { data, len, room } = describe(first);
+    /// Turns descriptors into the frames of a new burst, and returns whether there were any. Frames bring their
+    /// stripped tags as `tags` says, and `prefix` bytes of hints.
+    #[inline(always)]
+    fn take_descriptors(&mut self, tags: Tags, prefix: usize, counters: &Counters) -> bool {
+        let (memory, chains, frames, mut lent) =
+            (self.socket.umem.memory.as_mut_ptr(), &mut self.chains, &mut *self.frames, 0);
+        let count = self.socket.receive.ring.pop(BURST, |mut first| {
+            let mut list = std::ptr::null_mut();
+            if chains.wants(first) {
+                let Some(whole) = chains.add(first, lent, memory, counters) else { return };
+                (first, list) = whole;
+            }
+            let Fragment { data, len, room } = locate(memory, first);
             // SAFETY: the kernel has handed over this buffer, with a frame of this length.
             let bytes = unsafe { std::slice::from_raw_parts_mut(data, len as usize) };
             let (removed, tag) = tags.strip(bytes.get_mut(prefix..).unwrap_or_default());
@@ -128,9 +83,9 @@ impl Queue {
             let (len, room) = (len as usize - removed, room as usize - removed);
             if len < MIN_FRAME {
                 counters.add_drops(DropReason::TooShort, 1);
-                return self.free.push(buffer_of(first.addr));
+                return chains.held.push(buffer_of(first.addr));
             }
-            let frame = &mut self.frames[self.lent];
+            let frame = &mut frames[lent % BURST];
             frame.describe(data.wrapping_add(removed), len, room.min(MAX_LINEAR).max(len));
             frame.prefetch();
             (frame.fragments, frame.token) = (list, buffer_of(first.addr));
@@ -142,93 +97,52 @@ impl Queue {
                 // SAFETY: the kernel leaves 256 bytes before a frame, which is more than the headroom and a tag's room.
                 unsafe { keep_tag(frame, tag) };
             }
-            self.lent += 1;
+            lent += 1;
         });
-        any
+        self.lent = lent;
+        count > 0
+    }
+
+    fn take_burst(&mut self, counters: &Counters) -> bool {
+        match (self.member().tags, self.takeover.has_hints) {
+            // The usual case gets a loop of its own.
+            (Tags::Absent, false) => self.take_descriptors(Tags::Absent, 0, counters),
+            (tags, has_hints) => {
+                self.take_descriptors(tags, if has_hints { hints::PREFIX } else { 0 }, counters)
+            }
+        }
     }
 
     /// Whether a copy of this frame would fit the descriptors that the socket allows a frame.
     pub fn takes(&self, packet: &Packet<'_>) -> bool {
-        packet.size().div_ceil(CHUNK as usize) <= self.socket.mode.parts
+        self.sender.buffers_for(packet) <= self.socket.mode.parts
     }
 
-    /// Whether a frame of `size` bytes in `parts` descriptors can be sent. If not, it is counted as lost.
-    #[inline]
-    fn has_room(&self, size: usize, parts: usize, spare_needed: usize, counters: &Counters) -> bool {
-        let verdict = fits(size, self.member().link.wire_limit()).and(match parts {
-            _ if parts > self.socket.mode.parts => Err(DropReason::TxTooLarge),
-            _ if self.outgoing.len() + parts > self.socket.transmit.ring.room() => {
-                Err(DropReason::TxRingFull)
-            }
-            _ if spare_needed > self.spare.len() => Err(DropReason::TxNoBuffer),
-            _ => Ok(()),
-        });
-        if let Err(reason) = verdict {
-            counters.add_drops(reason, 1);
-        }
-        verdict.is_ok()
-    }
-
-    /// Marks the last outgoing descriptor as its frame's last.
-    fn end_frame(&mut self) {
-        if let Some(last) = self.outgoing.last_mut() {
-            last.options = XdpDescOptions::empty();
-            self.ends_frame[(last.addr / CHUNK) as usize] = true;
-            self.in_flight += 1;
-        }
-    }
-
-    /// Queues a lent frame where it lies, and tells if it could.
-    #[inline]
-    fn send_back(&mut self, packet: &Packet<'_>, counters: &Counters) -> bool {
-        if !self.has_room(packet.size(), packet.buffers().count(), 0, counters) {
-            return false;
-        }
-        for bytes in packet.buffers() {
-            let addr = bytes.as_ptr() as u64 - self.socket.memory.as_ptr() as u64;
-            self.held.retain(|buffer| *buffer != buffer_of(addr));
-            self.outgoing.push(XdpDesc { addr, len: bytes.len() as u32, options: CONTINUES });
-        }
-        self.end_frame();
-        true
-    }
-
-    /// Hands the kernel what is queued. A frame counts as sent only when the kernel is done with it.
+    /// Sends what is queued, and gives the kernel the buffers that are free again.
     pub fn transmit(&mut self, counters: &Counters) {
-        if !self.outgoing.is_empty() {
-            self.socket.transmit.ring.push(&self.outgoing);
-            self.outgoing.clear();
-        }
-        let (refused, mut completed) = (self.socket.kick(), 0);
-        let send_buffers = u64::from(self.socket.buffers.receive) * CHUNK;
-        self.socket.completion.ring.pop(usize::MAX, |address| {
-            completed += u64::from(std::mem::take(&mut self.ends_frame[(address / CHUNK) as usize]));
-            if address < send_buffers { &mut self.free } else { &mut self.spare }.push(buffer_of(address));
-        });
-        // A frame that the device refuses is completed too, at once.
-        let refused = refused.min(completed);
-        counters.add_sent(completed - refused);
-        counters.add_drops(DropReason::TxFailed, refused);
-        self.in_flight -= completed;
-        self.refill();
+        self.sender.transmit(&mut self.socket, counters);
+        self.socket.fill.ring.submit();
     }
 
-    fn refill(&mut self) {
-        if !self.free.is_empty() {
-            self.socket.fill.ring.push(&self.free);
-            self.free.clear();
-        }
+    /// Has the buffers that no frame needs any more go back to the kernel.
+    fn release_held(&mut self) {
+        self.chains.held.drain(..).for_each(|buffer| self.socket.fill.ring.push(buffer));
+    }
+
+    fn copy(&mut self, packet: &Packet<'_>, offloads_checksum: bool, counters: &Counters) {
+        self.sender.limit = self.link.wire_limit();
+        self.sender.copy(&mut self.socket, packet, offloads_checksum, counters);
     }
 }
 
 impl Port for Queue {
     fn receive(&mut self, counters: &Counters) -> Result<Option<&mut Burst>, PortError> {
-        self.lent = 0;
-        while self.take_descriptors(counters) && self.lent == 0 {
-            self.refill();
+        while self.take_burst(counters) && self.lent == 0 {
+            self.release_held();
+            self.socket.fill.ring.submit();
         }
         if self.lent == 0 {
-            self.flush(counters)?;
+            self.transmit(counters);
             if self.socket.fill.needs_wakeup() || self.socket.drives_device {
                 // This only nudges the driver.
                 _ = rustix::net::recv(&self.socket, &mut [0; 0], RecvFlags::DONTWAIT);
@@ -243,24 +157,33 @@ impl Port for Queue {
         Ok(Some(burst))
     }
 
-    fn complete(&mut self, _: Tally, counters: &Counters) -> Result<(), PortError> {
-        let (has_tags, keeps_tags) = (self.member().tags != Tags::Absent, self.takeover.keeps_tags);
-        for index in 0..std::mem::take(&mut self.lent) {
-            let mut frame = std::mem::replace(&mut self.frames[index], Frame::EMPTY);
-            // SAFETY: the frame was lent, and its buffers are not given up before this ends.
-            let (buffer, mut packet) = (frame.token, unsafe { Packet::from_frame(&mut frame) });
-            if has_tags && (packet.action() == Action::Pass || packet.action() == Action::Tx && keeps_tags) {
-                // SAFETY: `take_descriptors` has kept a tag beside each frame.
-                unsafe { restore_tag(&mut packet) };
-            }
-            match packet.action() {
-                Action::Tx if self.send_back(&packet, counters) => continue,
-                Action::Pass => self.pass(&packet, counters),
-                _ => {}
-            }
-            self.free.push(buffer);
+    fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError> {
+        let has_tags = self.member().tags != Tags::Absent;
+        // SAFETY: these frames were lent, and the kernel gets none of their buffers before the rings are submitted.
+        let burst = unsafe { Burst::from_frames(&mut self.frames[..std::mem::take(&mut self.lent)]) };
+        if has_tags {
+            // SAFETY: `take_descriptors` has kept a tag beside each frame.
+            unsafe { restore_tags(burst, self.takeover.keeps_tags) };
         }
-        self.free.append(&mut self.held);
+        if tally.count(Action::Pass) > 0 {
+            self.takeover.pass(self.member, &passed(burst), counters);
+        }
+        let (socket, sender) = (&mut self.socket, &mut self.sender);
+        sender.limit = self.link.wire_limit();
+        for mut packet in burst.packets() {
+            // SAFETY: the frame is only read.
+            let frame = &*unsafe { packet.frame_mut() };
+            let buffer = frame.token;
+            let is_sent = match frame.code == Action::Tx as u32 {
+                true if frame.fragments.is_null() => sender.send_back(socket, frame, counters),
+                true => sender.send_chain_back(socket, &packet, &mut self.chains.held, counters),
+                false => false,
+            };
+            if !is_sent {
+                socket.fill.ring.push(buffer);
+            }
+        }
+        self.release_held();
         self.flush(counters)
     }
 
@@ -269,7 +192,7 @@ impl Port for Queue {
     }
 
     fn has_fragments(&self) -> bool {
-        !self.fragments.is_empty()
+        !self.chains.lists.is_empty()
     }
 
     fn numa_node(&self) -> Option<u32> {
@@ -277,36 +200,29 @@ impl Port for Queue {
     }
 
     fn send(&mut self, packet: &Packet<'_>, counters: &Counters) {
-        let count = packet.size().div_ceil(CHUNK as usize);
-        if !self.has_room(packet.size(), count, count, counters) {
-            return;
+        self.copy(packet, false, counters);
+    }
+
+    fn send_datagram(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
+        // In copy mode the kernel finishes a checksum that the device cannot.
+        let offloads = self.socket.umem.has_tx_metadata
+            && (!self.socket.mode.is_zero_copy || self.member().driver.offloads_checksums);
+        if !offloads {
+            checksum::finish_udp(packet.data_mut());
         }
-        // Each buffer is filled before the next is begun, however the frame is split now.
-        let mut filled = CHUNK as usize;
-        for mut bytes in packet.buffers() {
-            while !bytes.is_empty() {
-                if filled == CHUNK as usize {
-                    self.outgoing.extend(self.spare.pop().map(|addr| XdpDesc {
-                        addr,
-                        len: 0,
-                        options: CONTINUES,
-                    }));
-                    filled = 0;
-                }
-                let part = bytes.split_off(..bytes.len().min(CHUNK as usize - filled)).unwrap_or_default();
-                let last = self.outgoing.last_mut().expect("there were enough spare buffers");
-                let target = self.socket.memory.as_mut_ptr().wrapping_add(last.addr as usize + filled);
-                // SAFETY: the buffer is idle, and has room for the part.
-                unsafe { target.copy_from(part.as_ptr(), part.len()) };
-                filled += part.len();
-                last.len = filled as u32;
-            }
+        self.copy(packet, offloads, counters);
+    }
+
+    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, _: bool, counters: &Counters) {
+        self.sender.limit = self.link.wire_limit();
+        // SAFETY: only the token changes, and only for a frame in this UMEM, whose lender takes any buffer of it back.
+        if !self.sender.trade(&mut self.socket, unsafe { packet.frame_mut() }, counters) {
+            self.send(packet, counters);
         }
-        self.end_frame();
     }
 
     fn room(&self) -> usize {
-        self.spare.len().min(self.socket.transmit.ring.room().saturating_sub(self.outgoing.len()))
+        self.socket.spare.len().min(self.socket.transmit.ring.room())
     }
 
     fn flush(&mut self, counters: &Counters) -> Result<(), PortError> {
@@ -315,7 +231,7 @@ impl Port for Queue {
     }
 
     fn pass(&mut self, packet: &Packet<'_>, counters: &Counters) {
-        self.takeover.pass(self.member, packet, counters);
+        self.takeover.pass(self.member, std::slice::from_ref(packet), counters);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -353,13 +269,12 @@ impl Port for Queue {
     fn finish(&mut self, counters: &Counters) {
         let deadline = Instant::now() + FINISH_TIMEOUT;
         self.transmit(counters);
-        while self.in_flight > 0 && Instant::now() < deadline {
+        while self.sender.in_flight > 0 && Instant::now() < deadline {
             self.socket.wake_driver();
             std::thread::sleep(Duration::from_millis(1));
             self.transmit(counters);
         }
-        counters.add_drops(DropReason::TxFailed, std::mem::take(&mut self.in_flight));
-        self.ends_frame.fill(false);
+        self.sender.give_up(counters);
         let count_unserved = |part: XdpDesc| {
             counters.add_drops(DropReason::Unserved, (!part.options.contains(CONTINUES)).into())
         };

@@ -1,22 +1,24 @@
 //! The single-producer, single-consumer rings that a socket shares with the kernel.
+//!
+//! Each side keeps its own position, and the other's as it last saw it. So a burst touches the shared positions once.
 
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
-/// One side of a ring. The positions count for ever, and wrap.
-pub struct Ring<T> {
+/// What both sides see. The positions count for ever, and wrap.
+#[derive(Clone, Copy)]
+pub struct Shared<T> {
     producer: *const AtomicU32,
     consumer: *const AtomicU32,
     slots: *mut T,
     size: u32,
 }
 
-// SAFETY: a ring only points into memory that its owner keeps mapped.
-unsafe impl<T: Send> Send for Ring<T> {}
+// SAFETY: it only points into memory that its owner keeps mapped.
+unsafe impl<T: Send> Send for Shared<T> {}
 
-impl<T: Copy> Ring<T> {
+impl<T> Shared<T> {
     /// # Safety
-    /// The pointers must stay valid, for `size` slots, a power of two. The caller must only push
-    /// or only pop, and the other side do the opposite.
+    /// The pointers must stay valid, for `size` slots, a power of two. The ring may have one producer and one consumer.
     pub unsafe fn new(
         producer: *const AtomicU32,
         consumer: *const AtomicU32,
@@ -26,9 +28,14 @@ impl<T: Copy> Ring<T> {
         Self { producer, consumer, slots, size }
     }
 
-    fn positions(&self) -> (&AtomicU32, &AtomicU32) {
-        // SAFETY: by the promise to `new`.
-        unsafe { (&*self.producer, &*self.consumer) }
+    fn producer(&self) -> &AtomicU32 {
+        // SAFETY: `new` was promised that it stays valid.
+        unsafe { &*self.producer }
+    }
+
+    fn consumer(&self) -> &AtomicU32 {
+        // SAFETY: `new` was promised that it stays valid.
+        unsafe { &*self.consumer }
     }
 
     fn slot(&self, position: u32) -> *mut T {
@@ -36,35 +43,106 @@ impl<T: Copy> Ring<T> {
     }
 
     /// How many items wait for the consumer.
+    fn len(&self) -> u32 {
+        self.producer().load(Acquire).wrapping_sub(self.consumer().load(Acquire))
+    }
+}
+
+/// The side that adds items.
+pub struct Producer<T> {
+    shared: Shared<T>,
+    next: u32,
+    /// Up to this position the slots are known to be free.
+    limit: u32,
+}
+
+impl<T> From<Shared<T>> for Producer<T> {
+    fn from(shared: Shared<T>) -> Self {
+        let next = shared.producer().load(Relaxed);
+        Self { shared, next, limit: next }
+    }
+}
+
+impl<T> Producer<T> {
+    /// How many submitted items the consumer has not taken.
     pub fn len(&self) -> u32 {
-        let (producer, consumer) = self.positions();
-        producer.load(Acquire).wrapping_sub(consumer.load(Acquire))
+        self.shared.len()
+    }
+
+    fn present_limit(&self) -> u32 {
+        self.shared.consumer().load(Acquire).wrapping_add(self.shared.size)
     }
 
     /// How many more items fit.
     pub fn room(&self) -> usize {
-        (self.size - self.len()) as usize
+        self.present_limit().wrapping_sub(self.next) as usize
     }
 
-    /// Adds as many of `items` as fit, and returns how many that was.
-    pub fn push(&mut self, items: &[T]) -> usize {
-        let (start, count) = (self.positions().0.load(Relaxed), items.len().min(self.room()));
-        for (offset, item) in (0..).zip(&items[..count]) {
-            // SAFETY: the consumer has left this slot, and does not see it until the store below.
-            unsafe { self.slot(start.wrapping_add(offset)).write(*item) };
+    /// Whether `count` more items fit. It looks at the consumer only if that is in doubt.
+    #[inline]
+    pub fn has_room(&mut self, count: usize) -> bool {
+        let fits = |limit: u32| count <= limit.wrapping_sub(self.next) as usize;
+        if !fits(self.limit) {
+            self.limit = self.present_limit();
         }
-        self.positions().0.store(start.wrapping_add(count as u32), Release);
-        count
+        fits(self.limit)
     }
 
-    /// Gives `take` up to `limit` items.
-    pub fn pop(&mut self, limit: usize, mut take: impl FnMut(T)) {
-        let (start, count) = (self.positions().1.load(Relaxed), limit.min(self.len() as usize) as u32);
-        // SAFETY: the producer has filled these slots, and leaves them until the store below.
-        (0..count).for_each(|offset| take(unsafe { self.slot(start.wrapping_add(offset)).read() }));
+    /// Adds an item, which the consumer sees once it is submitted. There must be room for it.
+    #[inline]
+    pub fn push(&mut self, item: T) {
+        // SAFETY: the slot lies in the ring, and the consumer does not look at it before `submit`.
+        unsafe { self.shared.slot(self.next).write(item) };
+        self.next = self.next.wrapping_add(1);
+    }
+
+    #[inline]
+    pub fn submit(&mut self) {
+        // A store of the same position would still take the cache line from the consumer.
+        if self.shared.producer().load(Relaxed) != self.next {
+            self.shared.producer().store(self.next, Release);
+        }
+    }
+}
+
+/// The side that takes items.
+pub struct Consumer<T> {
+    shared: Shared<T>,
+    next: u32,
+    /// Up to this position the slots are known to be full.
+    limit: u32,
+}
+
+impl<T> From<Shared<T>> for Consumer<T> {
+    fn from(shared: Shared<T>) -> Self {
+        let next = shared.consumer().load(Relaxed);
+        Self { shared, next, limit: next }
+    }
+}
+
+impl<T: Copy> Consumer<T> {
+    /// How many items wait.
+    pub fn len(&self) -> u32 {
+        self.shared.len()
+    }
+
+    /// Gives `take` up to `most` items, and returns their number.
+    #[inline(always)]
+    pub fn pop(&mut self, most: usize, mut take: impl FnMut(T)) -> usize {
+        let (shared, start) = (self.shared, self.next);
+        if (self.limit.wrapping_sub(start) as usize) < most {
+            self.limit = shared.producer().load(Acquire);
+        }
+        let count = most.min(self.limit.wrapping_sub(start) as usize);
         if count > 0 {
-            self.positions().1.store(start.wrapping_add(count), Release);
+            for offset in 0..count as u32 {
+                // SAFETY: the producer has filled this slot, and leaves it until the store below.
+                take(unsafe { shared.slot(start.wrapping_add(offset)).read() });
+            }
+            self.next = start.wrapping_add(count as u32);
+            shared.consumer().store(self.next, Release);
         }
+        count
     }
 }
 
@@ -76,20 +154,32 @@ mod tests {
 
     #[test]
     fn matches_a_queue_across_the_wrap_of_its_positions() {
-        let (producer, consumer, mut slots) =
-            (AtomicU32::new(u32::MAX - 100), AtomicU32::new(u32::MAX - 100), [0u64; 8]);
-        let slots = slots.as_mut_ptr();
-        // SAFETY: the locals outlive both sides, of which one pushes and one pops.
-        let [mut pusher, mut popper] = [(); 2].map(|()| unsafe { Ring::new(&producer, &consumer, slots, 8) });
-        let (mut rng, mut model) = (fastrand::Rng::with_seed(1), VecDeque::new());
-        for _ in 0..1000 {
-            let items: Vec<u64> = (0..rng.usize(..12)).map(|_| rng.u64(..)).collect();
-            let fits = items.len().min(8 - model.len());
-            assert_eq!(pusher.push(&items), fits);
-            model.extend(&items[..fits]);
-            let (limit, mut popped) = (rng.usize(..12), Vec::new());
-            popper.pop(limit, |item| popped.push(item));
-            assert_eq!(popped, model.drain(..limit.min(model.len())).collect::<Vec<_>>());
+        let ([head, tail], mut slots) = ([(); 2].map(|()| AtomicU32::new(u32::MAX - 100)), [0u64; 8]);
+        // SAFETY: the locals outlive both sides.
+        let shared = unsafe { Shared::new(&head, &tail, slots.as_mut_ptr(), 8) };
+        let (mut producer, mut consumer) = (Producer::from(shared), Consumer::from(shared));
+        let (mut rng, mut model, mut submitted) = (fastrand::Rng::with_seed(1), VecDeque::new(), 0);
+        for _ in 0..2000 {
+            let count = rng.usize(..6);
+            assert_eq!(
+                (producer.room(), producer.has_room(count)),
+                (8 - model.len(), model.len() + count <= 8)
+            );
+            for _ in 0..count {
+                if producer.has_room(1) {
+                    model.push_back(rng.u64(..));
+                    producer.push(model[model.len() - 1]);
+                }
+            }
+            if rng.bool() {
+                producer.submit();
+                submitted = model.len();
+            }
+            assert_eq!([producer.len(), consumer.len()], [submitted as u32; 2]);
+            let (most, mut popped) = (rng.usize(..12), Vec::new());
+            let taken = consumer.pop(most, |item| popped.push(item));
+            assert_eq!(popped, Vec::from_iter(model.drain(..most.min(submitted))));
+            submitted -= taken;
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct Started {
     room: u16,
     /// Each queue's socket, if it serves a kernel interface.
     pub sockets: Vec<OwnedFd>,
+    /// Whether it finishes the checksums of UDP datagrams.
+    pub offloads_checksums: bool,
     mtu: u32,
     info: sys::Info,
 }
@@ -82,6 +84,7 @@ impl Started {
             extra_headroom: EXTRA_HEADROOM,
             room: (HEADROOM + MAX_LINEAR).next_multiple_of(64) as u16,
             sockets: Vec::new(),
+            offloads_checksums: false,
             mtu: DEFAULT_MTU,
             info,
         };
@@ -149,6 +152,11 @@ impl Started {
         Ok(())
     }
 
+    /// Has it finish UDP checksums, if it can. Many drivers then use a slower transmit path, so only sockets ask for it.
+    pub fn offload_checksums(&mut self) {
+        self.offloads_checksums = self.info.can_checksum;
+    }
+
     fn error(&self, action: &str, errno: i32) -> PortError {
         PortError::Dpdk(format!("cannot {action} {self}: {}", std::io::Error::from_raw_os_error(errno.abs())))
     }
@@ -207,7 +215,7 @@ impl Started {
         let (id, pool) = (self.id, pool.as_ptr());
         // SAFETY: the port exists.
         self.check("configure", unsafe {
-            sys::uxdp_dpdk_configure(id, self.queues, self.mtu, self.has_chains())
+            sys::uxdp_dpdk_configure(id, self.queues, self.mtu, self.has_chains(), self.offloads_checksums)
         })?;
         for queue in 0..self.queues {
             let before = sockets(AddressFamily::XDP);

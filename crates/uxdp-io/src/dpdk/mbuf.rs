@@ -25,12 +25,19 @@ impl Batch {
         self.mbufs.as_mut_ptr().cast()
     }
 
-    /// Frees all but the first `kept`.
-    pub fn free_after(&mut self, kept: usize) {
-        if kept < self.len {
+    /// Forgets the first `count`, which another has taken over.
+    pub fn skip(&mut self, count: usize) {
+        self.mbufs.copy_within(count..self.len, 0);
+        self.len -= count;
+    }
+
+    /// Frees them all, and returns their number.
+    pub fn free(&mut self) -> u64 {
+        if self.len > 0 {
             // SAFETY: these buffers were pushed, and are this queue's to free.
-            unsafe { sys::rte_pktmbuf_free_bulk(self.as_mut_ptr().add(kept), (self.len - kept) as u32) };
+            unsafe { sys::rte_pktmbuf_free_bulk(self.as_mut_ptr(), self.len as u32) };
         }
+        std::mem::take(&mut self.len) as u64
     }
 }
 

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use uxdp_core::Packet;
+
 use super::device::{SOCKET_RING_SIZE, Started};
 use super::monitor::{Monitor, Watched};
 use super::queue::Queue;
 use super::registry::{self, Pool};
 use super::{Dpdk, eal};
 use crate::kernel::{Interface, Netlink, Takeover, Tap};
-use crate::{Needs, PortError, PortList, ZeroCopy};
+use crate::{Counters, Needs, PortError, PortList, ZeroCopy};
 
 /// The largest MTU of a kernel interface. Each frame takes a buffer of this size.
 const MAX_MTU: u32 = 16000;
@@ -100,6 +102,14 @@ fn host_tap(device: &Started, mtu: Option<u32>) -> std::io::Result<Tap> {
 }
 
 impl Ports {
+    /// Gives the host frames that came in through a device, and counts them.
+    pub fn pass(&self, device: usize, packets: &[Packet<'_>], counters: &Counters) {
+        match &self.hosts[device] {
+            Host::Interface(place) => self.takeovers[*place].pass(0, packets, counters),
+            Host::Own(_, tap) => Tap::pass(tap.as_deref(), packets, true, counters),
+        }
+    }
+
     /// The place of the takeover that a device serves. An AF_XDP device of the user's own gets one now.
     fn place_of(&mut self, device: usize, dpdk: &Dpdk, needs: Needs) -> Result<Option<usize>, PortError> {
         let device = &self.devices[device];
@@ -137,6 +147,9 @@ impl Ports {
                 }
                 Some(_) => {}
                 None => device.choose_mtu(dpdk.mtu, needs.fragments)?,
+            }
+            if needs.has_application {
+                device.offload_checksums();
             }
             self.pools.push(device.make_pool(needs.workers)?);
         }

@@ -4,16 +4,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use uxdp_core::{Action, BURST, Burst, Fragments, Frame, HEADROOM, MAX_LINEAR, MIN_FRAME, Packet, Tally};
+use uxdp_core::{
+    Action, BURST, Burst, Fragments, Frame, HEADROOM, MAX_LINEAR, MIN_FRAME, Packet, Tally, checksum,
+};
 use uxdp_dpdk_sys::{self as sys, Mbuf};
 
 use super::device::Started;
 use super::mbuf::{Batch, is_whole, read_hints, split, strip, update};
 use super::monitor::Watched;
 use super::ports::{Host, Ports};
-use crate::kernel::{SocketLosses, Takeover, Tap, finish_checksums};
+use crate::kernel::{SocketLosses, Takeover, Tap, finish_checksums, passed};
 use crate::link::{Link, fits};
-use crate::vlan::{TAG_ROOM, Tags, keep_tag, restore_tag};
+use crate::vlan::{TAG_ROOM, Tags, keep_tag, restore_tags};
 use crate::{Counters, DropReason, Needs, OnExit, Port, PortError, Wiring};
 
 /// What a frame is padded to, if it is too short for the NIC. On the wire it would be anyway.
@@ -37,7 +39,10 @@ pub struct Queue {
     /// A list for each frame, if the program takes fragments.
     fragments: Vec<Fragments>,
     lent: usize,
+    /// For the device. With an application, what the device refuses waits here, so that sockets feel a full ring.
     outgoing: Batch,
+    /// Whether frames have waited there since the last housekeeping, while the device took none.
+    is_stuck: bool,
     /// Room for a frame from the host, on the one queue that forwards those.
     from_host: Vec<u8>,
     rounds_until_host: u32,
@@ -85,6 +90,7 @@ impl Queue {
             fragments: (0..lists).map(|_| Fragments::EMPTY).collect(),
             lent: 0,
             outgoing: Batch::new(),
+            is_stuck: false,
             from_host: vec![0; if reads_host { 1 << 16 } else { 0 }],
             rounds_until_host: 0,
             socket_losses: SocketLosses::default(),
@@ -138,32 +144,38 @@ impl Queue {
         })
     }
 
-    /// Hands the outgoing buffers to the device. Returns how many it took, and how many it did not.
+    /// Offers the device a batch, which keeps what is refused. Returns how many it took.
     #[inline]
-    fn transmit(&mut self) -> (u64, u64) {
-        let batch = &mut self.outgoing;
+    fn transmit((id, queue): (u16, u16), batch: &mut Batch, stranded: &mut u64) -> u64 {
         // SAFETY: only this thread uses the queue, and the driver takes over what it accepts.
-        let sent = usize::from(unsafe {
+        let sent = unsafe {
             *libc::__errno_location() = 0;
-            sys::uxdp_dpdk_send(self.id, self.queue, batch.as_mut_ptr(), batch.len as u16)
-        });
+            sys::uxdp_dpdk_send(id, queue, batch.as_mut_ptr(), batch.len as u16)
+        };
         // DPDK's AF_XDP driver does not pass on the error of its system call.
         let is_down = std::io::Error::last_os_error().raw_os_error() == Some(libc::ENETDOWN);
-        self.stranded = if is_down { self.stranded + sent as u64 } else { 0 };
-        batch.free_after(sent);
-        (sent as u64, (std::mem::take(&mut batch.len) - sent) as u64)
+        *stranded = if is_down { *stranded + u64::from(sent) } else { 0 };
+        batch.skip(sent.into());
+        sent.into()
     }
 
     #[inline]
     fn send_outgoing(&mut self, counters: &Counters) {
         if self.outgoing.len > 0 {
-            let (sent, refused) = self.transmit();
+            let sent = Self::transmit((self.id, self.queue), &mut self.outgoing, &mut self.stranded);
             let failed = self.failed_late.min(sent);
             (self.sent, self.failed_late) = (self.sent + sent - failed, self.failed_late - failed);
             counters.add_sent(sent - failed);
             counters.add_drops(DropReason::TxFailed, failed);
-            counters.add_drops(DropReason::TxRingFull, refused);
+            self.is_stuck &= sent == 0;
+            if !self.needs.has_application {
+                self.drop_outgoing(counters);
+            }
         }
+    }
+
+    fn drop_outgoing(&mut self, counters: &Counters) {
+        counters.add_drops(DropReason::TxRingFull, self.outgoing.free());
     }
 
     #[inline]
@@ -171,51 +183,38 @@ impl Queue {
         if self.outgoing.len == BURST {
             self.send_outgoing(counters);
         }
+        if self.outgoing.len == BURST {
+            self.drop_outgoing(counters);
+        }
         self.outgoing.push(mbuf);
     }
 
     /// Sends on what the host has written to the port's TAP device.
     #[inline(never)]
     fn forward_from_host(&mut self, counters: &Counters) {
-        self.send_outgoing(counters);
-        let (mut buffer, mut read) = (std::mem::take(&mut self.from_host), 0);
+        let (mut buffer, mut batch, mut read) = (std::mem::take(&mut self.from_host), Batch::new(), 0);
         while read < BURST as u64
             && let Some(frame) = self.tap().and_then(|tap| tap.read(&mut buffer))
         {
             if let Ok(mbuf) = self.copy(frame.len(), [frame].into_iter()) {
-                self.outgoing.push(mbuf);
+                batch.push(mbuf);
             }
             read += 1;
         }
-        let sent = if read == 0 { 0 } else { self.transmit().0 };
+        let sent =
+            if read == 0 { 0 } else { Self::transmit((self.id, self.queue), &mut batch, &mut self.stranded) };
+        batch.free();
         counters.add_from_host(sent);
         counters.add_drops(DropReason::HostUnsent, read - sent);
         (self.from_host, self.rounds_until_host) = (buffer, if read == 0 { HOST_EVERY } else { 0 });
     }
 
-    /// Carries out the verdict on a frame that cannot simply go back in its own buffer.
+    /// Sends a copy of a frame that cannot simply go back in its own buffer.
     #[inline(never)]
-    fn complete_by_copy(&mut self, index: usize, counters: &Counters) {
+    fn send_back_by_copy(&mut self, index: usize, counters: &Counters) {
         let mut frame = std::mem::replace(&mut self.frames[index], Frame::EMPTY);
         // SAFETY: the frame was lent, and its buffers are not freed yet.
-        let packet = unsafe { Packet::from_frame(&mut frame) };
-        if packet.action() == Action::Pass {
-            self.pass(&packet, counters)
-        } else {
-            self.send(&packet, counters)
-        }
-    }
-
-    /// Puts back the stripped tags of the lent frames that take theirs along.
-    #[inline(never)]
-    fn restore_tags(&mut self) {
-        let keeps_tags = self.takeover().is_some_and(|takeover| takeover.keeps_tags);
-        for frame in self.frames[..self.lent].iter_mut().filter(|frame| frame.token != ADOPTED) {
-            if frame.code == Action::Pass as u32 || frame.code == Action::Tx as u32 && keeps_tags {
-                // SAFETY: the frame is lent, and `receive` has kept a tag beside it.
-                unsafe { restore_tag(&mut Packet::from_frame(frame)) };
-            }
-        }
+        self.send(&unsafe { Packet::from_frame(&mut frame) }, counters);
     }
 
     fn count_losses(&mut self, counters: &Counters) {
@@ -270,7 +269,10 @@ impl Port for Queue {
                 unusable.push(address);
             }
         }
-        unusable.free_after(0);
+        unusable.free();
+        if lent == 0 {
+            self.send_outgoing(counters);
+        }
         self.lent = lent;
         self.rounds_until_host =
             self.rounds_until_host.saturating_sub(if lent == 0 { HOST_EVERY / 8 } else { 1 });
@@ -285,10 +287,17 @@ impl Port for Queue {
         Ok(Some(burst))
     }
 
-    fn complete(&mut self, _: Tally, counters: &Counters) -> Result<(), PortError> {
+    fn complete(&mut self, tally: Tally, counters: &Counters) -> Result<(), PortError> {
         let (mut done, limit) = (Batch::new(), self.link.wire_limit());
+        let keeps_tags = self.takeover().is_some_and(|takeover| takeover.keeps_tags);
+        // SAFETY: these frames were lent. Those whose buffers were adopted are marked as dropped, and are not looked into.
+        let burst = unsafe { Burst::from_frames(&mut self.frames[..self.lent]) };
         if self.tags != Tags::Absent {
-            self.restore_tags();
+            // SAFETY: `receive` has kept a tag beside each frame.
+            unsafe { restore_tags(burst, keeps_tags) };
+        }
+        if tally.count(Action::Pass) > 0 {
+            self.ports.pass(self.index, &passed(burst), counters);
         }
         for index in 0..std::mem::take(&mut self.lent) {
             let frame = &self.frames[index];
@@ -299,13 +308,13 @@ impl Port for Queue {
                 unsafe { update(mbuf, frame) };
                 self.enqueue(mbuf, counters);
                 continue;
-            } else if frame.code == Action::Tx as u32 || frame.code == Action::Pass as u32 {
-                self.complete_by_copy(index, counters);
+            } else if frame.code == Action::Tx as u32 {
+                self.send_back_by_copy(index, counters);
             }
             done.push(mbuf);
         }
         self.send_outgoing(counters);
-        done.free_after(0);
+        done.free();
         Ok(())
     }
 
@@ -334,23 +343,45 @@ impl Port for Queue {
         }
     }
 
+    fn send_datagram(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
+        let offloads = self.device().offloads_checksums;
+        if !offloads {
+            checksum::finish_udp(packet.data_mut());
+        }
+        match self.copy(packet.size(), packet.buffers()) {
+            Ok(mbuf) if offloads => {
+                // SAFETY: the buffer is new, and this queue's.
+                unsafe { sys::uxdp_dpdk_offload_checksum(mbuf, checksum::udp_start(packet.data())) };
+                self.enqueue(mbuf, counters);
+            }
+            Ok(mbuf) => self.enqueue(mbuf, counters),
+            Err(reason) => counters.add_drops(reason, 1),
+        }
+    }
+
+    fn room(&self) -> usize {
+        BURST - self.outgoing.len
+    }
+
     fn flush(&mut self, counters: &Counters) -> Result<(), PortError> {
         self.send_outgoing(counters);
         Ok(())
     }
 
     fn pass(&mut self, packet: &Packet<'_>, counters: &Counters) {
-        match self.takeover() {
-            Some(takeover) => takeover.pass(0, packet, counters),
-            None => Tap::pass(self.tap(), packet, counters),
-        }
+        self.ports.pass(self.index, std::slice::from_ref(packet), counters);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.device().sockets.get(usize::from(self.queue)).map(AsFd::as_fd)
+        // Nothing wakes a worker when the device can take more.
+        self.device().sockets.get(usize::from(self.queue)).filter(|_| self.outgoing.len == 0).map(AsFd::as_fd)
     }
 
     fn tend(&mut self, counters: &Counters) -> Result<(), PortError> {
+        if self.is_stuck {
+            self.drop_outgoing(counters);
+        }
+        self.is_stuck = self.outgoing.len > 0;
         self.count_losses(counters);
         self.watched().map_or(Ok(()), Watched::check)?;
         self.takeover().map_or(Ok(()), |takeover| takeover.tend(0, counters))
@@ -368,6 +399,7 @@ impl Port for Queue {
         if self.device().is_hardware() {
             std::thread::sleep(LAST_FRAMES);
         }
+        self.drop_outgoing(counters);
         match &self.ports.hosts[self.index] {
             Host::Interface(place) => self.ports.takeovers[*place].finish(counters),
             Host::Own(watched, _) => _ = watched.refresh(),
@@ -399,11 +431,11 @@ impl Port for Queue {
         self.device().ring_size.into()
     }
 
-    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, counters: &Counters) {
-        // SAFETY: by the caller's promise the token is a buffer, which the lender leaves alone once it is cleared.
+    unsafe fn adopt(&mut self, packet: &mut Packet<'_>, is_mbuf: bool, counters: &Counters) {
+        // SAFETY: by the caller's promise an mbuf's token is that buffer, which the lender leaves alone once it is cleared.
         unsafe {
             let (frame, mbuf) = (packet.frame_mut() as *mut Frame, packet.frame_mut().token as *mut Mbuf);
-            if !self.takes_as_it_is(&*mbuf, &*frame, self.link.wire_limit()) {
+            if !is_mbuf || !self.takes_as_it_is(&*mbuf, &*frame, self.link.wire_limit()) {
                 self.send(packet, counters);
             } else {
                 update(&mut *mbuf, &*frame);

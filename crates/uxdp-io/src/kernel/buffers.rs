@@ -33,8 +33,12 @@ impl Buffers {
         Self { ring, receive: ring + in_hand, send: (COPIES / share).clamp(COPIES_EACH.0, COPIES_EACH.1) }
     }
 
+    pub fn count(self) -> u32 {
+        self.receive + self.send
+    }
+
     pub fn bytes(self) -> u64 {
-        u64::from(self.receive + self.send) * CHUNK
+        u64::from(self.count()) * CHUNK
     }
 }
 

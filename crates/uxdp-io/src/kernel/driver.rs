@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use netlink_bindings::ethtool::{IterableBitset, IterableFeatures};
-use netlink_bindings::netdev::{self, XdpAct, XdpRxMetadata};
+use netlink_bindings::netdev::{self, XdpAct, XdpRxMetadata, XskFlags};
 use uxdp_core::netlink::Error;
 
 use super::{Buffers, Interface, Netlink, ethtool, steering};
@@ -34,6 +34,8 @@ pub struct Driver {
     pub has_jumbo_hook: Option<bool>,
     /// The most buffers of a frame in zero-copy mode.
     pub zero_copy_buffers: u32,
+    /// Whether it finishes checksums for a zero-copy socket.
+    pub offloads_checksums: bool,
     /// Whether a program that is bound to the device can ask for a frame's stripped tag.
     pub tells_tags: bool,
     /// How many buffers each receive queue of the NIC holds.
@@ -75,7 +77,7 @@ fn is_set(bits: Option<IterableBitset<'_>>, name: &CStr) -> bool {
 
 impl Netlink {
     /// Questions that this kernel or driver cannot answer keep their defaults.
-    pub(super) fn driver(&self, interface: &Interface) -> Driver {
+    pub(crate) fn driver(&self, interface: &Interface) -> Driver {
         let mut driver = Driver::default();
         let mut request = netdev::Request::new().op_dev_get_do();
         request.encode().push_ifindex(interface.index);
@@ -84,6 +86,8 @@ impl Netlink {
             (driver.has_hook, driver.has_zero_copy) = (has(XdpAct::Basic), has(XdpAct::XskZerocopy));
             driver.has_jumbo_hook = has(XdpAct::RxSg);
             driver.zero_copy_buffers = device.get_xdp_zc_max_segs().unwrap_or(1);
+            driver.offloads_checksums =
+                device.get_xsk_features().is_ok_and(|all| all & XskFlags::TxChecksum as u64 != 0);
             driver.tells_tags = device
                 .get_xdp_rx_metadata_features()
                 .is_ok_and(|all| all & XdpRxMetadata::VlanTag as u64 != 0);
@@ -110,6 +114,12 @@ impl Netlink {
             });
         });
         driver
+    }
+
+    /// Whether generic receive offload is on. Attaching a program can turn it on.
+    pub(super) fn has_gro(&self, interface: &Interface) -> bool {
+        let is_on = |features: IterableFeatures<'_>| is_set(features.get_active().ok(), c"rx-gro");
+        self.socket.get(&ethtool::get_features(interface.index), is_on).unwrap_or(false)
     }
 
     /// Turns offloads on or off together, since some drivers tie them to each other.

@@ -5,6 +5,7 @@ mod checksum;
 mod driver;
 mod ethtool;
 mod forecast;
+mod gro;
 pub(crate) mod hints;
 mod hook;
 mod host;
@@ -21,6 +22,7 @@ mod survey;
 mod takeover;
 mod tap;
 mod tc;
+mod writes;
 
 use std::io;
 
@@ -36,18 +38,18 @@ pub use select::select;
 pub use survey::has_multi_buffer;
 pub use takeover::Route;
 pub(crate) use takeover::{Member, Takeover};
-pub(crate) use tap::Tap;
+pub(crate) use tap::{Tap, passed};
 use uxdp_core::LoadError;
 use uxdp_core::insn::Operand;
 
 /// The kernel's name for the MIT licence, under which uxdp's own programs come with the rest of it.
-const LICENSE: &str = "Dual MIT/GPL";
+pub(crate) const LICENSE: &str = "Dual MIT/GPL";
 
 fn network_order(word: u16) -> Operand {
     Operand::Imm(word.to_be().into())
 }
 
-fn load_error(error: LoadError) -> io::Error {
+pub(crate) fn load_error(error: LoadError) -> io::Error {
     match error {
         LoadError::Privileges => io::Error::from_raw_os_error(libc::EPERM),
         other => io::Error::other(other),

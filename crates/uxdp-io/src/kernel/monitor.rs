@@ -140,6 +140,7 @@ impl Monitor {
         let can_send = if self.subject.is_dpdk { now.has_carrier() } else { now.is_up() };
         let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
+        link.has_gro.store(self.netlink.has_gro(now), Relaxed);
         if could_send && !can_send {
             *went_down = Some(Instant::now());
         }

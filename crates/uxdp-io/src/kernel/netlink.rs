@@ -205,15 +205,11 @@ impl Netlink {
         self.socket.change(&rt_link::Request::new().op_setlink_do(&up))
     }
 
-    /// Makes a macvlan device, which goes when its lower device does.
-    pub(super) fn add_macvlan(&self, name: &str, lower: u32) -> Result<(), Error> {
+    /// Makes a virtual device. One that lies on a `lower` device goes when that does.
+    pub(crate) fn add_link(&self, name: &str, kind: &CStr, lower: Option<u32>) -> Result<(), Error> {
         let mut request = rt_link::Request::new().set_create().set_excl().op_newlink_do(&header(0));
-        request
-            .encode()
-            .push_ifname_bytes(name.as_bytes())
-            .push_link(lower)
-            .nested_linkinfo()
-            .push_kind(c"macvlan");
+        let link = request.encode().push_ifname_bytes(name.as_bytes());
+        lower.into_iter().fold(link, PushLinkAttrs::push_link).nested_linkinfo().push_kind(kind);
         self.socket.change(&request)
     }
 

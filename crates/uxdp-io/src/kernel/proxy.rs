@@ -97,7 +97,7 @@ impl Proxy {
         netlink.raise_quietly(index)?;
         let add_entry = || {
             let name = format!("uxdpm{}", interface.index);
-            netlink.add_macvlan(&name, index)?;
+            netlink.add_link(&name, c"macvlan", Some(index))?;
             let entry = netlink.find(&name).map_err(io::Error::other)?.index;
             netlink.raise_quietly(entry)?;
             io::Result::Ok(entry)

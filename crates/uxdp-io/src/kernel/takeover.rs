@@ -21,7 +21,7 @@ use super::survey::{Nic, Purpose, Survey};
 use super::{Buffers, Interface, Netlink, PROXY_QUEUE, Tap, hints};
 use crate::link::Link;
 use crate::vlan::Tags;
-use crate::{Bond, Counters, DropReason, Needs, OnExit, Policy, PortError, Wiring, XdpMode, ZeroCopy};
+use crate::{Bond, Counters, Needs, OnExit, Policy, PortError, Wiring, XdpMode, ZeroCopy};
 
 /// How an XDP program of the caller's must steer frames to the ports.
 pub enum Route {
@@ -489,13 +489,12 @@ impl Takeover {
         connected.map_err(|error| self.unattached(error))
     }
 
-    /// Gives the host a frame that came in through a member, and counts it.
-    pub fn pass(&self, member: usize, packet: &Packet<'_>, counters: &Counters) {
+    /// Gives the host frames that came in through a member, and counts them.
+    pub fn pass(&self, member: usize, packets: &[Packet<'_>], counters: &Counters) {
         let Member { link, host, .. } = &self.members[member];
-        match link.wire_limit() {
-            0 => counters.add_drops(DropReason::NoHost, 1),
-            _ => Tap::pass(host.tap(), packet, counters),
-        }
+        // The kernel, too, runs no GRO on an interface that has a generic program.
+        let merges = !self.is_generic && link.has_gro.load(Relaxed);
+        Tap::pass(host.tap().filter(|_| link.wire_limit() > 0), packets, merges, counters);
     }
 
     /// Counts what a member has lost before its sockets. It is an error once the interface is gone.

@@ -303,6 +303,7 @@ fn drivers_conform() {
         nic: cell.nic.qemu,
         tap_queues: cell.nic.tap_queues,
         is_for_dpdk: matches!(cell.task, Task::Nic(Backend::DpdkPci)),
+        meter: None,
     };
     if !cells.iter().all(|cell| guest(cell).is_available()) {
         assert!(
