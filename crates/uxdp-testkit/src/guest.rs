@@ -47,7 +47,7 @@ pub struct Guest<'a> {
     pub tap_queues: Option<u32>,
     /// Whether it has an IOMMU and the memory for huge pages.
     pub is_for_dpdk: bool,
-    /// A [meter](crate::meter)'s plugin. The guest then has one CPU, whose clock counts instructions, and no peers: the
+    /// A QEMU plugin that counts instructions. The guest then has one CPU, whose clock counts instructions, and no peers: the
     /// caller sends and receives on the TAP devices `near0` and `near1`. The script may write to `/mnt`, which is `folder`.
     pub meter: Option<&'a str>,
 }

@@ -3,7 +3,6 @@
 pub mod clang;
 pub mod faulty;
 pub mod guest;
-pub mod meter;
 pub mod packets;
 pub mod sniffer;
 pub mod wire;

@@ -140,7 +140,8 @@ impl Monitor {
         let can_send = if self.subject.is_dpdk { now.has_carrier() } else { now.is_up() };
         let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
-        link.has_gro.store(self.netlink.has_gro(now), Relaxed);
+        // A veth's peer splits its segments only because a program is attached, so up to Linux 6.7 that turned GRO on.
+        link.has_gro.store(now.is_kind("veth") || self.netlink.has_gro(now), Relaxed);
         if could_send && !can_send {
             *went_down = Some(Instant::now());
         }

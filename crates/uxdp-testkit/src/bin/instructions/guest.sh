@@ -3,6 +3,7 @@ set -eu
 cd /mnt
 [ ! -d /proc/sys/net/ipv6 ] || echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6
 echo 4000000 > /proc/sys/net/core/rmem_default
+echo 0 > /proc/sys/kernel/randomize_va_space
 head -c 8388608 /dev/zero > /run/file
 ip link set dev eth0 up
 ip link set dev eth1 up
@@ -41,7 +42,10 @@ in_kernel() {
     maps=
     if [ "$2" = balancer ]; then
         "$bin/uxdp" run balancer.o --maps balancer.json --iface eth0 --on-exit kernel --hot-path off --duration 0s
-        maps=$(for name in services backends rings core_flows; do echo "map name $name name $name"; done)
+        for id in $(bpftool prog show id "$(ip -d link show dev eth0 | sed -n 's/.*prog.xdp id \([0-9]*\).*/\1/p')" |
+            sed -n 's/.*map_ids //p' | tr , ' '); do
+            maps="$maps $(bpftool map show id "$id" | awk -v id="$id" '$4 ~ /^(services|backends|rings|core_flows)$/ { print "map name", $4, "id", id }')"
+        done
     fi
     # shellcheck disable=SC2086
     bpftool prog load "$2.o" /sys/fs/bpf/measured $maps

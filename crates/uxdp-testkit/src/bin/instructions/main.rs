@@ -2,21 +2,24 @@
 //!
 //! usage: instructions TARGET_DIR [--profile] [WORKLOAD/MODE]...
 //!
-//! A case runs if its name has one of the texts given. `--profile` also lists the kernel's busiest functions in each.
+//! A case runs if its name has one of the texts given. `--profile` also lists the busiest functions in each.
 
+mod meter;
 mod traffic;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use meter::{Block, Meter};
 use uxdp_testkit::guest::Guest;
-use uxdp_testkit::meter::{Block, Meter};
 use uxdp_testkit::{clang, packets, shell, workloads};
 
 const WORKLOADS: [&str; 6] = ["drop", "tx", "redirect", "balancer", "echo", "quic"];
 /// DPDK comes last, because it takes the NICs from the kernel.
 const MODES: [&str; 4] = ["kernel", "copy", "zero-copy", "dpdk"];
-const PROFILED_FUNCTIONS: usize = 16;
+const PROFILED_FUNCTIONS: usize = 30;
+/// Where the kernel puts a program when addresses are not randomised.
+const PROGRAM_BASE: u64 = 0x5555_5555_4000;
 
 /// Writes each program's object, state and compiled file.
 fn prepare(folder: &Path, binaries: &Path) -> std::io::Result<()> {
@@ -75,8 +78,8 @@ impl Outcome {
     fn print_profile(&self, symbols: &BTreeMap<u64, &str>) {
         let mut functions = HashMap::<&str, u64>::new();
         for block in &self.blocks {
-            let symbol = symbols.range(..=block.address).next_back().filter(|_| block.is_in_kernel());
-            *functions.entry(symbol.map_or("userspace", |(_, name)| name)).or_default() += block.instructions;
+            let symbol = symbols.range(..=block.address).next_back();
+            *functions.entry(symbol.map_or("unknown", |(_, name)| name)).or_default() += block.instructions;
         }
         let mut functions = Vec::from_iter(functions);
         functions.sort_by_key(|(_, instructions)| std::cmp::Reverse(*instructions));
@@ -84,6 +87,14 @@ impl Outcome {
             println!("{:8.1}  {name}", instructions as f64 / self.packets as f64);
         }
     }
+}
+
+/// The addresses and names in a table such as `nm` prints.
+fn symbols(table: &str, base: u64) -> impl Iterator<Item = (u64, &str)> {
+    table.lines().filter_map(move |line| {
+        let mut words = line.splitn(3, ' ');
+        Some((base + u64::from_str_radix(words.next()?, 16).ok()?, words.nth(1)?))
+    })
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -132,14 +143,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "| Workload | Mode | Instructions | In userspace | System calls | Interrupts |\n|---|---|--:|--:|--:|--:|"
     );
     outcomes.iter().for_each(|(name, outcome)| println!("{}", outcome.row(name)));
-    let symbols = std::fs::read_to_string(folder.path().join("symbols"))?;
-    let symbols = BTreeMap::from_iter(symbols.lines().filter_map(|line| {
-        let mut words = line.split_whitespace();
-        Some((u64::from_str_radix(words.next()?, 16).ok()?, words.nth(1)?))
-    }));
+    let kernel = std::fs::read_to_string(folder.path().join("symbols"))?;
     for (name, outcome) in outcomes.iter().filter(|_| profiles) {
+        let binary = match name.split('/').next() {
+            Some("echo") => "examples/udp_echo",
+            Some("quic") => "examples/quic_gateway",
+            _ => "uxdp",
+        };
+        let own = shell(&format!("nm -C --defined-only '{}'", binaries.join(binary).display()));
+        let mut all = BTreeMap::from_iter(symbols(&kernel, 0).chain(symbols(&own, PROGRAM_BASE)));
+        all.insert(PROGRAM_BASE + (1 << 32), "shared libraries and compiled programs");
         println!("\n{name}");
-        outcome.print_profile(&symbols);
+        outcome.print_profile(&all);
     }
     Ok(())
 }

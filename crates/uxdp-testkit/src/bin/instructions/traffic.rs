@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use uxdp_core::{BURST, checksum};
 use uxdp_testkit::guest::{FAR_MACS, NEAR_MACS, mac_text};
-use uxdp_testkit::meter::Meter;
 use uxdp_testkit::packets;
 use uxdp_testkit::sniffer::Sniffer;
 use uxdp_testkit::workloads::{self, Workload};
 
 use crate::Outcome;
+use crate::meter::Meter;
 
 const FLOWS: usize = 1000;
 /// How many bursts warm up, and how many count.

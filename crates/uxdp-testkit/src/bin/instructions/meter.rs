@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use memmap2::MmapRaw;
 
-use crate::shell;
+use uxdp_testkit::shell;
 
 /// The file's words: a header, and then those of each block.
 const IS_STEPPED: usize = 0;
@@ -17,7 +17,6 @@ const MAX_BLOCKS: usize = 32 << 20;
 
 /// Straight code that has run.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Block {
     pub address: u64,
     /// Over all its runs.
@@ -49,7 +48,7 @@ impl Meter {
         shell(&format!("cc -O2 -Wall -shared -fPIC '{}' -o '{}'", source.display(), library.display()));
         let file = std::fs::File::create_new(&counts)?;
         file.set_len(((1 + MAX_BLOCKS) * WORDS * size_of::<u64>()) as u64)?;
-        let plugin = format!("{},file={}", library.display(), counts.display());
+        let plugin = format!("{},counts={}", library.display(), counts.display());
         let meter = Self { plugin, memory: MmapRaw::map_raw(&file)? };
         meter.words()[CAPACITY].store(MAX_BLOCKS as u64, SeqCst);
         Ok(meter)

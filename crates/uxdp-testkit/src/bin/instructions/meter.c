@@ -15,7 +15,6 @@ struct instruction;
 
 void qemu_plugin_register_vcpu_tb_trans_cb(plugin_id id, void (*translated)(plugin_id, struct block *));
 void qemu_plugin_register_vcpu_tb_exec_cb(struct block *block, void (*runs)(unsigned, void *), int flags, void *data);
-void qemu_plugin_register_vcpu_idle_cb(plugin_id id, void (*halts)(plugin_id, unsigned));
 size_t qemu_plugin_tb_n_insns(const struct block *block);
 uint64_t qemu_plugin_tb_vaddr(const struct block *block);
 struct instruction *qemu_plugin_tb_get_insn(const struct block *block, size_t index);
@@ -43,8 +42,9 @@ static void on_run(unsigned cpu, void *count)
 		usleep(20);
 }
 
-static void on_halt(plugin_id id, unsigned cpu)
+static void on_halt(unsigned cpu, void *count)
 {
+	on_run(cpu, count);
 	meter->is_held = meter->is_stepped;
 }
 
@@ -66,18 +66,17 @@ static void on_translation(plugin_id id, struct block *block)
 		.ending = !memcmp(last, "\x0f\x05", 2) ? SYSTEM_CALL : !memcmp(last, "\x48\xcf", 2) ? INTERRUPT_RETURN : PLAIN,
 	};
 	meter->used++;
-	qemu_plugin_register_vcpu_tb_exec_cb(block, on_run, 0, count);
+	qemu_plugin_register_vcpu_tb_exec_cb(block, last[0] == 0xf4 ? on_halt : on_run, 0, count);
 }
 
-/* The one argument is `file=PATH`. */
+/* The one argument is `counts=PATH`. */
 int qemu_plugin_install(plugin_id id, const void *info, int argc, char **argv)
 {
-	int file = argc == 1 ? open(argv[0] + strlen("file="), O_RDWR) : -1;
+	int file = argc == 1 ? open(argv[0] + strlen("counts="), O_RDWR) : -1;
 
 	meter = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
 	if (meter == MAP_FAILED)
 		return -1;
 	qemu_plugin_register_vcpu_tb_trans_cb(id, on_translation);
-	qemu_plugin_register_vcpu_idle_cb(id, on_halt);
 	return 0;
 }
