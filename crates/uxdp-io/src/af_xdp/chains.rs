@@ -34,10 +34,16 @@ impl Chains {
         Self { lists, partial: Vec::new(), held: Vec::new() }
     }
 
+    /// Whether the next descriptor starts a frame.
+    #[inline]
+    pub fn is_between_frames(&self) -> bool {
+        self.partial.is_empty()
+    }
+
     /// Whether a descriptor is not a whole frame.
     #[inline]
     pub fn wants(&self, descriptor: XdpDesc) -> bool {
-        descriptor.options.contains(CONTINUES) || !self.partial.is_empty()
+        descriptor.options.contains(CONTINUES) || !self.is_between_frames()
     }
 
     /// Takes such a descriptor. After a frame's last it returns the first, and the list of the others for the frame with this `index`.

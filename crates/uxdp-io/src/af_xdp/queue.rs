@@ -63,9 +63,29 @@ impl Queue {
         &self.takeover.members[self.member]
     }
 
-    /// Turns descriptors into the frames of a new burst, and returns whether there were any. Frames bring their
+    /// Turns the next descriptors into the frames of a new burst, for as long as each is a whole frame and no more.
+    /// That is the usual case, so it has a loop of its own.
+    #[inline(never)]
+    fn take_plain_frames(&mut self) {
+        let (memory, mut lent) = (self.socket.umem.memory.as_mut_ptr(), 0);
+        for (frame, descriptor) in self.frames.iter_mut().zip(self.socket.receive.ring.peek(BURST)) {
+            let (Fragment { data, len, room }, token) =
+                (locate(memory, *descriptor), buffer_of(descriptor.addr));
+            if descriptor.options.contains(CONTINUES) || !(MIN_FRAME..=MAX_LINEAR).contains(&(len as usize)) {
+                break;
+            }
+            uxdp_maps::prefetch(data);
+            frame.describe(data, len as usize, MAX_LINEAR.min(room as usize));
+            frame.token = token;
+            lent += 1;
+        }
+        self.socket.receive.ring.release(lent);
+        self.lent = lent;
+    }
+
+    /// Turns any descriptors into the frames of a new burst, and returns whether there were any. Frames bring their
     /// stripped tags as `tags` says, and `prefix` bytes of hints.
-    #[inline(always)]
+    #[inline(never)]
     fn take_descriptors(&mut self, tags: Tags, prefix: usize, counters: &Counters) -> bool {
         let (memory, chains, frames, mut lent) =
             (self.socket.umem.memory.as_mut_ptr(), &mut self.chains, &mut *self.frames, 0);
@@ -104,13 +124,18 @@ impl Queue {
     }
 
     fn take_burst(&mut self, counters: &Counters) -> bool {
-        match (self.member().tags, self.takeover.has_hints) {
-            // The usual case gets a loop of its own.
-            (Tags::Absent, false) => self.take_descriptors(Tags::Absent, 0, counters),
-            (tags, has_hints) => {
-                self.take_descriptors(tags, if has_hints { hints::PREFIX } else { 0 }, counters)
+        let (tags, has_hints) = (self.member().tags, self.takeover.has_hints);
+        if tags == Tags::Absent
+            && !has_hints
+            && self.chains.lists.is_empty()
+            && self.chains.is_between_frames()
+        {
+            self.take_plain_frames();
+            if self.lent > 0 || self.socket.receive.ring.len() == 0 {
+                return self.lent > 0;
             }
         }
+        self.take_descriptors(tags, if has_hints { hints::PREFIX } else { 0 }, counters)
     }
 
     /// Whether a copy of this frame would fit the descriptors that the socket allows a frame.
@@ -170,7 +195,15 @@ impl Port for Queue {
         }
         let (socket, sender) = (&mut self.socket, &mut self.sender);
         sender.limit = self.link.wire_limit();
-        for mut packet in burst.packets() {
+        // SAFETY: the frames are only read.
+        let frames = &*unsafe { burst.frames_mut() };
+        let done = if tally.count(Action::Tx) == 0 {
+            socket.fill.ring.extend(frames.iter().map(|frame| frame.token));
+            frames.len()
+        } else {
+            sender.send_run_back(socket, frames)
+        };
+        for mut packet in burst.after(done).packets() {
             // SAFETY: the frame is only read.
             let frame = &*unsafe { packet.frame_mut() };
             let buffer = frame.token;

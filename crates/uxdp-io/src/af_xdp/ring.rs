@@ -96,6 +96,15 @@ impl<T> Producer<T> {
         self.next = self.next.wrapping_add(1);
     }
 
+    /// Like [`Self::push`] for each item, with the position in a register meanwhile.
+    #[inline]
+    pub fn extend(&mut self, items: impl IntoIterator<Item = T>) {
+        let Shared { producer, consumer, slots, size } = self.shared;
+        let mut local = Self { shared: Shared { producer, consumer, slots, size }, ..*self };
+        items.into_iter().for_each(|item| local.push(item));
+        self.next = local.next;
+    }
+
     #[inline]
     pub fn submit(&mut self) {
         // A store of the same position would still take the cache line from the consumer.
@@ -126,23 +135,40 @@ impl<T: Copy> Consumer<T> {
         self.shared.len()
     }
 
+    /// The next items, up to `most` and up to the end of the ring's memory. They stay in the ring until they are released.
+    #[inline]
+    pub fn peek(&mut self, most: usize) -> &[T] {
+        if (self.limit.wrapping_sub(self.next) as usize) < most {
+            self.limit = self.shared.producer().load(Acquire);
+        }
+        let before_end = self.shared.size - (self.next & (self.shared.size - 1));
+        let count = most.min(self.limit.wrapping_sub(self.next).min(before_end) as usize);
+        // SAFETY: the producer has filled these slots, and leaves them until `release`, which ends this borrow.
+        unsafe { std::slice::from_raw_parts(self.shared.slot(self.next), count) }
+    }
+
+    /// Gives the first `count` of the slots that were peeked at back to the producer.
+    #[inline]
+    pub fn release(&mut self, count: usize) {
+        if count > 0 {
+            self.next = self.next.wrapping_add(count as u32);
+            self.shared.consumer().store(self.next, Release);
+        }
+    }
+
     /// Gives `take` up to `most` items, and returns their number.
     #[inline(always)]
     pub fn pop(&mut self, most: usize, mut take: impl FnMut(T)) -> usize {
-        let (shared, start) = (self.shared, self.next);
-        if (self.limit.wrapping_sub(start) as usize) < most {
-            self.limit = shared.producer().load(Acquire);
+        let mut taken = 0;
+        // The second part starts at the beginning of the ring's memory.
+        for _ in 0..2 {
+            let part = self.peek(most - taken);
+            let count = part.len();
+            part.iter().copied().for_each(&mut take);
+            self.release(count);
+            taken += count;
         }
-        let count = most.min(self.limit.wrapping_sub(start) as usize);
-        if count > 0 {
-            for offset in 0..count as u32 {
-                // SAFETY: the producer has filled this slot, and leaves it until the store below.
-                take(unsafe { shared.slot(start.wrapping_add(offset)).read() });
-            }
-            self.next = start.wrapping_add(count as u32);
-            shared.consumer().store(self.next, Release);
-        }
-        count
+        taken
     }
 }
 
@@ -168,7 +194,7 @@ mod tests {
             for _ in 0..count {
                 if producer.has_room(1) {
                     model.push_back(rng.u64(..));
-                    producer.push(model[model.len() - 1]);
+                    producer.extend(model.back().copied());
                 }
             }
             if rng.bool() {

@@ -1,7 +1,7 @@
 //! The sending half of a socket: frames in their own buffers, copies, and the buffers' way back.
 
 use rustix::net::xdp::{XdpDesc, XdpDescOptions};
-use uxdp_core::{Frame, Packet, checksum};
+use uxdp_core::{Action, Frame, Packet, checksum};
 
 use super::chains::{CONTINUES, buffer_of};
 use super::socket::Socket;
@@ -71,7 +71,27 @@ impl Sender {
         is_admitted
     }
 
-    /// The same for a frame with fragments, whose buffers are taken out of `held`.
+    /// Does what [`Self::send_back`] would for the first frames, as long as each has `XDP_TX` and can be sent.
+    /// Returns their number. Without the other cases, the loop stays in registers.
+    #[inline(never)]
+    pub fn send_run_back(&mut self, socket: &mut Socket, frames: &[Frame]) -> usize {
+        if !socket.transmit.ring.has_room(frames.len()) {
+            return 0;
+        }
+        let (limit, notes, mut count) = (self.limit as usize, &mut self.notes[..], 0);
+        socket.transmit.ring.extend(frames.iter().map_while(|frame| {
+            let (addr, len) = (frame.token + frame.data as u64 % CHUNK, frame.linear_len());
+            (frame.code == Action::Tx as u32 && frame.fragments.is_null() && len <= limit).then(|| {
+                notes[(addr / CHUNK) as usize] = ENDS_FRAME;
+                count += 1;
+                XdpDesc { addr, len: len as u32, options: XdpDescOptions::empty() }
+            })
+        }));
+        self.in_flight += count as u64;
+        count
+    }
+
+    /// Like [`Self::send_back`], for a frame with fragments, whose buffers are taken out of `held`.
     #[cold]
     pub fn send_chain_back(
         &mut self,
@@ -163,7 +183,16 @@ impl Sender {
             return;
         }
         socket.transmit.ring.submit();
-        let (refused, mut completed, notes) = (socket.kick(), 0, &self.notes[..]);
+        let (refused, notes) = (socket.kick(), &self.notes[..]);
+        // Frames that left in the buffer that they came in are the usual case.
+        let (mut run, done) = (0, socket.completion.ring.peek(usize::MAX));
+        let is_received = |address: &&u64| notes[(**address / CHUNK) as usize] == ENDS_FRAME;
+        socket.fill.ring.extend(done.iter().take_while(is_received).map(|address| {
+            run += 1;
+            buffer_of(*address)
+        }));
+        socket.completion.ring.release(run);
+        let mut completed = run as u64;
         socket.completion.ring.pop(usize::MAX, |address| {
             let note = notes[(address / CHUNK) as usize];
             completed += u64::from(note & ENDS_FRAME);
