@@ -1,4 +1,4 @@
-# `make demo` and `make test` install what they need on Debian 12. Both need root, and use sudo for it.
+# The targets install what they need on Debian and Ubuntu, and use sudo where they need root.
 
 CLANG ?= clang-19
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -10,10 +10,11 @@ UXDP := $(TARGET)/release/uxdp
 OBJECTS := $(patsubst examples/xdp/%.c,$(TARGET)/xdp/%.o,$(wildcard examples/xdp/*.c))
 IN_GUESTS := conformance::guests
 GUESTS ?= all
+PREFIX ?= /usr/local
 # Cargo builds as the user, and runs tests and benchmarks as root, behind any other command.
 as_root = --config 'target."cfg(unix)".runner = "$(if $(SUDO),sudo -E) env $(1)"'
 
-.PHONY: build binaries setup examples demo lint test test-guests test-miri bench performance instructions
+.PHONY: build binaries setup examples demo package install lint test test-guests test-package test-miri bench performance instructions
 
 build: $(OBJECTS)
 
@@ -36,6 +37,15 @@ demo: build
 	$(SUDO) $(UXDP) diff $(TARGET)/xdp/balancer.o --maps $(TARGET)/demo/maps.json --pcap $(TARGET)/demo/in.pcap
 	$(SUDO) $(UXDP) bench $(TARGET)/xdp/balancer.o --maps $(TARGET)/demo/maps.json --pcap $(TARGET)/demo/in.pcap
 
+package:
+	@scripts/setup build
+	packaging/package $(TARGET)
+
+# It builds only if there is no binary yet, so that `make && sudo make install` does not build as root.
+install:
+	[ -x $(UXDP) ] || { scripts/setup build && cargo build --release -p uxdp-cli; }
+	packaging/install $(UXDP) $(PREFIX) $(DESTDIR)
+
 lint: setup
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
@@ -54,6 +64,11 @@ test: lint
 test-guests: setup
 	scripts/guests $(TARGET)/guests 6.1 6.12 newest
 	cargo $(call as_root,UXDP_GUESTS=$(GUESTS)) test --locked --workspace --all-features --test cli -- $(IN_GUESTS) --nocapture
+
+# It needs debootstrap. The tests install this machine's package into a fresh root of the same release.
+test-package: package setup
+	scripts/guests $(TARGET)/guests newest
+	cargo $(as_root) test --locked --workspace --all-features --test cli -- packages:: --ignored --test-threads 1
 
 # It needs `rustup toolchain install nightly --component miri,rust-src`.
 test-miri:

@@ -12,9 +12,25 @@ mod tests {
 
     const SOURCE: [u8; 4] = [192, 0, 2, 7];
 
-    /// In your own crate, this would be `include_bytes!` of what your build makes.
+    /// In your own crate, this would be `include_bytes!` of what your `build.rs` makes.
     fn object() -> Object {
-        Object::from_bytes(&uxdp_testkit::clang::example("firewall")).unwrap()
+        let clang = std::process::Command::new(std::env::var("CLANG").unwrap_or("clang-19".into()))
+            .args([
+                "-O2",
+                "-g",
+                "-target",
+                "bpf",
+                "-mcpu=v3",
+                "-I/usr/include/x86_64-linux-gnu",
+                "-o",
+                "-",
+                "-c",
+            ])
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/xdp/firewall.c"))
+            .output()
+            .expect("clang-19, or another clang that $CLANG names");
+        assert!(clang.status.success(), "{}", String::from_utf8_lossy(&clang.stderr));
+        Object::from_bytes(&clang.stdout).unwrap()
     }
 
     fn load(mut object: Object) -> Loaded {

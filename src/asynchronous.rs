@@ -50,6 +50,9 @@ async fn back_off(tries: &mut u32) {
 
 impl<S: sealed::Source> Async<S> {
     /// Registers a socket with the calling task's runtime, which must have its I/O and time drivers enabled.
+    ///
+    /// # Errors
+    /// If the runtime cannot watch the socket's descriptor.
     pub fn new(socket: S) -> Result<Self> {
         tokio::runtime::Handle::try_current().map_err(Error::invalid)?;
         let readiness =
@@ -88,11 +91,17 @@ impl<S: sealed::Source> Async<S> {
 
 impl Async<Socket> {
     /// Like [`Socket::receive`], but waits until there are packets. It is safe to cancel.
+    ///
+    /// # Errors
+    /// As [`Socket::receive`].
     pub async fn receive(&mut self, mut handler: impl FnMut(&mut Burst)) -> Result<usize> {
         poll_fn(|context| self.poll_with(context, |socket| socket.receive(&mut handler))).await
     }
 
     /// Like [`Socket::send`], but waits until the port has taken all the frames.
+    ///
+    /// # Errors
+    /// As [`Socket::send`].
     pub async fn send(&mut self, interface: u32, mut frames: &mut Burst) -> Result<()> {
         let mut tries = 0;
         while !frames.is_empty() {
@@ -107,11 +116,17 @@ impl Async<Socket> {
 
 impl Async<UdpSocket> {
     /// Like [`UdpSocket::receive`], but waits until there are datagrams. It is safe to cancel.
+    ///
+    /// # Errors
+    /// As [`UdpSocket::receive`].
     pub async fn receive(&mut self, batch: &mut Datagrams) -> Result<usize> {
         poll_fn(|context| self.poll_with(context, |socket| socket.receive(batch))).await
     }
 
     /// Like [`UdpSocket::send`], but waits until the port has taken all the datagrams.
+    ///
+    /// # Errors
+    /// As [`UdpSocket::send`].
     pub async fn send<'a>(
         &mut self,
         datagrams: impl IntoIterator<Item = Datagram<'a>, IntoIter: Clone>,

@@ -73,7 +73,7 @@ pub use uxdp_io::AfXdp;
 #[cfg(feature = "dpdk")]
 pub use uxdp_io::Dpdk;
 pub use uxdp_io::{
-    Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Polling, Port,
-    PortError, Replay, Stats, Steer, SteerError, XdpMode, ZeroCopy,
+    Activity, Capture, CaptureWriter, Counters, Device, DropReason, Frames, Needs, OnExit, Padding, Polling,
+    Port, PortError, Replay, Stats, Steer, SteerError, XdpMode, ZeroCopy,
 };
 pub use uxdp_vm::{CompiledFrom, Emit, Fault, HotPath, Optimisation};

@@ -43,6 +43,9 @@ struct State {
 
 impl QuinnSocket {
     /// Registers the socket with the calling task's tokio runtime.
+    ///
+    /// # Errors
+    /// If the runtime cannot watch the socket's descriptor.
     pub fn new(socket: UdpSocket) -> Result<Self> {
         let state = State { socket: Async::new(socket)?, received: Datagrams::new(), taken: 0, refusals: 0 };
         Ok(Self { state: state.into(), was_full: false.into() })

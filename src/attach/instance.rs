@@ -35,6 +35,9 @@ struct ObjectInstance {
 impl Workers {
     /// Makes the workers an instance of this name, which `uxdp stats`, `top`, `profile`, `map`, `dump`,
     /// `replace` and `stop` can reach until they are stopped here. Only this user and root can.
+    ///
+    /// # Errors
+    /// If the name is taken or is not up to 48 letters, digits, `_`, `-` and `.`, or the runtime folder is not private.
     pub fn listen(&mut self, name: &str) -> Result<()> {
         let application = std::env::args_os().next().unwrap_or_default().display().to_string();
         self.server =

@@ -143,6 +143,10 @@ impl Attachment {
     }
 
     /// Opens the devices, shares all their ports out among the workers, and starts those.
+    ///
+    /// # Errors
+    /// [`Error::Port`](crate::Error::Port) if a device cannot be opened, or cannot be served as the kernel would. It
+    /// also fails for a CPU that the process may not use.
     pub fn start(mut self) -> Result<Workers> {
         #[cfg(feature = "af-xdp")]
         if let Some(object) = self.program.loaded.0.backend.kernel_object().cloned() {
@@ -161,6 +165,9 @@ impl Attachment {
     ///
     /// Keep the [`Workers`], since dropping them stops the sockets. They end only in their own calls, so
     /// their thread must not [`join`](Workers::join) the workers first.
+    ///
+    /// # Errors
+    /// As [`Self::start`], and if `map` is not an `XSKMAP` of the object.
     pub fn start_sockets(self, map: &str) -> Result<(Workers, Vec<Socket>)> {
         if !self.applications.is_empty() {
             return Err(Error::invalid(

@@ -182,6 +182,10 @@ impl Workers {
     /// like maps of maps, must be taken again from the result.
     ///
     /// It waits for every handler to return, so none may call it.
+    ///
+    /// # Errors
+    /// If the object does not load, a map of the same name has another shape, or `prepare` fails. The old program then
+    /// runs on.
     pub fn replace(
         &self,
         object: &Object,
@@ -202,11 +206,17 @@ impl Workers {
     /// [`Socket`](crate::Socket)s do their part in their next call, or when they are dropped.
     ///
     /// If the kernel is the fallback, it runs the program from then on, and no frame or state is lost.
+    ///
+    /// # Errors
+    /// The first that any worker met.
     pub fn stop(&mut self) -> Result<()> {
         self.end(Ending::Usual)
     }
 
     /// Like [`Self::stop`], and says what the interfaces do afterwards.
+    ///
+    /// # Errors
+    /// As [`Self::stop`], and if the interfaces cannot be left in that way.
     pub fn leave(&mut self, how: OnExit) -> Result<()> {
         self.end(Ending::Leave(how))
     }
@@ -221,6 +231,9 @@ impl Workers {
     }
 
     /// Waits until every port has ended, as captures do, and returns the final counts.
+    ///
+    /// # Errors
+    /// The first that any worker met, such as a damaged record of a capture.
     pub fn join(mut self) -> Result<Stats> {
         while !self.wait(Duration::from_secs(3600)) {}
         self.stop().map(|()| self.stats())

@@ -108,6 +108,9 @@ impl Side {
 
 impl Comparison<'_> {
     /// Times both sides. With `ablate`, also uxdp at every lower level of optimisation.
+    ///
+    /// # Errors
+    /// If the object does not load on either side, or the set-up fails. The kernel's side needs privileges.
     pub fn bench(&self, ablate: bool) -> Result<Benchmark> {
         if self.frames.is_empty() || self.frames.has_fragments() {
             return Err(Error::invalid(

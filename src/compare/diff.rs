@@ -53,6 +53,10 @@ impl fmt::Display for Difference {
 
 impl Comparison<'_> {
     /// Runs every frame once on both sides.
+    ///
+    /// # Errors
+    /// If the object does not load on either side, or the set-up fails. The kernel's side needs privileges. A
+    /// difference is no error.
     pub fn diff(&self) -> Result<Verdict> {
         uxdp_dataplane::cpus::on_cpu(self.cpu, || {
             let attempt = |removed: &[Variation]| {

@@ -46,8 +46,11 @@ fn attempt(object: &Object, plain: &Compiler) -> Result<Compiler, String> {
     let bitcode = object.file.embedded_ir().ok_or("the object carries no IR, which `uxdp build` adds")?;
     let regenerate = || ObjectFile::parse(&uxdp_jit::regenerate(bitcode)?).map_err(|error| error.to_string());
     let regenerated = object.regenerated.get_or_init(regenerate).as_ref()?;
-    let differs = "its IR is refused, for it does not compile to the instructions that the kernel verified \
-        (it is another program's, or was not built by clang 19 with -O2)";
+    let differs = &*format!(
+        "its IR is refused, for it does not compile to the instructions that the kernel verified \
+        (it is another program's, or was not built by clang {} with -O2)",
+        uxdp_jit::LLVM_RELEASE
+    );
     let (mut rebuilt, symbols) =
         regenerated.relocate_with_symbols(&program.name).and_then(Result::ok).ok_or(differs)?;
     if let Some(controls) = object.controls {

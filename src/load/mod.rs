@@ -53,6 +53,11 @@ pub(crate) struct Inner {
 impl Object {
     /// Makes the maps, has the kernel verify the programs, and compiles them. Each call makes an
     /// instance of its own.
+    ///
+    /// # Errors
+    /// [`Error::Rejected`] if the verifier rejects a program, [`Error::Unsupported`] if one needs what uxdp cannot
+    /// mirror, and [`Error::Privileges`] if the process may not use the verifier. It also fails if a map cannot be
+    /// made, or a pinned one does not fit.
     pub fn load(&self) -> Result<Loaded> {
         let predecessor = Predecessor::for_load(self)?;
         let loaded = Loaded::new(self.clone(), None)?;
@@ -66,6 +71,9 @@ impl Object {
     /// It holds the variables and capacities as they are set now.
     ///
     /// The code is for x86-64 level 1 to 4, or for the highest that this processor has.
+    ///
+    /// # Errors
+    /// As [`Self::load`], and if the level is not 1 to 4.
     pub fn compile(&self, cpu_level: Option<u8>) -> Result<Vec<u8>> {
         Self { stored: None, ..self.by_itself() }.load()?.compile(cpu_level)
     }
@@ -149,6 +157,9 @@ impl Loaded {
 
     /// Like [`Object::compile`], with the hot path of each program that has been [trained](Program::train).
     /// The file holds no map state.
+    ///
+    /// # Errors
+    /// As [`Object::compile`].
     pub fn compile(&self, cpu_level: Option<u8>) -> Result<Vec<u8>> {
         self.0.object.pack(self.executables(), cpu_level.unwrap_or_else(arch::host_cpu_level))
     }
@@ -170,6 +181,9 @@ impl Loaded {
     }
 
     /// The map with this name, as bytes. Global data goes by its section, such as `.bss`.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], which lists the maps, or [`Error::Unsupported`] for a map that uxdp cannot have.
     pub fn map(&self, name: &str) -> Result<Map> {
         let index = self.0.object.file.map_index(name)?;
         let raw = self.0.maps[index].clone().map_err(|why| Error::invalid(format!("map `{name}`: {why}")))?;
@@ -183,12 +197,18 @@ impl Loaded {
     }
 
     /// The present value of a global variable.
+    ///
+    /// # Errors
+    /// If there is no such variable, or `T` has another size.
     pub fn global<T: Pod>(&self, name: &str) -> Result<T> {
         let (map, range) = self.locate::<T>(name)?;
         Ok(bytemuck::pod_read_unaligned(&map.get(&[0; 4])?.unwrap_or_default()[range]))
     }
 
     /// Changes a variable in `.data` or `.bss`, and nothing around it, while programs run.
+    ///
+    /// # Errors
+    /// If there is no such variable, `T` has another size, or the variable is a constant.
     pub fn set_global<T: Pod>(&self, name: &str, value: T) -> Result<()> {
         let (map, range) = self.locate::<T>(name)?;
         map.store.write_part(range.start, bytemuck::bytes_of(&value)).map_err(map.failed())

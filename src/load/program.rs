@@ -68,6 +68,9 @@ impl Program {
     }
 
     /// Compiles it again to text, or gives its plan. After a [training](Self::train), the code is the hot path's.
+    ///
+    /// # Errors
+    /// If the program was not compiled here, or a plan is asked for and there is none.
     pub fn emit(&self, what: Emit) -> Result<String> {
         self.executable.emit(what)
     }
@@ -76,6 +79,9 @@ impl Program {
     ///
     /// The frames run as on CPU `cpu`, or on the first that this thread has. They see the maps as they are, and one
     /// another's changes, which stay in a scratch copy. Of more than 20,000, twenty evenly spaced runs are used.
+    ///
+    /// # Errors
+    /// If the program cannot have a hot path, as under the checked engine, or the process may not use that CPU.
     pub fn train(&self, frames: &Frames, cpu: Option<u32>) -> Result<()> {
         self.loaded.0.backend.refresh()?;
         let services = self.loaded.0.services.clone();
@@ -93,12 +99,18 @@ impl Program {
 
     /// A runner for the calling thread. If the thread is pinned to a CPU, the runner counts as
     /// that one. Otherwise it takes the lowest that the fewest of this object's runners have.
+    ///
+    /// # Errors
+    /// If the program stays in the kernel, or has the kernel as its fallback.
     pub fn runner(&self) -> Result<Runner> {
         let allowed = cpus::allowed();
         self.own_runner(if let [only] = allowed[..] { Some(only) } else { None })
     }
 
     /// A runner that counts as `cpu`, for `bpf_get_smp_processor_id` and per-CPU maps.
+    ///
+    /// # Errors
+    /// As [`Self::runner`], and if `cpu` is not a possible CPU of this machine.
     pub fn runner_on(&self, cpu: u32) -> Result<Runner> {
         self.own_runner(Some(cpu))
     }

@@ -84,6 +84,9 @@ impl Runner {
     }
 
     /// Like [`Self::run`], but returns the program's raw return value.
+    ///
+    /// # Errors
+    /// If the packet is too short or too large for the program, or the checked engine finds a fault.
     pub fn try_run(&mut self, packet: &mut Vec<u8>) -> Result<u32, Misfit> {
         let new = if self.program.takes_fragments() { BurstBuffer::with_fragments } else { BurstBuffer::new };
         let mut buffer = self.buffer.take().unwrap_or_else(new);

@@ -13,24 +13,37 @@ use crate::{Error, Loaded, Result};
 
 impl Loaded {
     /// Adds the entries of a JSON state to the maps. After an error, those before it are in place.
+    ///
+    /// # Errors
+    /// If the JSON is malformed, names a map that the object lacks, or has an entry that does not fit. The message
+    /// names the map and the entry.
     pub fn load_state(&self, json: impl AsRef<[u8]>) -> Result<()> {
         state::load(self, json.as_ref()).map(|()| self.tidy())
     }
 
     /// Like [`Self::load_state`], and then removes every other entry from the maps that the state names. An entry that
     /// stays is never missing meanwhile, and a malformed state changes nothing.
+    ///
+    /// # Errors
+    /// As [`Self::load_state`], and if the state names a map from which nothing can be removed.
     pub fn replace_state(&self, json: impl AsRef<[u8]>) -> Result<()> {
         state::replace(self, json.as_ref()).map(|()| self.tidy())
     }
 
     /// Writes every map's entries as JSON that [`Self::load_state`] reads. It leaves out constants,
     /// events, bloom filters, and array elements that are all zero.
+    ///
+    /// # Errors
+    /// If `writer` fails, or a map cannot be read.
     pub fn dump_state(&self, writer: impl Write) -> Result<()> {
         state::dump(&self.stateful(), writer).map_err(Error::system("write the map state"))
     }
 
     /// `bytes` as one line of JSON, read as the object's struct, union, enum or typedef `name`.
     /// Bytes beyond the type's size, such as a perf event's packet, go under `_rest`.
+    ///
+    /// # Errors
+    /// If the object has no type of that name.
     pub fn decode(&self, name: &str, bytes: &[u8]) -> Result<String> {
         Ok(state::decode_as(state::named_type(self.0.object.file.btf.as_deref(), name)?, bytes).to_string())
     }

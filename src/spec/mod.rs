@@ -81,11 +81,17 @@ pub struct Object {
 
 impl Object {
     /// Reads and parses an ELF file of at most 256 MiB.
+    ///
+    /// # Errors
+    /// If the file cannot be read, and as [`Self::from_bytes`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self::from_bytes(&ObjectFile::read(path.as_ref())?)?.labelled(path.as_ref()))
     }
 
     /// Parses an ELF file's bytes.
+    ///
+    /// # Errors
+    /// [`Error::Damaged`] if they are not a BPF object.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         if compiled::is_compiled(bytes) {
             return Err(Error::invalid(
@@ -164,6 +170,9 @@ impl Object {
     }
 
     /// Sets a global variable's initial value, constants included.
+    ///
+    /// # Errors
+    /// If there is no such variable, or `T` has another size.
     pub fn set_global<T: Pod>(&mut self, name: &str, value: T) -> Result<&mut Self> {
         let global = self.global(name)?;
         check_size(&format!("`{name}`"), global.size, size_of::<T>())?;
@@ -190,6 +199,9 @@ impl Object {
 
     /// Like [`Self::set_global`], from a number, an address, an enum's name or JSON, read by the
     /// variable's BTF type.
+    ///
+    /// # Errors
+    /// If there is no such variable, or the text does not suit its type.
     pub fn set_global_from_text(&mut self, name: &str, text: &str) -> Result<&mut Self> {
         let global = self.global(name)?;
         let (mut bytes, ty) =
@@ -200,6 +212,9 @@ impl Object {
     }
 
     /// Sets a map's capacity.
+    ///
+    /// # Errors
+    /// If there is no such map. A capacity that the map cannot have may be noticed only by [`Self::load`].
     pub fn set_max_entries(&mut self, map: &str, max_entries: u32) -> Result<&mut Self> {
         let resizable = |spec: &uxdp_core::MapSpec| spec.data.is_none();
         let Some(index) = self.file.maps.iter().position(|spec| spec.name == map && resizable(spec)) else {
@@ -232,6 +247,9 @@ impl Object {
 
     /// Has a map start afresh, whatever its [pinned](Self::pin) file or the object that this one
     /// [replaces](crate::Workers::replace) holds.
+    ///
+    /// # Errors
+    /// If there is no such map.
     pub fn reset_map(&mut self, map: &str) -> Result<&mut Self> {
         let names = || self.file.maps.iter().map(|spec| &spec.name);
         names().find(|name| *name == map).ok_or_else(|| Error::not_found("map", map, names()))?;
@@ -271,6 +289,9 @@ impl Object {
 
     /// Has the JIT use only the instructions of x86-64 level 1 to 4, not all of this processor's.
     /// Level 3 adds AVX2, and level 4 AVX-512.
+    ///
+    /// # Errors
+    /// If there is no such level, or this processor lacks it.
     pub fn set_cpu_level(&mut self, level: u8) -> Result<&mut Self> {
         uxdp_vm::arch::check_cpu_level(level)?;
         self.target_cpu = Some(uxdp_vm::arch::cpu_name(level)?);

@@ -67,8 +67,13 @@ impl Plan {
 
     fn named(object: &Object, index: usize) -> Self {
         let (spec, variables) = (&object.file.maps[index], object.variables(index));
-        let variables =
-            variables.iter().map(|(name, offset, size)| format!("{name} {offset} {size};")).collect();
+        let declared = variables
+            .into_iter()
+            .map(|(name, offset, size)| (uxdp_core::Namesakes::declared(name), offset, size));
+        let variables = std::collections::BTreeSet::from_iter(declared)
+            .iter()
+            .map(|(name, offset, size)| format!("{name} {offset} {size};"))
+            .collect();
         Self::new(*spec.def(), spec.inner.map(|inner| inner.def), variables)
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use uxdp_core::checksum::{fold, pseudo_header, sum};
+use uxdp_core::checksum::{fold, long_sum, pseudo_header, sum};
 
 use super::{Datagram, Ecn};
 
@@ -21,7 +21,7 @@ fn word(bytes: &[u8], at: usize) -> usize {
 /// The sum of a datagram with its pseudo-header.
 fn total(addresses: &[u8], header: &[u8], payload: &[u8]) -> u16 {
     fold(
-        [pseudo_header(addresses, PROTOCOL, UDP + payload.len()), sum(header), sum(payload)]
+        [pseudo_header(addresses, PROTOCOL, UDP + payload.len()), sum(header), long_sum(payload)]
             .map(u64::from)
             .iter()
             .sum(),

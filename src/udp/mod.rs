@@ -56,6 +56,9 @@ impl UdpSocket {
     /// Gives each worker's socket the same address. An unspecified one means all of the host's, and
     /// `[::]` includes IPv4, as mapped addresses. Call it in the network namespace of the interfaces.
     /// An error drops the sockets, which stops the workers.
+    ///
+    /// # Errors
+    /// If the kernel does not give out the address and port.
     pub fn bind(sockets: Vec<Socket>, mut address: SocketAddr) -> Result<Vec<Self>> {
         let (failed, is_shared) = (Error::system(format!("bind to {address}")), sockets.len() > 1);
         let routes = Routes::follow().map_err(Error::system("read this namespace's routes"))?;
@@ -88,6 +91,9 @@ impl UdpSocket {
 
     /// Replaces the contents of `batch` with what has arrived, and returns their number. It does not
     /// block. As with [`Socket::receive`], call it until it returns 0 before you wait.
+    ///
+    /// # Errors
+    /// [`Error::Stopped`](crate::Error::Stopped) once the workers have stopped, or the error of a port that has failed.
     pub fn receive(&mut self, batch: &mut Datagrams) -> Result<usize> {
         let Self { socket, address, routes, .. } = self;
         batch.clear();
@@ -115,6 +121,9 @@ impl UdpSocket {
     ///
     /// One that cannot be sent is no error, since any peer can bring that about. It is taken, and
     /// [counted](crate::Stats::drops) as too large or as failed.
+    ///
+    /// # Errors
+    /// [`Error::Stopped`](crate::Error::Stopped) once the workers have stopped, or the error of a port that has failed.
     pub fn send<'a>(&mut self, datagrams: impl IntoIterator<Item = Datagram<'a>>) -> Result<usize> {
         self.send_some(datagrams, false)
     }
@@ -190,6 +199,9 @@ impl UdpSocket {
     }
 
     /// Blocks until [`Self::receive`] may have something to do, or for `timeout`.
+    ///
+    /// # Errors
+    /// If the system cannot wait on the socket.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         self.socket.wait(timeout)
     }

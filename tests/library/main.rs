@@ -15,6 +15,8 @@ mod objects;
 mod ownership;
 mod paths;
 mod pins;
+#[cfg(feature = "af-xdp")]
+mod ports;
 mod programs;
 mod random;
 mod routing;

@@ -10,7 +10,7 @@ use uxdp::{
 };
 use uxdp_testkit::packets::ethernet;
 use uxdp_testkit::wire::Wire;
-use uxdp_testkit::{clang, needs_root, shell};
+use uxdp_testkit::{clang, eventually, needs_root, shell};
 
 use crate::object;
 
@@ -119,13 +119,16 @@ fn the_kernel_engine_says_what_it_cannot_do() {
 
 /// A wire with addresses and a second network behind its far end, and a socket on `[::]:443`.
 fn udp_socket(engine: Engine) -> (Wire, uxdp::Workers, UdpSocket) {
+    udp_socket_on(engine, AfXdp::new("near"))
+}
+
+fn udp_socket_on(engine: Engine, device: impl uxdp::Device + 'static) -> (Wire, uxdp::Workers, UdpSocket) {
     let wire = Wire::new(1);
     shell("ip address add 192.0.2.1/24 dev near; ip address add 192.0.2.9/24 dev near; ip address add 2001:db8::1/64 dev near nodad
         ip route add default via 192.0.2.2");
     wire.far.shell("ip address add 192.0.2.2/24 dev far; ip address add 2001:db8::2/64 dev far nodad; ip address add 198.51.100.1 dev lo");
     let loaded = Object::from_bytes(&clang::example("gateway")).unwrap().set_engine(engine).load().unwrap();
-    let (workers, sockets) =
-        loaded.program("gateway").unwrap().attach(AfXdp::new("near")).start_sockets("xsks").unwrap();
+    let (workers, sockets) = loaded.program("gateway").unwrap().attach(device).start_sockets("xsks").unwrap();
     (wire, workers, UdpSocket::bind(sockets, "[::]:443".parse().unwrap()).unwrap().remove(0))
 }
 
@@ -180,6 +183,37 @@ fn datagrams_keep_their_addresses_and_congestion_bits() {
         server.join().unwrap();
         assert!(workers.stats().sent >= 15, "{:?}", workers.stats());
     }
+}
+
+/// Sends far more than a port has room for, as fast as the socket takes it.
+fn a_full_port_holds_datagrams_back(device: impl uxdp::Device + 'static) {
+    const COUNT: usize = 20_000;
+    let (wire, mut workers, mut socket) = udp_socket_on(Engine::Jit, device);
+    let peer = wire.far.run(|| std::net::UdpSocket::bind("192.0.2.2:7")).unwrap();
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&peer, 256 << 20).unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
+    let datagram = || Datagram::new(peer.local_addr().unwrap(), b"with its checksum");
+    // The kernel sends until the neighbour is known.
+    let mut left = COUNT;
+    eventually(|| {
+        left -= socket.send([datagram()]).unwrap();
+        socket.receive(&mut Datagrams::new()).is_ok() && workers.stats().sent > 0
+    });
+    eventually(|| {
+        left -= socket.send((0..left).map(|_| datagram())).unwrap();
+        socket.receive(&mut Datagrams::new()).is_ok() && left == 0
+    });
+    drop(socket);
+    workers.stop().unwrap();
+    (0..COUNT).for_each(|_| assert_eq!(peer.recv(&mut [0; 99]).unwrap(), 17));
+}
+
+#[test]
+fn no_datagram_is_lost_to_a_full_port() {
+    needs_root!();
+    a_full_port_holds_datagrams_back(AfXdp::new("near"));
+    #[cfg(feature = "dpdk")]
+    a_full_port_holds_datagrams_back(uxdp::Dpdk::new().interface("near"));
 }
 
 #[cfg(feature = "tokio")]

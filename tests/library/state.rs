@@ -121,7 +121,13 @@ fn a_mistake_is_named_with_its_place() {
         (r#"{"counters": [{"key": 0, "values": []}]}"#, "possible CPUs"),
         (r#"{".rodata": [{"key": 0, "value": "01000000"}]}"#, "--set"),
         (r#"{"plain": [{"key": 1"#, "line 1"),
-        ("[]", "an object of map names"),
+        ("[]", "wrap it"),
+        (
+            r#"{"services": [{"key": {}, "value": {"name": "frontend"}}]}"#,
+            "it has 8 bytes, and may have at most 4",
+        ),
+        (r#"{"routes": [{"key": "192.0.2.1/33", "value": 1}]}"#, "the prefix length is 33"),
+        (r#"{"routes": [{"key": "2001:db8::/32", "value": 1}]}"#, "is an IPv6 prefix"),
     ];
     for (state, expected) in cases {
         let error = loaded.load_state(state).unwrap_err().to_string();

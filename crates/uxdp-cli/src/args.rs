@@ -208,11 +208,40 @@ impl From<HotPath> for uxdp::HotPath {
     }
 }
 
-#[derive(Args, Clone, Default)]
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Padding {
+    /// Those that end at the snap length that the file declares
+    Auto,
+    /// All of them
+    On,
+    /// None, so that they are skipped
+    Off,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Pad {
+    /// Which of a capture's incomplete frames run, with zeros for the missing bytes. By itself it means on
+    #[arg(long, value_name = "MODE", default_value = "auto", default_missing_value = "on", num_args = 0..=1, require_equals = true)]
+    pad: Padding,
+}
+
+impl From<Pad> for uxdp::Padding {
+    fn from(Pad { pad }: Pad) -> Self {
+        match pad {
+            Padding::Auto => Self::Auto,
+            Padding::On => Self::On,
+            Padding::Off => Self::Off,
+        }
+    }
+}
+
+#[derive(Args, Clone)]
 pub struct Training {
     /// Compile the hot path for the frames of this capture, before the first packet. They change no map
     #[arg(long, value_name = "CAPTURE")]
     pub train: Option<PathBuf>,
+    #[command(flatten)]
+    pub pad: Pad,
 }
 
 /// How kernel interfaces give uxdp their frames.

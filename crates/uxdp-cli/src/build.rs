@@ -15,7 +15,10 @@ use crate::args::{Build, Compile, Cpu};
 use crate::files::{self, Replacement};
 
 /// The release of LLVM that uxdp links. Only its IR compiles to the same instructions again.
-const LLVM: u32 = 19;
+#[cfg(feature = "jit")]
+const LLVM: &str = uxdp_jit::LLVM_RELEASE;
+#[cfg(not(feature = "jit"))]
+const LLVM: &str = "19";
 pub const FOR_BPF: [&str; 6] = ["-O2", "-g", "-target", "bpf", "-c", "-Wno-unused-command-line-argument"];
 
 /// The first clang that runs, and its major version.
@@ -77,7 +80,7 @@ pub fn build(args: &Build) -> Result<ExitCode> {
         Ok(std::fs::read(object)?)
     };
     write_whole(&output, &args.source, make)?;
-    if version != Some(LLVM) {
+    if version != LLVM.parse().ok() {
         log::warn!(
             "{} is not clang {LLVM}, so uxdp will most likely use only the bytecode",
             Plain(clang.display())

@@ -13,7 +13,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     /// If the verifier rejects a program, print its whole log
-    #[arg(long, global = true, display_order = 100)]
+    #[arg(long, global = true, hide = true, display_order = 100)]
     pub verifier_log: bool,
 }
 
@@ -46,7 +46,7 @@ pub enum Command {
     /// Work with a running instance's maps
     #[command(subcommand)]
     Map(MapCommand),
-    /// Capture a running instance's packets, with their verdicts, as pcapng
+    /// Print or capture a running instance's packets, with their verdicts
     Dump(crate::dump::Dump),
     /// Check that this machine can run uxdp, and say what to do if not
     Doctor(crate::doctor::Doctor),

@@ -16,9 +16,9 @@ use crate::{input, report};
 /// The comparison, its number of frames, and their mean size.
 fn prepare(args: &Compared, prefers_ir: bool) -> Result<(Comparison<'static>, usize, usize)> {
     let (object, name) = args.source.open_one(prefers_ir)?;
-    let frames = input::read_frames(&args.pcap, object.takes_fragments(&name))?;
+    let frames = input::read_frames(&args.pcap, args.training.pad, object.takes_fragments(&name))?;
     let (count, state) = (frames.len(), args.source.state()?);
-    let size = frames.iter().map(<[u8]>::len).sum::<usize>() / count.max(1);
+    let size = frames.iter().map(<[u8]>::len).sum::<usize>() / count;
     let comparison = Comparison::new(&object, &name, frames).setup(move |loaded| state.apply(loaded));
     let comparison = args.training.frames()?.into_iter().fold(comparison, Comparison::train);
     Ok((args.cpus.iter().fold(comparison, |comparison, cpus| comparison.cpu(cpus.0[0])), count, size))

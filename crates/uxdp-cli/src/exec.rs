@@ -73,6 +73,9 @@ pub struct Serve {
 }
 
 pub fn exec(args: &Exec) -> Result<ExitCode> {
+    if args.dpdk {
+        crate::input::require_dpdk()?;
+    }
     let options = Options {
         dpdk: args.dpdk,
         metrics: args.metrics.address,

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 use uxdp::{Action, Attachment, Capture, CaptureWriter, Frames, Loaded, Packet, PortError, Program, Replay};
 use uxdp_control::state::EventLines;
 
-use crate::args::{HotPath, Run};
+use crate::args::{HotPath, Pad, Run};
 use crate::{files, progress, report};
 
 type Output = BufWriter<Box<dyn Write + Send>>;
@@ -89,12 +89,13 @@ pub struct Input {
     pub damage: Result<(), PortError>,
 }
 
-/// A whole capture, less the frames that the program could not be given.
-pub fn read_frames(path: &Path, takes_fragments: bool) -> Result<Frames> {
+/// A whole capture, less the frames that the program could not be given. It is an error if none is left.
+pub fn read_frames(path: &Path, pad: Pad, takes_fragments: bool) -> Result<Frames> {
     let (reader, _) = files::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut frames = Frames::new();
-    Capture::from_reader(reader)?.read_into(&mut frames, takes_fragments)?;
+    Capture::from_reader(reader)?.pad(pad.into()).read_into(&mut frames, takes_fragments)?;
     report::warn_of_unseen(|reason| frames.left_out(reason));
+    ensure!(!frames.is_empty(), "{} has no frame that the program can run on", path.display());
     Ok(frames)
 }
 
@@ -105,7 +106,8 @@ pub fn from_capture(args: &Run, path: &Path, loaded: &Loaded, program: &Program)
         Capture::from_reader(Counted(reader, line.clone()))
     } else {
         Capture::from_reader(reader)
-    }?;
+    }?
+    .pad(args.training.pad.into());
     let sinks = Sinks::create(args, loaded)?;
     let observer =
         sinks.clone().map(|sinks| move |packet: &Packet<'_>, time| locked(&sinks).record(packet, time));
@@ -144,6 +146,14 @@ impl io::Read for Counted {
         let len = buffer.len().min(1 << 20);
         self.0.read(&mut buffer[..len]).inspect(|read| self.1.inc(*read as u64))
     }
+}
+
+/// Refuses `--dpdk` in a build or on a machine that lacks DPDK.
+pub fn require_dpdk() -> Result<()> {
+    #[cfg(feature = "dpdk")]
+    return uxdp_io::load_dpdk().map_err(|why| anyhow::anyhow!("{why}"));
+    #[cfg(not(feature = "dpdk"))]
+    bail!("this build lacks the `dpdk` feature; install libdpdk-dev, and build with it")
 }
 
 /// Refuses an interface that is given twice, under whichever of its names.

@@ -29,10 +29,8 @@ impl State {
 impl Training {
     pub fn frames(&self) -> Result<Option<Frames>> {
         let read = |path: &PathBuf| {
-            let frames = crate::input::read_frames(path, true)
-                .with_context(|| format!("cannot train on {}", path.display()))?;
-            ensure!(!frames.is_empty(), "{} has no frame to train on", path.display());
-            Ok(frames)
+            crate::input::read_frames(path, self.pad, true)
+                .with_context(|| format!("cannot train on {}", path.display()))
         };
         self.train.as_ref().map(read).transpose()
     }

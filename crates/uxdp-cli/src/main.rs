@@ -31,14 +31,15 @@ mod top;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 use uxdp::{Error, PortError};
 use uxdp_core::Plain;
 
 use commands::{Cli, Command};
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli =
+        Cli::from_arg_matches(&manual::command_line().get_matches()).unwrap_or_else(|error| error.exit());
     match cli.command {
         // The command inherits its limits.
         #[cfg(feature = "af-xdp")]
@@ -79,6 +80,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => exec::serve(args),
     };
     let status = outcome.unwrap_or_else(|error| {
+        uxdp_control::report_failure(&format!("{error:#}"));
         // A reader that has seen enough, such as `head`, is no news to anyone.
         let cause = match error.downcast_ref() {
             Some(Error::System { error, .. }) => Some(error),

@@ -189,12 +189,16 @@ pub fn warn_of_lost_events(status: &Status) {
 /// Says which frames of a capture the program never saw, and what to do about it.
 pub fn warn_of_unseen(count: impl Fn(DropReason) -> u64) {
     let reasons = [
-        (DropReason::Truncated, "cut short by the capture's snap length; capture with `tcpdump -s 0`"),
+        (
+            DropReason::Truncated,
+            "cut short by a snap length; add --pad to run them with zeros for the rest, or capture with `tcpdump -s 0`",
+        ),
         (
             DropReason::TooLarge,
             "too large (over 3,520 bytes, or 73,152 for xdp.frags); capture with GRO and TSO off",
         ),
         (DropReason::TooShort, "too short for an Ethernet header"),
+        (DropReason::NotEthernet, "of a link or protocol that Ethernet does not carry"),
     ];
     for (count, why) in
         reasons.map(|(reason, why)| (count(reason), why)).into_iter().filter(|(count, _)| *count > 0)

@@ -157,6 +157,9 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     check_files(args)?;
     args.perf.start()?;
     // What can fail comes before anything is changed.
+    if args.dpdk {
+        input::require_dpdk()?;
+    }
     let old = args
         .upgrade
         .then(|| Client::connect(args.name.as_deref())?.status())
@@ -170,7 +173,12 @@ pub fn run(args: &Run) -> Result<ExitCode> {
     let (program, input) = prepare(args, old.as_ref())?;
 
     // Nobody has asked for this one, so a run goes on without it.
-    let unasked = || Listener::bind(&format!("{program:.32}-{}", std::process::id())).ok();
+    let unasked = || {
+        let listener = Listener::bind(&format!("{program:.32}-{}", std::process::id()));
+        listener
+            .inspect_err(|error| log::warn!("`uxdp stats`, `map` and `stop` will not find this run: {error}"))
+            .ok()
+    };
     let listener = named.or_else(|| old.is_none().then(unasked)?);
     let interrupted = interruption()?;
     let polling = args.polling.into();

@@ -148,11 +148,19 @@ impl Client {
     }
 
     /// Stops it, and waits for its process to end. `leave` says what its interfaces do afterwards.
+    /// It is an error if the instance ends with one.
     pub fn stop(self, leave: Option<OnExit>) -> Result<()> {
         let answer = self.ask(&leave.map_or(Request::Stop, Request::Leave), &[], TIMEOUT)?.head;
         let warnings = answer["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str);
         warnings.for_each(|warning| log::warn!("{}", Plain(warning)));
-        self.wait_for_end()
+        let (last_word, name) = (self.answer(LONG_TIMEOUT), Plain(self.name.clone()));
+        match last_word {
+            Err(Error::Invalid(why)) => {
+                self.wait_for_end()?;
+                Err(Error::Invalid(format!("instance `{name}` has stopped, but with an error: {why}")))
+            }
+            _ => self.wait_for_end(),
+        }
     }
 
     /// Has it make way for a successor, and waits for its end. The state is that of these maps, unless the kernel has it.

@@ -19,7 +19,7 @@ pub use client::Client;
 #[cfg(feature = "metrics")]
 pub use metrics::Metrics;
 pub use protocol::{Ending, FOLDER_VARIABLE, Legacy, Request, Settings};
-pub use server::{Conversation, Instance, Listener, Server};
+pub use server::{Conversation, Instance, Listener, Server, report_failure};
 pub use status::{
     Counts, FallbackStatus, InterfaceStatus, Jitter, LinkStatus, MapStatus, ProgramStatus, QUANTILES,
     SideExit, Status, WorkerStatus,

@@ -107,13 +107,28 @@ pub(crate) fn folder() -> io::Result<PathBuf> {
         None if user == 0 => "/run/uxdp".into(),
         None => format!("/tmp/uxdp-{user}").into(),
     };
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-    let metadata = path.symlink_metadata()?;
-    if metadata.uid() != user || metadata.mode() & 0o077 != 0 {
-        let remedy = "own it and run `chmod 700` on it, or set UXDP_RUNTIME_DIR to another folder";
-        return Err(io::Error::other(format!("{} is not private to this user; {remedy}", path.display())));
-    }
-    Ok(path)
+    let unusable = |why: String| {
+        io::Error::other(format!(
+            "the runtime folder {} {why}, or set {FOLDER_VARIABLE} to a new folder",
+            path.display()
+        ))
+    };
+    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path);
+    let metadata = made.and_then(|()| path.symlink_metadata());
+    let metadata =
+        metadata.map_err(|error| unusable(format!("cannot be made: {error}; make it with mode 700")))?;
+    let (owner, mode) = (metadata.uid(), metadata.mode() & 0o7777);
+    let why = match mode {
+        _ if metadata.is_symlink() => "is a symbolic link, which is not private; remove it".into(),
+        _ if owner != user => {
+            format!("is not private: it belongs to user {owner}, not to {user}; run as that user")
+        }
+        _ if mode & 0o077 != 0 => {
+            format!("is not private: its mode is {mode:o}; run `chmod 700` on it if only uxdp uses it")
+        }
+        _ => return Ok(path),
+    };
+    Err(unusable(why))
 }
 
 /// Connects without waiting, for a stopped process's backlog may be full.

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -23,6 +23,17 @@ use crate::{Request, Status, dump};
 
 /// How long a client that does not read may keep a thread waiting.
 const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The clients that wait for this process to end.
+static LINGERING: Mutex<Vec<UnixStream>> = Mutex::new(Vec::new());
+
+/// Tells those who have stopped this process that it is ending with an error.
+pub fn report_failure(why: &str) {
+    for client in uxdp_maps::lock(&LINGERING).iter() {
+        // A client may have given up.
+        _ = wire::send(client, &json!({ "error": why }), &[], &[]);
+    }
+}
 
 /// Workers and their maps, as clients see them.
 pub trait Instance: Send + Sync + 'static {
@@ -229,7 +240,7 @@ impl Conversation<'_> {
 
     /// Keeps the connection open until the process ends, which is what the client then waits for.
     pub fn linger(&self) -> io::Result<()> {
-        self.stream.try_clone().map(std::mem::forget)
+        self.stream.try_clone().map(|stream| uxdp_maps::lock(&LINGERING).push(stream))
     }
 
     /// Whether the instance is ending, so that no answer should wait any longer.

@@ -22,6 +22,16 @@ pub fn sum(bytes: &[u8]) -> u16 {
     fold(wide_sum(bytes)).swap_bytes()
 }
 
+/// Like [`sum`], for bytes that are enough to pay for a call: with AVX2 where the processor has it.
+pub fn long_sum(bytes: &[u8]) -> u16 {
+    #[target_feature(enable = "avx2")]
+    fn with_avx2(bytes: &[u8]) -> u16 {
+        sum(bytes)
+    }
+    // SAFETY: the processor has the feature.
+    if is_x86_feature_detected!("avx2") { unsafe { with_avx2(bytes) } } else { sum(bytes) }
+}
+
 /// The sum of a TCP or UDP pseudo-header, from both addresses and the segment's length.
 #[inline]
 pub fn pseudo_header(addresses: &[u8], protocol: u8, len: usize) -> u16 {
@@ -46,6 +56,6 @@ pub fn udp_start(frame: &[u8]) -> usize {
 /// Finishes the checksum of such a frame, whose field has only the sum of the pseudo-header.
 pub fn finish_udp(frame: &mut [u8]) {
     let start = udp_start(frame);
-    let finished = field(sum(&frame[start..]));
+    let finished = field(long_sum(&frame[start..]));
     frame[start + UDP_FIELD..][..2].copy_from_slice(&finished);
 }

@@ -1,5 +1,7 @@
 //! Showing names that came from an object.
 
+use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt::{self, Write};
 
 /// Displays text with control characters escaped, so that it cannot drive a terminal.
@@ -26,4 +28,25 @@ impl<T: fmt::Display> fmt::Display for Plain<T> {
 pub fn name_list(names: impl IntoIterator<Item = impl fmt::Display>) -> String {
     let names: Vec<String> = names.into_iter().map(|name| Plain(name).to_string()).collect();
     if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+/// Tells apart variables of one name, such as the statics of linked files: `hits`, `hits#2`, and so on.
+#[derive(Default)]
+pub struct Namesakes<'a>(HashMap<&'a str, u32>);
+
+impl<'a> Namesakes<'a> {
+    /// What to call the next variable with this name.
+    pub fn next(&mut self, name: &'a str) -> Cow<'a, str> {
+        match *self.0.entry(name).and_modify(|count| *count += 1).or_insert(1) {
+            1 => name.into(),
+            count => format!("{name}#{count}").into(),
+        }
+    }
+
+    /// The name in the source, without its number.
+    pub fn declared(name: &str) -> &str {
+        name.rsplit_once('#')
+            .filter(|(_, count)| count.parse::<u32>().is_ok())
+            .map_or(name, |(declared, _)| declared)
+    }
 }

@@ -3,6 +3,8 @@
 
 #![allow(missing_docs)]
 
+mod loading;
+
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 /// The size of a whole `struct rte_mbuf`.
@@ -78,19 +80,19 @@ impl Info {
 pub const EVENT_RESET: u32 = 1;
 pub const EVENT_REMOVED: u32 = 2;
 
-unsafe extern "C" {
-    pub safe fn rte_thread_register() -> c_int;
-    pub safe fn rte_thread_unregister();
-    pub fn rte_dev_probe(device: *const c_char) -> c_int;
-    pub fn rte_eth_dev_is_removed(port: u16) -> c_int;
-    pub fn rte_eth_allmulticast_enable(port: u16) -> c_int;
-    pub fn rte_mempool_in_use_count(pool: *const Mempool) -> c_uint;
-    pub safe fn rte_eth_dev_socket_id(port: u16) -> c_int;
-    pub fn rte_eth_dev_start(port: u16) -> c_int;
-    pub fn rte_eth_promiscuous_enable(port: u16) -> c_int;
-    pub fn rte_eth_dev_stop(port: u16) -> c_int;
-    pub fn rte_eth_dev_close(port: u16) -> c_int;
-    pub fn rte_pktmbuf_pool_create(
+loading::functions! {
+    [] fn rte_thread_register() -> c_int;
+    [] fn rte_thread_unregister();
+    [unsafe] fn rte_dev_probe(device: *const c_char) -> c_int;
+    [unsafe] fn rte_eth_dev_is_removed(port: u16) -> c_int;
+    [unsafe] fn rte_eth_allmulticast_enable(port: u16) -> c_int;
+    [unsafe] fn rte_mempool_in_use_count(pool: *const Mempool) -> c_uint;
+    [] fn rte_eth_dev_socket_id(port: u16) -> c_int;
+    [unsafe] fn rte_eth_dev_start(port: u16) -> c_int;
+    [unsafe] fn rte_eth_promiscuous_enable(port: u16) -> c_int;
+    [unsafe] fn rte_eth_dev_stop(port: u16) -> c_int;
+    [unsafe] fn rte_eth_dev_close(port: u16) -> c_int;
+    [unsafe] fn rte_pktmbuf_pool_create(
         name: *const c_char,
         count: c_uint,
         cache_size: c_uint,
@@ -98,24 +100,24 @@ unsafe extern "C" {
         data_room: u16,
         socket: c_int,
     ) -> *mut Mempool;
-    pub fn rte_mempool_free(pool: *mut Mempool);
-    pub fn rte_pktmbuf_free_bulk(mbufs: *mut *mut Mbuf, count: c_uint);
+    [unsafe] fn rte_mempool_free(pool: *mut Mempool);
+    [unsafe] fn rte_pktmbuf_free_bulk(mbufs: *mut *mut Mbuf, count: c_uint);
 
-    pub safe fn uxdp_dpdk_errno() -> c_int;
-    pub fn uxdp_dpdk_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
-    pub safe fn uxdp_dpdk_next_port(from: u16) -> c_int;
-    pub fn uxdp_dpdk_info(port: u16, info: *mut Info) -> c_int;
-    pub fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32, chains: bool, checksums: bool) -> c_int;
-    pub fn uxdp_dpdk_watch(port: u16, events: *mut u32, is_wanted: bool);
-    pub fn uxdp_dpdk_remove_if_unused(device: *mut Device);
-    pub fn uxdp_dpdk_offload_checksum(mbuf: *mut Mbuf, start: usize);
-    pub fn uxdp_dpdk_linearize(mbuf: *mut Mbuf);
-    pub fn uxdp_dpdk_set_up_queue(port: u16, queue: u16, ring_size: u16, pool: *mut Mempool) -> c_int;
-    pub fn uxdp_dpdk_link(port: u16) -> c_int;
+    [] fn uxdp_dpdk_errno() -> c_int;
+    [unsafe] fn uxdp_dpdk_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
+    [] fn uxdp_dpdk_next_port(from: u16) -> c_int;
+    [unsafe] fn uxdp_dpdk_info(port: u16, info: *mut Info) -> c_int;
+    [unsafe] fn uxdp_dpdk_configure(port: u16, queues: u16, mtu: u32, chains: bool, checksums: bool) -> c_int;
+    [unsafe] fn uxdp_dpdk_watch(port: u16, events: *mut u32, is_wanted: bool);
+    [unsafe] fn uxdp_dpdk_remove_if_unused(device: *mut Device);
+    [unsafe] fn uxdp_dpdk_offload_checksum(mbuf: *mut Mbuf, start: usize);
+    [unsafe] fn uxdp_dpdk_linearize(mbuf: *mut Mbuf);
+    [unsafe] fn uxdp_dpdk_set_up_queue(port: u16, queue: u16, ring_size: u16, pool: *mut Mempool) -> c_int;
+    [unsafe] fn uxdp_dpdk_link(port: u16) -> c_int;
     /// `out` is an array of a pointer, a 32-bit length and a 32-bit capacity.
-    pub fn uxdp_dpdk_fragments(mbuf: *const Mbuf, out: *mut c_void);
-    pub fn uxdp_dpdk_append(pool: *mut Mempool, head: *mut Mbuf, bytes: *const u8, len: usize) -> *mut Mbuf;
-    pub fn uxdp_dpdk_losses(port: u16, losses: *mut [u64; 4]) -> c_int;
-    pub fn uxdp_dpdk_receive(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
-    pub fn uxdp_dpdk_send(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
+    [unsafe] fn uxdp_dpdk_fragments(mbuf: *const Mbuf, out: *mut c_void);
+    [unsafe] fn uxdp_dpdk_append(pool: *mut Mempool, head: *mut Mbuf, bytes: *const u8, len: usize) -> *mut Mbuf;
+    [unsafe] fn uxdp_dpdk_losses(port: u16, losses: *mut [u64; 4]) -> c_int;
+    [unsafe] fn uxdp_dpdk_receive(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
+    [unsafe] fn uxdp_dpdk_send(port: u16, queue: u16, mbufs: *mut *mut Mbuf, count: u16) -> u16;
 }

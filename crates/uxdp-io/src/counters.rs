@@ -61,6 +61,8 @@ reasons! {
     HostUnsent = "host_unsent",
     /// It came in on a queue that no worker served, or its worker stalled and the kernel took over.
     Unserved = "unserved",
+    /// It is in a capture, and no Ethernet frame could carry it, so the program did not see it.
+    NotEthernet = "not_ethernet",
 }
 
 /// What a worker spends its time on.

@@ -26,10 +26,10 @@ pub mod vlan;
 #[cfg(feature = "af-xdp")]
 pub use af_xdp::{AfXdp, Umems, attach_lasting, copy_mode_costs, open_sockets};
 pub use bond::Bond;
-pub use capture::{Capture, CaptureWriter};
+pub use capture::{Capture, CaptureWriter, Padding};
 pub use counters::{Activity, Counters, DropReason, Stats};
 #[cfg(feature = "dpdk")]
-pub use dpdk::{Dpdk, open_diverted};
+pub use dpdk::{Dpdk, load_dpdk, open_diverted};
 pub use egress::{EgressSocket, Reach};
 pub use histogram::Histogram;
 #[cfg(any(feature = "af-xdp", feature = "dpdk"))]

@@ -25,6 +25,9 @@ use std::sync::Arc;
 use analysis::Effort;
 use inkwell::context::Context;
 pub use source::{Source, regenerate};
+
+/// The major version of the LLVM that is linked.
+pub const LLVM_RELEASE: &str = env!("UXDP_LLVM_RELEASE");
 use uxdp_core::{Error, Plain, Result, Verified};
 use uxdp_vm::{CodeSource, CompiledFrom, Form, Optimisation, Outline, Probed, Profile, Specialised};
 

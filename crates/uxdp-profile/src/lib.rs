@@ -28,9 +28,7 @@ pub use source::{Line, Source};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error(
-        "the kernel does not let this user sample the workers ({0}); use root or CAP_PERFMON, or set kernel.perf_event_paranoid to 1"
-    )]
+    #[error("the kernel does not let this user sample the workers ({0}); {remedy}", remedy = sampling_remedy())]
     Denied(std::io::Error),
     #[error(
         "cannot sample the workers: {0}; that needs a kernel with perf events, though `--paths` does not"
@@ -42,6 +40,18 @@ pub enum Error {
     Debug(String),
     #[error(transparent)]
     Instance(#[from] uxdp_core::Error),
+}
+
+fn sampling_remedy() -> String {
+    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
+    match level.trim().parse() {
+        // These levels are Debian's and Ubuntu's own.
+        Ok(level @ 3u8..) => format!(
+            "kernel.perf_event_paranoid is {level}, at which CAP_PERFMON may not be enough. Use root, \
+            or run `sysctl kernel.perf_event_paranoid=1`; `--paths` works without either"
+        ),
+        _ => "use root or CAP_PERFMON, or run `sysctl kernel.perf_event_paranoid=1`".into(),
+    }
 }
 
 type Result<T> = std::result::Result<T, Error>;

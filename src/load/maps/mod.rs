@@ -115,23 +115,36 @@ impl Map {
     }
 
     /// A key's value, or the next of a queue or stack. It does not count as a use of an LRU entry.
+    ///
+    /// # Errors
+    /// If the key has the wrong size, or the map's type has no lookup. A missing key is no error.
     #[doc(alias = "BPF_MAP_LOOKUP_ELEM")]
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         self.read(|value| self.store.lookup(key, value, 0))
     }
 
     /// Like [`Self::get`], under the value's spin lock.
+    ///
+    /// # Errors
+    /// As [`Self::get`], and if the value has no spin lock.
     pub fn get_locked(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         self.read(|value| self.store.lookup(key, value, flags::LOCK))
     }
 
     /// Removes a key of a hash map, or the next of a queue or stack, and returns its value.
+    ///
+    /// # Errors
+    /// If the key has the wrong size, the map is frozen, or its type has no such operation.
     #[doc(alias = "BPF_MAP_LOOKUP_AND_DELETE_ELEM")]
     pub fn take(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         self.read(|value| self.store.take(key, value, 0))
     }
 
     /// Sets a key's value, or pushes a value.
+    ///
+    /// # Errors
+    /// If a size is wrong. [`Error::Map`](crate::Error::Map) has the kernel's error number if the map is full or
+    /// frozen, or `flags` rule the update out.
     #[doc(alias = "BPF_MAP_UPDATE_ELEM")]
     pub fn update(&self, key: &[u8], value: &[u8], flags: UpdateFlags) -> Result<()> {
         self.store.update(key, value, flags.0).map_err(self.failed())?;
@@ -147,6 +160,9 @@ impl Map {
     }
 
     /// Removes a key, and tells if it was there.
+    ///
+    /// # Errors
+    /// If the key has the wrong size, the map is frozen, or its type has no such operation.
     #[doc(alias = "BPF_MAP_DELETE_ELEM")]
     pub fn remove(&self, key: &[u8]) -> Result<bool> {
         let was_there = optional(self.store.delete(key)).map_err(self.failed())?.is_some();
@@ -154,6 +170,9 @@ impl Map {
     }
 
     /// Updates each pair in turn. It stops at an error, and leaves the earlier ones in place.
+    ///
+    /// # Errors
+    /// As [`Self::update`].
     #[doc(alias = "BPF_MAP_UPDATE_BATCH")]
     pub fn update_batch<K: AsRef<[u8]>, V: AsRef<[u8]>>(
         &self,
@@ -164,12 +183,18 @@ impl Map {
     }
 
     /// Removes each key in turn, and returns how many were there.
+    ///
+    /// # Errors
+    /// As [`Self::remove`].
     #[doc(alias = "BPF_MAP_DELETE_BATCH")]
     pub fn remove_batch(&self, keys: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<usize> {
         keys.into_iter().map(|key| self.remove(key.as_ref()).map(usize::from)).sum()
     }
 
     /// Removes and returns every entry of a hash map.
+    ///
+    /// # Errors
+    /// If the map is frozen, or is no hash map.
     #[doc(alias = "BPF_MAP_LOOKUP_AND_DELETE_BATCH")]
     pub fn drain(&self) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         self.entries()
@@ -191,6 +216,9 @@ impl Map {
     }
 
     /// Refuses the control plane's changes from now on.
+    ///
+    /// # Errors
+    /// If the map is frozen already, or its values have a spin lock or a timer.
     #[doc(alias = "BPF_MAP_FREEZE")]
     pub fn freeze(&self) -> Result<()> {
         self.store.freeze().map_err(self.failed())
@@ -209,6 +237,9 @@ impl Map {
     }
 
     /// Starts reading this ring buffer or perf event array.
+    ///
+    /// # Errors
+    /// If the map is of another type.
     #[doc(alias = "BPF_MAP_TYPE_RINGBUF", alias = "BPF_MAP_TYPE_PERF_EVENT_ARRAY")]
     pub fn events(&self) -> Result<Events> {
         self.require(self.kind().storage() == Storage::Ring, "a ring buffer or a perf event array")?;

@@ -12,6 +12,9 @@ use crate::{Error, Program, Result};
 
 impl Map {
     /// A new, empty map that this map of maps can hold, with the declared capacity or another.
+    ///
+    /// # Errors
+    /// If this map holds no maps, or a map of that capacity cannot be made.
     #[doc(alias = "BPF_MAP_TYPE_ARRAY_OF_MAPS", alias = "BPF_MAP_TYPE_HASH_OF_MAPS")]
     pub fn new_inner(&self, max_entries: Option<u32>) -> Result<Map> {
         self.require(self.kind().holds_maps(), "a map of maps")?;
@@ -51,6 +54,9 @@ impl Map {
     }
 
     /// Stores a map in this map of maps.
+    ///
+    /// # Errors
+    /// If this map holds no maps or has no room, or `inner` does not have the declared shape.
     pub fn set_inner(&self, key: &[u8], inner: &Map) -> Result<()> {
         self.require(self.kind().holds_maps(), "a map of maps")?;
         if !self.raw.template().is_some_and(|template| template.admits(inner.raw.def())) {
@@ -81,6 +87,10 @@ impl Map {
     }
 
     /// Stores a program of the same object in this program array. The next tail call goes to it.
+    ///
+    /// # Errors
+    /// If this is no program array, the index is beyond its end, or the program is another object's or does not suit
+    /// it.
     #[doc(alias = "BPF_MAP_TYPE_PROG_ARRAY")]
     pub fn set_program(&self, index: u32, program: &Program) -> Result<()> {
         self.require(self.kind() == MapKind::ProgArray, "a program array")?;
@@ -122,6 +132,9 @@ impl Map {
 
     /// Stores an interface's index in this `DEVMAP`, with a program of the same object to run on
     /// the frames that leave through it.
+    ///
+    /// # Errors
+    /// If this is no map of devices, it has no room for the key, or the program does not suit it.
     #[doc(alias = "BPF_MAP_TYPE_DEVMAP", alias = "BPF_MAP_TYPE_DEVMAP_HASH")]
     pub fn set_device(&self, key: u32, ifindex: u32, program: Option<&Program>) -> Result<()> {
         self.require(matches!(self.kind(), MapKind::DevMap | MapKind::DevMapHash), "a map of devices")?;
@@ -130,6 +143,9 @@ impl Map {
 
     /// Opens a CPU's entry in this `CPUMAP`, with a program of the same object to run there.
     /// Without one, frames go to the host from that CPU.
+    ///
+    /// # Errors
+    /// If this is no `CPUMAP`, it has no entry for that CPU, or the program does not suit it.
     #[doc(alias = "BPF_MAP_TYPE_CPUMAP")]
     pub fn set_cpu(&self, cpu: u32, program: Option<&Program>) -> Result<()> {
         const QUEUE_SIZE: u32 = 8192;

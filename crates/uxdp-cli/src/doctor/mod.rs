@@ -156,9 +156,8 @@ fn hugepages() -> Check {
 }
 
 fn dpdk_drivers() -> Check {
-    if !cfg!(feature = "dpdk") {
-        return Check::new("dpdk", "not built in")
-            .warn_if(true, "for --dpdk, install libdpdk-dev and build with the `dpdk` feature");
+    if let Err(why) = crate::input::require_dpdk() {
+        return Check::new("dpdk", "not available").warn_if(true, format!("only --dpdk needs it: {why}"));
     }
     let libraries =
         ["/usr/lib/x86_64-linux-gnu", "/usr/local/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/lib64"];

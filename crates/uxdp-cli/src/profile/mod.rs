@@ -19,7 +19,7 @@ use uxdp_core::Plain;
 use uxdp_dataplane::{Config, DataPlane, PathCounts, Scope, count_paths, cpus};
 use uxdp_profile::{Coverage, Line, PerfMap, Subject, record};
 
-use crate::args::{Cpus, Loading, OF_OBJECT, Source, cpu_list, duration};
+use crate::args::{Cpus, Loading, OF_OBJECT, Pad, Source, cpu_list, duration};
 use crate::files::{self, Replacement};
 use crate::perf::PerfFiles;
 use crate::run::{TICK, interruption};
@@ -41,6 +41,8 @@ pub struct Profile {
     /// The frames: a pcap or pcapng file, or - for standard input
     #[arg(long, value_name = "IN")]
     pcap: Option<PathBuf>,
+    #[command(flatten)]
+    pad: Pad,
     /// Play the capture N times [default: once for --paths, and until --duration is over for samples]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     repeat: Option<u64>,
@@ -153,8 +155,7 @@ fn count_paths_of_frames(
 fn of_capture(args: &Profile, source: &Source, pcap: &Path) -> Result<Findings> {
     args.perf.start()?;
     let (object, name) = source.open_one(false)?;
-    let frames = Arc::new(input::read_frames(pcap, object.takes_fragments(&name))?);
-    ensure!(!frames.is_empty(), "{} has no frame that the program can run on", pcap.display());
+    let frames = Arc::new(input::read_frames(pcap, args.pad, object.takes_fragments(&name))?);
     let (state, loaded, cpus) =
         (source.state()?, object.load()?, args.cpus.as_ref().map_or(&[][..], |cpus| &cpus.0));
     state.apply(&loaded)?;

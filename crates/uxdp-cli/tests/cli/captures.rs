@@ -5,6 +5,7 @@ use uxdp_testkit::packets::{mixed, pcap};
 use uxdp_testkit::{hex, needs_root, workloads};
 
 use crate::Workspace;
+use crate::running::{Running, eventually};
 
 const SWAP: &str = "run macswap.o --engine checked --json";
 
@@ -98,11 +99,12 @@ fn damage_ends_the_run_after_the_results_so_far() {
             assert_eq!(workspace.read("results"), swapped(&frames[..70]));
         }
     }
-    let cooked = [&whole[..20], &[20, 1, 0, 0], &whole[24..]].concat();
+    let radio = [&whole[..20], &[127, 0, 0, 0], &whole[24..]].concat();
     for (file, message) in [
-        (&cooked[..], "tcpdump -i any"),
-        (&pcapng(&frames, 113, u32::to_le_bytes), "not Ethernet"),
+        (&radio[..], "not Ethernet"),
+        (&pcapng(&frames, 127, u32::to_le_bytes), "not Ethernet"),
         (b"text", "neither pcap nor pcapng"),
+        (b"\xfd7zXZ\0", "compressed"),
         (b"", "empty"),
     ] {
         workspace.write("in", file);
@@ -122,7 +124,7 @@ fn frames_that_cannot_run_are_counted_and_reported() {
             (&outcome.json()["packets"], &outcome.json()["drops"]),
             (&json!(times), &json!({"truncated": times, "too_short": times, "too_large": times}))
         );
-        assert!(outcome.stderr.contains("snap length"));
+        assert!(outcome.stderr.contains("--pad"));
     }
 }
 
@@ -189,6 +191,27 @@ fn a_planted_difference_fails_diff_and_worries_bench() {
         (1, "difference in the verdict of packet 1\n  kernel: drop (1)\n  uxdp:   pass (2)\n")
     );
     assert!(workspace.run("bench planted.o --pcap in").stderr.contains("the verdicts differ"));
+}
+
+#[test]
+fn nothing_to_compare_is_no_success() {
+    let workspace = Workspace::with(&["macswap"]);
+    for frames in [vec![], vec![vec![0; 5]]] {
+        workspace.write("in", pcap(&frames));
+        workspace.run("diff macswap.o --pcap in").fails(1, "no frame that the program can run on");
+    }
+}
+
+#[test]
+fn a_stop_fails_if_the_dump_does() {
+    let workspace = Workspace::with(&["counter"]);
+    workspace.write("in", pcap(&mixed(3, 1)));
+    let run =
+        "run counter.o --engine checked --pcap in --repeat 1000000000 --duration 5m --dump-maps /dev/full";
+    let instance = Running::spawn(&mut workspace.command(run));
+    eventually(|| workspace.run("stats").status == 0);
+    workspace.run("stop").fails(1, "No space left");
+    instance.finish().fails(1, "No space left");
 }
 
 #[test]

@@ -59,6 +59,32 @@ fn packets_appear_before_and_after_with_their_verdicts() {
 }
 
 #[test]
+fn lines_follow_a_frame_that_the_program_changes() {
+    needs_root!();
+    let (workspace, wire) = (Workspace::with(&["macswap"]), Wire::new(1));
+    let dataplane = Running::data_plane(&workspace, "macswap.o", MODES[0]);
+    let dumps = ["", "--follow", "--follow --at after --json"].map(|flags| {
+        Running::until(&workspace, &format!("dump {flags} ether src 02:00:00:00:00:02"), &["capturing"])
+    });
+    wire.send(&ethernet(0x88b5, &[0; 86]));
+    wire.receive();
+    dataplane.interrupt();
+    let [plain, followed, json] = dumps.map(|dump| dump.finish().text());
+    let untimed =
+        |text: &str| Vec::from_iter(text.lines().map(|line| line.splitn(3, ' ').last().unwrap().to_owned()));
+    let lines = [
+        "before tx   02:00:00:00:00:02 > 02:00:00:00:00:01 ethertype 0x88b5, 100 bytes",
+        "after  tx   02:00:00:00:00:01 > 02:00:00:00:00:02 ethertype 0x88b5, 100 bytes",
+    ];
+    assert_eq!(
+        (&untimed(&plain)[..], &untimed(&followed)[..]),
+        (&lines.map(String::from)[..1], &lines.map(String::from)[..])
+    );
+    let line: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert_eq!([&line["at"], &line["verdict"], &line["size"]], [&json!("after"), &json!("tx"), &json!(100)]);
+}
+
+#[test]
 fn filters_choose_what_tcpdump_would() {
     needs_root!();
     let filters = [

@@ -15,7 +15,11 @@ fn mistakes_in_arguments_and_files() {
     workspace.write("state", r#"{"bloked": []}"#);
     workspace.write("cut.o", &uxdp_testkit::clang::example("ping")[..500]);
     workspace.compile("two.o", "SEC(\"xdp\") int one(void *ctx) { return 1; } SEC(\"xdp\") int two(void *ctx) { return 2; } SEC(\"tc/\x1b[2J\") int three(void *ctx) { return 0; }");
+    workspace.write("slow.o", uxdp_testkit::clang::compile("#include \"counter.c\"", &["-O0"]));
+    workspace.write("packed", b"\x1f\x8b\x08\0");
     for (args, status, message) in [
+        ("run slow.o --pcap in", 1, "compile with -O2"),
+        ("run firewall.o --pcap in --maps packed", 1, "compressed"),
         ("run firewall.o", 2, "--pcap"),
         ("run firewall.o --pcap in --iface lo", 2, "cannot be used with"),
         ("run firewall.o --pcap in --cpus 3-1", 2, "0,2-3"),
@@ -41,6 +45,28 @@ fn mistakes_in_arguments_and_files() {
     let listing = workspace.run("check two.o --engine checked").stdout;
     assert!(listing.contains("three") && !listing.contains('\x1b'), "{listing}");
     workspace.run("map events ring").fails(1, "no instance is running");
+}
+
+#[test]
+fn a_runtime_folder_that_is_not_private_is_named() {
+    let workspace = Workspace::with(&["macswap"]);
+    workspace.write("in", pcap(&mixed(1, 1)));
+    std::fs::create_dir(workspace.path("instances")).unwrap();
+    std::fs::set_permissions(workspace.path("instances"), PermissionsExt::from_mode(0o755)).unwrap();
+    workspace.run("list").fails(1, "its mode is 755");
+    workspace.run("run macswap.o --engine checked --pcap in").fails(0, "chmod 700");
+}
+
+#[test]
+fn without_dpdks_libraries_only_dpdk_is_missing() {
+    needs_root!();
+    uxdp_testkit::enter_new_mounts();
+    uxdp_testkit::shell("mount --bind /dev/null $(pkg-config --variable=libdir libdpdk)/librte_eal.so");
+    let workspace = Workspace::with(&["macswap"]);
+    workspace.run("check macswap.o").text();
+    for command in ["run macswap.o --dpdk", "exec --dpdk -- true"] {
+        workspace.run(command).fails(1, "apt install dpdk");
+    }
 }
 
 #[test]

@@ -97,6 +97,35 @@ fn the_firewall_blocks_whoever_asks_for_a_forbidden_name() {
 }
 
 #[test]
+fn the_comparison_of_two_machines_runs_between_namespaces() {
+    needs_root!();
+    uxdp_testkit::enter_new_mounts();
+    let (workspace, wire) = (Workspace::with(&["macswap", "sink"]), Wire::new(1));
+    let build = Path::new(env!("CARGO_BIN_EXE_uxdp")).parent().unwrap();
+    if !build.join("examples/zero_loss").exists() {
+        assert!(std::env::var_os("CI").is_none(), "CI must build the examples");
+        return skip("it needs `cargo build --examples --all-features`");
+    }
+    let workload = uxdp_testkit::workloads::generate("macswap", 1000, 64).unwrap();
+    workspace.write("in.pcap", uxdp_testkit::packets::pcap(&workload.frames));
+    workspace.write("maps.json", workload.state);
+    let table = uxdp_testkit::shell(&format!(
+        "cd {}; ln -s . xdp; ln -s {} release
+        UXDP={} UXDP_RUNTIME_DIR=$PWD/instances PROGRAMS=macswap INPUTS=$PWD TRIAL=0.1 STEPS=2 CPU={} \
+            {}/../../scripts/two-machines . near far nsenter --net={}",
+        workspace.path("").display(),
+        build.display(),
+        crate::binary(),
+        crate::redirects::cpus().last().unwrap(),
+        env!("CARGO_MANIFEST_DIR"),
+        wire.far.path(),
+    ));
+    let results = Vec::from_iter(table.lines().skip(2).map(|row| row.split('|').nth(3).unwrap().trim()));
+    assert!(results.len() == 4 && results[2] == "does not start", "{table}");
+    assert!([0, 1, 3].iter().all(|row| results[*row].parse::<f64>().is_ok()), "{table}");
+}
+
+#[test]
 fn the_custom_port_gets_its_frame_back() {
     let workspace = Workspace::with(&["macswap"]);
     let Some(port) = example(&workspace, "custom_port", "macswap.o") else { return };

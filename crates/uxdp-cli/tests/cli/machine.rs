@@ -50,4 +50,9 @@ fn completions_and_manual_pages_know_the_commands() {
     assert!(workspace.run("man").text().contains(".TH uxdp 1"));
     workspace.run("man -o pages").text();
     assert!(workspace.read("pages/uxdp-dump.1").contains("tcpdump"));
+    let page = workspace.read("pages/uxdp-map-load.1");
+    assert!(
+        page.contains(".SH EXAMPLES") && page.contains("EXIT STATUS") && !page.contains("verifier"),
+        "{page}"
+    );
 }

@@ -13,12 +13,16 @@ mod golden;
 mod host;
 mod instances;
 mod interfaces;
+mod links;
 mod live;
 mod machine;
+mod packages;
 mod profiles;
 mod redirects;
 mod restarts;
 mod running;
+mod states;
+mod tutorial;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -123,7 +123,7 @@ fn decode(declared: Type<'_>, bytes: &[u8], depth: usize, budget: &mut usize) ->
             *budget = budget.saturating_sub(fields.len());
             fields
                 .into_iter()
-                .filter_map(|member| Some((member.name, field(member, bytes, depth, budget)?)))
+                .filter_map(|(name, member)| Some((name, field(member, bytes, depth, budget)?)))
                 .collect()
         }
         (Kind::Array, _) if is_text(ty) => {

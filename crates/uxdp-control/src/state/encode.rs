@@ -1,10 +1,12 @@
 //! From JSON and text to a key's or value's bytes.
 
+use std::borrow::Cow;
+use std::cell::Cell;
 use std::net::IpAddr;
 
 use serde_json::Value;
 use uxdp_core::btf::{Kind, MAX_DEPTH, Member, Type};
-use uxdp_core::name_list;
+use uxdp_core::{Namesakes, name_list};
 
 use super::{is_big_endian, is_text};
 
@@ -12,6 +14,20 @@ type Outcome = Result<(), String>;
 
 /// How many members the search for one field may visit.
 const SEARCH_BUDGET: usize = 100_000;
+
+/// How far the walk through one key or value has come.
+#[derive(Clone, Copy)]
+struct Walk<'a> {
+    depth: usize,
+    /// The size of the widest big-endian field whose JSON number would be other bytes in the host's order.
+    widest_swapped: &'a Cell<usize>,
+}
+
+impl Walk<'_> {
+    fn deeper(self) -> Self {
+        Self { depth: self.depth + 1, ..self }
+    }
+}
 
 fn fill(out: &mut [u8], bytes: &[u8]) -> Outcome {
     if bytes.len() != out.len() {
@@ -97,7 +113,7 @@ fn check_range(number: i128, bits: u32, ty: Option<Type<'_>>) -> Outcome {
     }
 }
 
-fn integer(json: &Value, ty: Option<Type<'_>>, out: &mut [u8]) -> Outcome {
+fn integer(json: &Value, ty: Option<Type<'_>>, out: &mut [u8], walk: Walk<'_>) -> Outcome {
     let (number, size) = (number(json, ty)?, out.len());
     check_range(number, 8 * size.min(16) as u32, ty)?;
     out.copy_from_slice(
@@ -105,12 +121,15 @@ fn integer(json: &Value, ty: Option<Type<'_>>, out: &mut [u8]) -> Outcome {
     );
     if ty.is_some_and(is_big_endian) {
         out.reverse();
+        if json.is_number() && !out.iter().eq(out.iter().rev()) {
+            walk.widest_swapped.update(|widest| widest.max(size));
+        }
     }
     Ok(())
 }
 
 /// The named members, with those of anonymous structs and unions in their place.
-pub(super) fn fields(ty: Type<'_>) -> Vec<Member<'_>> {
+pub(super) fn fields(ty: Type<'_>) -> Vec<(Cow<'_, str>, Member<'_>)> {
     let (mut pending, mut named): (Vec<_>, Vec<_>) = (ty.members().collect(), Vec::new());
     pending.reverse();
     for _ in 0..SEARCH_BUDGET {
@@ -128,16 +147,19 @@ pub(super) fn fields(ty: Type<'_>) -> Vec<Member<'_>> {
             Some(member) => named.push(member),
         }
     }
-    named
+    // Only a section can have a name twice.
+    let mut namesakes = (ty.kind() == Kind::Section).then(Namesakes::default);
+    let mut name = |own| namesakes.as_mut().map_or(Cow::Borrowed(own), |namesakes| namesakes.next(own));
+    named.into_iter().map(|member| (name(member.name), member)).collect()
 }
 
-fn member(json: &Value, member: Member<'_>, out: &mut [u8], depth: usize) -> Outcome {
+fn member(json: &Value, member: Member<'_>, out: &mut [u8], walk: Walk<'_>) -> Outcome {
     let beyond = "its type does not fit the map";
     if member.bits == 0 {
         let rest = out.get_mut(member.bit_offset as usize / 8..).ok_or(beyond)?;
         // A flexible array takes what is left.
         let size = member.ty.size().filter(|size| *size > 0).map_or(rest.len(), |size| size as usize);
-        return typed(json, Some(member.ty), rest.get_mut(..size).ok_or(beyond)?, depth + 1);
+        return typed(json, Some(member.ty), rest.get_mut(..size).ok_or(beyond)?, walk.deeper());
     }
     let value = number(json, Some(member.ty))?;
     check_range(value, member.bits, Some(member.ty))?;
@@ -149,8 +171,8 @@ fn member(json: &Value, member: Member<'_>, out: &mut [u8], depth: usize) -> Out
 }
 
 /// Writes `json` into zeroed bytes. Fields that it leaves out stay zero.
-fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], depth: usize) -> Outcome {
-    if depth > MAX_DEPTH {
+fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], walk: Walk<'_>) -> Outcome {
+    if walk.depth > MAX_DEPTH {
         return Err(format!("it is nested more than {MAX_DEPTH} deep"));
     }
     let ty = declared.map(Type::resolved);
@@ -161,8 +183,21 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], depth: usize)
         (Value::String(text), Some(ty)) if is_text(ty) && text.len() <= out.len() => {
             fill(&mut out[..text.len()], text.as_bytes())
         }
+        (Value::String(text), Some(ty)) if is_text(ty) => {
+            let bytes = parse_address(text.trim(), out.len()).or_else(|| parse_hex(text));
+            fill(out, &bytes.unwrap_or_default()).map_err(|_| {
+                format!("{json} is too long: it has {} bytes, and may have at most {}", text.len(), out.len())
+            })
+        }
         (Value::String(text), _) if let Some(address) = parse_address(text.trim(), out.len()) => {
-            fill(out, &address)
+            let kind = match address.len() {
+                4 => "an IPv4 address",
+                6 => "a MAC address",
+                8 => "an IPv4 prefix",
+                16 => "an IPv6 address",
+                _ => "an IPv6 prefix",
+            };
+            fill(out, &address).map_err(|why| format!("{json} is {kind}, so {why}"))
         }
         (Value::String(text), _) if !is_scalar => {
             fill(out, &parse_hex(text).ok_or(format!("{json} is neither hex bytes nor an address"))?)
@@ -172,14 +207,14 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], depth: usize)
         {
             let fields = fields(ty);
             given.iter().try_for_each(|(name, json)| {
-                let known = fields.iter().find(|field| field.name == name);
-                let known = known.ok_or_else(|| {
+                let known = fields.iter().find(|(own, _)| own == name);
+                let (_, known) = known.ok_or_else(|| {
                     format!(
                         "it has no field `{name}`, only: {}",
-                        name_list(fields.iter().map(|field| field.name))
+                        name_list(fields.iter().map(|(own, _)| own))
                     )
                 })?;
-                member(json, *known, out, depth).map_err(|why| format!("in `{name}`, {why}"))
+                member(json, *known, out, walk).map_err(|why| format!("in `{name}`, {why}"))
             })
         }
         (Value::Object(_), None) => {
@@ -193,7 +228,7 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], depth: usize)
             items
                 .iter()
                 .zip(out.chunks_mut(size))
-                .try_for_each(|(item, out)| typed(item, Some(ty.target()), out, depth + 1))
+                .try_for_each(|(item, out)| typed(item, Some(ty.target()), out, walk.deeper()))
         }
         (Value::Array(items), _) => {
             let bytes = items
@@ -203,17 +238,23 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], depth: usize)
             fill(out, &bytes.ok_or("it is not a list of bytes")?)
         }
         (_, Some(ty)) if !is_scalar => match &fields(ty)[..] {
-            [only] => member(json, *only, out, depth),
+            [(_, only)] => member(json, *only, out, walk),
             _ => {
                 Err(format!("{json} does not suit its type; give its fields, or {} bytes in hex", out.len()))
             }
         },
-        _ => integer(json, declared, out),
+        _ => integer(json, declared, out, walk),
     }
 }
 
-/// A whole key or value of a state file, where a string of hex digits is raw bytes.
-pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Outcome {
+/// Like [`typed`], for a whole key or value. Returns [`Walk::widest_swapped`], which is zero if there is no such field.
+fn whole(json: &Value, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<usize, String> {
+    let widest_swapped = &Cell::new(0);
+    typed(json, ty, out, Walk { depth: 0, widest_swapped }).map(|()| widest_swapped.get())
+}
+
+/// Like [`whole`], for a state file, where a string of hex digits is raw bytes.
+pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<usize, String> {
     let digits = raw
         .strip_prefix('"')
         .and_then(|rest| rest.strip_suffix('"'))
@@ -221,7 +262,7 @@ pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Ou
     if digits
         .is_some_and(|digits| hex_simd::decode(digits.as_bytes(), hex_simd::Out::from_slice(out)).is_ok())
     {
-        return Ok(());
+        return Ok(0);
     }
     out.fill(0);
     let json: Value = serde_json::from_str(raw).map_err(|error| error.to_string())?;
@@ -230,19 +271,19 @@ pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Ou
     };
     match &json {
         Value::String(text) if parse_address(text.trim(), out.len()).is_none() => match parse_hex(text) {
-            Some(bytes) => fill(out, &bytes),
+            Some(bytes) => fill(out, &bytes).map(|()| 0),
             None if ty
                 .is_some_and(|ty| is_text(ty.resolved()) || ty.resolved().variants().next().is_some()) =>
             {
-                typed(&json, ty, out, 0)
+                whole(&json, ty, out)
             }
             None => Err(format!(
                 "{json} is neither an address nor hex, with two digits for each of {} bytes",
                 out.len()
             )),
         },
-        Value::Array(items) if items.iter().all(is_byte) => typed(&json, None, out, 0),
-        _ => typed(&json, ty, out, 0),
+        Value::Array(items) if items.iter().all(is_byte) => whole(&json, None, out),
+        _ => whole(&json, ty, out),
     }
 }
 
@@ -250,7 +291,7 @@ pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Ou
 pub fn encode_text(text: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Outcome {
     let is_aggregate = ty.map_or(out.len() > 8, |ty| ty.resolved().kind() == Kind::Array);
     let json = serde_json::from_str(text).ok().filter(|json: &Value| !(json.is_number() && is_aggregate));
-    typed(&json.unwrap_or_else(|| text.into()), ty, out, 0)
+    whole(&json.unwrap_or_else(|| text.into()), ty, out).map(drop)
 }
 
 /// A key or value as bpftool takes it (`hex 01 00`, or `1 0`), or as one typed word.
@@ -268,7 +309,8 @@ pub(crate) fn encode_words(words: &[String], ty: Option<Type<'_>>, out: &mut [u8
         }
         [word] if is_dumped(word) => fill(out, &parse_hex(word).unwrap_or_default()),
         [word] => encode_text(word, ty, out),
-        _ => typed(&words.iter().map(String::as_str).collect(), None, out, 0)
+        _ => whole(&words.iter().map(String::as_str).collect(), None, out)
+            .map(drop)
             .map_err(|why| format!("{why}; for hex digits, start with `hex`")),
     }
 }

@@ -10,6 +10,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use serde_json::value::RawValue;
 use uxdp_maps::{MapKind, flags, possible_cpus};
 
+use super::byte_order::ByteOrder;
 use super::encode::encode_json;
 use super::{Catalogue, TypedMap};
 use uxdp_core::{Error, Plain, PortError, Result, name_list};
@@ -76,17 +77,20 @@ impl<'de> Deserialize<'de> for Checked {
 }
 
 /// Loads a list of entries into a map, and yields nothing. The reason for an error goes in the second field.
-struct Load<'a>(&'a TypedMap, &'a mut String);
+struct Load<'a>(&'a TypedMap, &'a mut String, &'a ByteOrder<'a>);
 
 impl<'de> DeserializeSeed<'de> for Load<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, list: D) -> Result<(), D::Error> {
-        let (Self(map, failure), mut number) = (self, 0);
+        let (Self(map, failure, order), mut number) = (self, 0);
         let (mut key, mut value) = (vec![0; map.def().key_size as usize], vec![0; map.def().value_len()]);
         let load = |entry: Entry<'de>| {
             number += 1;
-            let Err(why) = load_entry(map, &entry, &mut key, &mut value) else { return true };
+            if number == 1 {
+                order.start_list(entry.key);
+            }
+            let Err(why) = load_entry(map, &entry, order, &mut key, &mut value) else { return true };
             let shown =
                 |key: &RawValue| format!(" (key {:.80})", key.get().split_whitespace().collect::<String>());
             *failure = format!("entry {number}{}: {why}", entry.key.map(shown).unwrap_or_default());
@@ -116,7 +120,7 @@ impl<'de> Visitor<'de> for Names {
 }
 
 /// Loads a state into the maps of those names, as [`Load`] does.
-struct LoadAll<'a>(&'a [TypedMap], &'a mut String);
+struct LoadAll<'a>(&'a [TypedMap], &'a mut String, &'a ByteOrder<'a>);
 
 impl<'de> Visitor<'de> for LoadAll<'_> {
     type Value = ();
@@ -128,7 +132,7 @@ impl<'de> Visitor<'de> for LoadAll<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<(), A::Error> {
         for map in self.0 {
             access.next_key::<IgnoredAny>()?;
-            let loaded = access.next_value_seed(Load(map, self.1));
+            let loaded = access.next_value_seed(Load(map, self.1, self.2));
             loaded.inspect_err(|_| *self.1 = format!("map `{}`, {}", map.spec.name, self.1))?;
         }
         Ok(())
@@ -145,9 +149,9 @@ fn text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| format!("{error}; save it as UTF-8"))
-        }
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| {
+            format!("it is not text ({error}); unpack it if it is compressed, or save it as UTF-8")
+        }),
     }
 }
 
@@ -194,6 +198,11 @@ impl<'a> Parsed<'a> {
     pub fn new(catalogue: &dyn Catalogue, json: &'a [u8]) -> Result<Self> {
         let malformed = |why: String| Error::invalid(format!("not a valid map state: {why}"));
         let text = text(json).map_err(malformed)?;
+        if text.trim_start().starts_with('[') {
+            return Err(malformed(format!(
+                r#"it is a bare list, as bpftool prints it, not {STATE}; wrap it: {{"MAP": [...]}}"#
+            )));
+        }
         let mut parser = serde_json::Deserializer::from_str(&text);
         let names = parser.deserialize_map(Names).and_then(|names| parser.end().map(|()| names));
         let names = names.map_err(|error| malformed(error.to_string()))?;
@@ -210,37 +219,49 @@ impl<'a> Parsed<'a> {
         Ok(Self { text, maps })
     }
 
-    pub fn load_into(&self, maps: &[TypedMap]) -> Result<()> {
-        let mut failure = String::new();
-        let loaded =
-            serde_json::Deserializer::from_str(&self.text).deserialize_map(LoadAll(maps, &mut failure));
+    /// With `warns`, it logs what may have been misread.
+    pub fn load_into(&self, maps: &[TypedMap], warns: bool) -> Result<()> {
+        let (mut failure, order) = (String::new(), ByteOrder::new(&self.text, warns));
+        let loaded = serde_json::Deserializer::from_str(&self.text).deserialize_map(LoadAll(
+            maps,
+            &mut failure,
+            &order,
+        ));
         loaded.map_err(|_| Error::invalid(failure))
     }
 }
 
 /// Adds the entries of a JSON state to the maps. After an error, those before it are in place.
 pub fn load(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
-    Parsed::new(catalogue, json).and_then(|state| state.load_into(&state.maps))
+    Parsed::new(catalogue, json).and_then(|state| state.load_into(&state.maps, true))
 }
 
-fn load_entry(map: &TypedMap, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8]) -> Result<(), String> {
+fn load_entry(
+    map: &TypedMap,
+    entry: &Entry<'_>,
+    order: &ByteOrder<'_>,
+    key: &mut [u8],
+    value: &mut [u8],
+) -> Result<(), String> {
     let (shape, kind) = (map.spec.shape, map.def().kind);
     let plainly =
         |error: Error| error.to_string().trim_start_matches(&format!("map `{}`: ", map.spec.name)).to_owned();
+    let encode_part = |part: &str, raw: &RawValue, type_id, out: &mut [u8]| {
+        let swapped = encode_json(raw.get(), map.btf_type(type_id), out)
+            .map_err(|why| format!("the {part} is wrong: {why}"))?;
+        order.check(&map.spec.name, swapped)
+    };
     match entry.key {
         _ if map.spec.frozen => {
             return Err("it is constant; set its variables before the load, as with `--set`".into());
         }
-        Some(raw) => encode_json(raw.get(), map.btf_type(shape.key_type), key)
-            .map_err(|why| format!("the key is wrong: {why}"))?,
+        Some(raw) => encode_part("key", raw, shape.key_type, key)?,
         None if key.is_empty() || map.spec.data.is_some() => key.fill(0),
         None => return Err("it has no \"key\"".into()),
     }
     let (size, cpus) = (map.def().value_size as usize, possible_cpus() as usize);
-    let encode = |raw: &RawValue, out: &mut [u8]| {
-        encode_json(raw.get(), map.btf_type(shape.value_type), &mut out[..size])
-            .map_err(|why| format!("the value is wrong: {why}"))
-    };
+    let encode =
+        |raw: &RawValue, out: &mut [u8]| encode_part("value", raw, shape.value_type, &mut out[..size]);
     if kind.holds_destinations() && entry.values.is_none() && entry.map.is_none() {
         value.fill(0);
         let number = match (entry.value, &entry.device) {
@@ -268,7 +289,8 @@ fn load_entry(map: &TypedMap, entry: &Entry<'_>, key: &mut [u8], value: &mut [u8
         (None, None, Some(given), None) if kind.holds_maps() => {
             let fill = |inner: &TypedMap| {
                 let mut failure = String::new();
-                let loaded = given.entries.map_or(Ok(()), |list| Load(inner, &mut failure).deserialize(list));
+                let loaded =
+                    given.entries.map_or(Ok(()), |list| Load(inner, &mut failure, order).deserialize(list));
                 loaded.map_err(|_| Error::Invalid(format!("in its map, {failure}")))
             };
             let set = map

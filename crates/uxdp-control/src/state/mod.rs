@@ -1,5 +1,6 @@
 //! Map state as JSON: map names to lists of entries. `docs/state.md` has the format.
 
+mod byte_order;
 mod command;
 mod decode;
 mod dump;

@@ -134,7 +134,7 @@ pub fn replace(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
             ..map.clone()
         })
     };
-    state.load_into(&state.maps.iter().map(&mut for_dry_run).collect::<Result<Vec<_>>>()?)?;
+    state.load_into(&state.maps.iter().map(&mut for_dry_run).collect::<Result<Vec<_>>>()?, false)?;
 
     let mut afterwards = Vec::new();
     for (map, keys) in wanted.values() {
@@ -146,6 +146,6 @@ pub fn replace(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
             remove(map, others)?
         }
     }
-    state.load_into(&state.maps)?;
+    state.load_into(&state.maps, true)?;
     afterwards.into_iter().try_for_each(|(map, others)| remove(map, others))
 }

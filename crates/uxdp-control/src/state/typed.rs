@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use uxdp_core::btf::{Btf, Type, TypeId};
 use uxdp_core::{Error, MapSpec, Result};
-use uxdp_maps::{Errno, MapDef, MapStore, Storage};
+use uxdp_maps::{Errno, MapDef, MapKind, MapStore, Storage};
 
 use super::EventSource;
 
@@ -121,6 +121,14 @@ impl TypedMap {
 
     /// Sets a key's value, or without one deletes the key.
     pub(super) fn write(&self, key: &[u8], value: Option<&[u8]>, flags: u64) -> Result<()> {
+        if let (MapKind::LpmTrie, Some((length, address))) = (self.def().kind, key.split_first_chunk())
+            && let (length, bits) = (u32::from_ne_bytes(*length), 8 * address.len())
+            && length as usize > bits
+        {
+            return Err(Error::invalid(format!(
+                "the prefix length is {length}, but this trie's addresses have only {bits} bits"
+            )));
+        }
         let written =
             value.map_or_else(|| self.store.delete(key), |value| self.store.update(key, value, flags));
         written.map_err(|errno| self.failed(errno))?;

@@ -7,7 +7,7 @@ use uxdp_maps::{MapDef, MapKind, flags, possible_cpus};
 use super::read::{Section, Symbol};
 use super::{Global, ObjectFile, Skipped};
 use crate::btf::{Btf, Kind, MAX_DEPTH, Type, words_of};
-use crate::{LoadError, MapSpec, Shape};
+use crate::{LoadError, MapSpec, Namesakes, Shape};
 
 /// Structures in a value that point to the kernel's own objects.
 const KERNEL_FIELDS: [&str; 8] = [
@@ -44,6 +44,7 @@ impl ObjectFile {
             .collect();
         let (mut symbols_by_section, mut reader) =
             (elf.symbols_by_section(), Reader { budget: FIELD_BUDGET });
+        let mut namesakes = Namesakes::default();
         for (index, section) in elf.sections.iter().enumerate().filter(|(_, section)| !section.executable) {
             let (name, symbols) =
                 (section.name.as_str(), symbols_by_section.remove(&index).unwrap_or_default());
@@ -77,7 +78,7 @@ impl ObjectFile {
             {
                 let spec = reader.data_map(section, typed);
                 if spec.is_ok() {
-                    self.add_globals(section, &symbols, typed);
+                    self.add_globals(section, &symbols, typed, &mut namesakes);
                 }
                 self.add_map((index, 0), name, spec);
             }
@@ -97,19 +98,25 @@ impl ObjectFile {
         }
     }
 
-    fn add_globals(&mut self, section: &Section, symbols: &[(u64, &Symbol)], typed: Option<Type<'_>>) {
+    fn add_globals<'a>(
+        &mut self,
+        section: &Section,
+        symbols: &[(u64, &'a Symbol)],
+        typed: Option<Type<'_>>,
+        namesakes: &mut Namesakes<'a>,
+    ) {
         let types: HashMap<_, _> = typed
             .iter()
             .flat_map(|ty| ty.members())
-            .map(|variable| (variable.name, variable.ty.id))
+            .map(|variable| ((variable.name, variable.bit_offset / 8), variable.ty.id))
             .collect();
         for (offset, symbol) in symbols
             .iter()
             .filter(|(offset, symbol)| symbol.size > 0 && offset.saturating_add(symbol.size) <= section.size)
         {
-            let type_id = types.get(symbol.name.as_str()).copied().unwrap_or(0);
+            let type_id = types.get(&(&*symbol.name, *offset)).copied().unwrap_or(0);
             self.globals.push(Global {
-                name: symbol.name.clone(),
+                name: namesakes.next(&symbol.name).into(),
                 map: self.maps.len(),
                 offset: *offset as usize,
                 size: symbol.size as usize,

@@ -140,11 +140,13 @@ impl ObjectFile {
 
 /// Fills in what the compiler left to the loader.
 fn complete(mut btf: Btf, elf: &Elf) -> Btf {
-    let offsets: BTreeMap<_, _> = elf
-        .symbols
-        .iter()
-        .filter_map(|symbol| Some(((symbol.place?.0, symbol.name.as_str()), symbol.place?.1)))
-        .collect();
+    // A name that a section has twice is from a linker, which has placed those variables already.
+    let mut offsets = BTreeMap::new();
+    for (name, (section, offset)) in
+        elf.symbols.iter().filter_map(|symbol| Some((&*symbol.name, symbol.place?)))
+    {
+        offsets.entry((section, name)).and_modify(|known| *known = None).or_insert(Some(offset as u32));
+    }
     let indices: BTreeMap<_, _> =
         elf.sections.iter().enumerate().map(|(index, section)| (section.name.as_str(), index)).collect();
     let sections: Vec<_> = btf
@@ -153,9 +155,7 @@ fn complete(mut btf: Btf, elf: &Elf) -> Btf {
         .filter_map(|ty| Some((ty.id, *indices.get(ty.name())?)))
         .collect();
     for (id, index) in sections {
-        btf.place_section(id, elf.sections[index].size as u32, |name| {
-            offsets.get(&(index, name)).map(|offset| *offset as u32)
-        });
+        btf.place_section(id, elf.sections[index].size as u32, |name| *offsets.get(&(index, name))?);
     }
     // Rust's intrinsics are global in name only, and would not verify on their own.
     let hidden: std::collections::HashSet<_> =

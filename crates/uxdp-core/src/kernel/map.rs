@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use uxdp_maps::{Errno, MapDef, MapKind, MapStore, Storage, Visit};
+use uxdp_maps::{Errno, MapDef, MapKind, MapStore, Storage, Visit, flags};
 
 use super::Batches;
 use super::sys::{self, address};
@@ -95,7 +95,18 @@ impl KernelMap {
             _ if def.has_special_fields() => Err(error),
             _ => create(untyped),
         });
-        Ok(Self { fd: fd?, def })
+        let fd = fd?;
+        // These two restrict only the descriptor that creates a map, and uxdp needs one that can read and write.
+        // The first map has shown that the kernel takes the flags.
+        let unrestricted = MapDef { flags: def.flags & !(flags::RDONLY | flags::WRONLY), ..def };
+        if unrestricted.flags != def.flags {
+            drop(fd);
+            return Ok(Self {
+                def,
+                ..Self::with_shape(name, &Shape { def: unrestricted, ..*shape }, template, btf)?
+            });
+        }
+        Ok(Self { fd, def })
     }
 
     /// The map with this id, whose shape must be `template`'s but for its capacity.

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 use crossbeam_queue::SegQueue;
 pub use filter::Filter;
-pub use pcapng::{Block, DumpWriter, read_block};
+pub use pcapng::{Block, Captured, DumpWriter, read_block};
 use serde::{Deserialize, Serialize};
 
 use uxdp_core::{Burst, Packet};
@@ -40,6 +40,15 @@ pub struct Wanted {
     pub points: Vec<Point>,
     pub snap_length: u32,
     pub filter: Option<Filter>,
+    /// Whether a frame that passes the filter before the program is wanted after it too, whatever it has become.
+    #[serde(default)]
+    pub follows: bool,
+}
+
+impl Wanted {
+    fn passes(&self, packet: &Packet<'_>) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.accepts(packet.data(), packet.size()))
+    }
 }
 
 /// Which worker has captured a burst, and where.
@@ -83,18 +92,19 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
+    /// Copies the packets that pass the filter, and those whose bits are set in `followed`.
     fn capture<'a>(
         &self,
         place: CapturePoint,
         time: SystemTime,
         packets: impl Iterator<Item = Packet<'a>>,
+        followed: u64,
     ) -> Option<Batch> {
-        let Wanted { points, snap_length, filter } = &self.wanted;
+        let Wanted { points, snap_length, .. } = &self.wanted;
         let (is_wanted, is_full) = (points.contains(&place.point), self.backlog.load(Relaxed) >= BACKLOG);
-        let passes = |packet: &Packet<'_>| {
-            filter.as_ref().is_none_or(|filter| filter.accepts(packet.data(), packet.size()))
-        };
-        let matching = packets.enumerate().take_while(|_| is_wanted).filter(|(_, packet)| passes(packet));
+        let matches =
+            |(index, packet): &(usize, Packet<'_>)| followed >> index & 1 != 0 || self.wanted.passes(packet);
+        let matching = packets.enumerate().take_while(|_| is_wanted).filter(matches);
         if is_full {
             self.lost[place.point as usize].fetch_add(matching.count() as u64, Relaxed);
             return None;
@@ -138,7 +148,8 @@ pub struct Capture {
 pub(crate) struct Arrivals {
     place: CapturePoint,
     time: SystemTime,
-    copies: Vec<(Arc<Subscriber>, Option<Batch>)>,
+    /// Each subscriber, its copies, and a bit for each frame that it follows.
+    copies: Vec<(Arc<Subscriber>, Option<Batch>, u64)>,
 }
 
 impl Capture {
@@ -178,8 +189,13 @@ impl Capture {
     pub(crate) fn before(&self, place: CapturePoint, burst: &mut Burst) -> Arrivals {
         let time = SystemTime::now();
         let copy = |subscriber: Arc<Subscriber>| {
-            let batch = subscriber.capture(place, time, burst.packets());
-            (subscriber, batch)
+            let (wanted, packets) = (&subscriber.wanted, burst.packets().enumerate());
+            let followed = packets
+                .filter(|(_, packet)| wanted.follows && wanted.passes(packet))
+                .map(|(index, _)| 1 << index)
+                .sum();
+            let batch = subscriber.capture(place, time, burst.packets(), followed);
+            (subscriber, batch, followed)
         };
         Arrivals { place, time, copies: self.subscribers().into_iter().map(copy).collect() }
     }
@@ -194,7 +210,12 @@ impl Capture {
     ) {
         for subscriber in self.subscribers() {
             let chosen = burst.packets().enumerate().filter(|(index, packet)| is_chosen(*index, packet));
-            subscriber.queue(subscriber.capture(place, SystemTime::now(), chosen.map(|(_, packet)| packet)));
+            subscriber.queue(subscriber.capture(
+                place,
+                SystemTime::now(),
+                chosen.map(|(_, packet)| packet),
+                0,
+            ));
         }
     }
 }
@@ -203,7 +224,7 @@ impl Arrivals {
     #[cold]
     pub fn after(self, burst: &mut Burst) {
         let codes: Vec<_> = burst.packets().map(|packet| packet.code()).collect();
-        for (subscriber, mut before) in self.copies {
+        for (subscriber, mut before, followed) in self.copies {
             before
                 .iter_mut()
                 .flat_map(|batch| &mut batch.records)
@@ -213,6 +234,7 @@ impl Arrivals {
                 CapturePoint { point: Point::After, ..self.place },
                 self.time,
                 burst.packets(),
+                followed,
             ));
         }
     }

@@ -1,7 +1,7 @@
 //! The blocks of a dump. Each capture point is an interface of the file.
 
 use std::io::{self, Read};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pcap_file::DataLink;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
@@ -105,6 +105,35 @@ pub enum Block {
         lost: u64,
     },
     Other,
+}
+
+/// A packet of a dump.
+#[allow(missing_docs)]
+pub struct Captured<'a> {
+    /// Since 1970.
+    pub time: Duration,
+    /// That of the whole frame, of which `bytes` may be only the start.
+    pub size: u32,
+    pub bytes: &'a [u8],
+    /// Its point, verdict, worker, CPU and interface, each as `name=value`.
+    pub comment: &'a str,
+}
+
+impl<'a> Captured<'a> {
+    /// Reads a [`Block::Packet`] as a [`DumpWriter`] has written it.
+    pub fn from_block(block: &'a [u8]) -> Option<Self> {
+        let (header, rest) = block.split_at_checked(28)?;
+        let [_kind, _len, _point, high, low, kept, size]: [u32; 7] = bytemuck::pod_read_unaligned(header);
+        let (option, rest_of_options) =
+            rest.get((kept as usize).next_multiple_of(4)..)?.split_at_checked(4)?;
+        let [_code, len]: [u16; 2] = bytemuck::pod_read_unaligned(option);
+        Some(Self {
+            time: Duration::from_nanos(u64::from(high) << 32 | u64::from(low)),
+            size,
+            bytes: &rest[..kept as usize],
+            comment: str::from_utf8(rest_of_options.get(..len.into())?).ok()?,
+        })
+    }
 }
 
 /// Reads the next block into `bytes`, unless the dump has ended.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use uxdp_core::{BURST, Packet, PortError, checksum};
+use uxdp_core::{Action, BURST, Burst, Packet, PortError, Redirect, checksum};
 use uxdp_io::{DropReason, Link, vlan};
-use uxdp_maps::Target;
+use uxdp_maps::{MapKind, RawMap, Target};
 
 use super::{Fate, Router, Routing};
 use crate::ring::Command;
@@ -138,6 +138,61 @@ impl Routing<'_, '_> {
         } else {
             None
         }
+    }
+
+    /// The interface that a redirect leads to, unless it is a broadcast, or has a program on its way.
+    fn plain_target(&self, Redirect { map, key, flags }: Redirect) -> Option<u32> {
+        if map <= Redirect::DEVICE {
+            return (map == Redirect::DEVICE).then_some(key);
+        }
+        // SAFETY: a helper wrote this address while the runner was pinned, or `Router::lend` holds the map.
+        let map = unsafe { RawMap::from_address(map as usize) };
+        if !matches!(map.def().kind, MapKind::DevMap | MapKind::DevMapHash)
+            || flags & Redirect::BROADCAST != 0
+        {
+            return None;
+        }
+        // SAFETY: programs run on this process's own maps, and the runner is pinned.
+        unsafe { map.destination(key) }.filter(|device| device.program.is_none()).map(|device| device.number)
+    }
+
+    /// Hands over the first frames of a burst, as long as they are redirected alike to another of this worker's ports.
+    /// Returns their number. A forwarder's bursts are often like that, and then the way is worked out only once.
+    #[inline(never)]
+    pub(super) fn hand_over_run(&mut self, ingress: Ingress, burst: &mut Burst) -> usize {
+        // SAFETY: the frame is only read.
+        let target_of = |packet: &mut Packet<'_>| {
+            (packet.action() == Action::Redirect).then(|| unsafe { packet.frame_mut() }.redirect)
+        };
+        let Some(target) = burst.packets().next().and_then(|mut first| target_of(&mut first)) else {
+            return 0;
+        };
+        let is_other_port = |ifindex: &u32| *ifindex != ingress.ifindex && self.own_port(*ifindex).is_some();
+        let egress =
+            self.plain_target(target).filter(is_other_port).and_then(|ifindex| self.router.egress(ifindex));
+        let Some((Via::Port(index), Some(link))) =
+            egress.map(|egress| (egress.via_from(Some(&ingress)), egress.link.as_deref()))
+        else {
+            return 0;
+        };
+        let (Some(port), counters, mut done) = (self.ports.get(index), &*self.router.own.counters, 0) else {
+            return 0;
+        };
+        for mut packet in burst.packets() {
+            if target_of(&mut packet) != Some(target) || link.admits_redirect(packet.size()).is_err() {
+                break;
+            }
+            // SAFETY: the target is cleared, as it means nothing after this burst. Only uxdp's own ports have a
+            // wiring to say that they lend mbufs, and the packet goes straight back to its port.
+            unsafe {
+                packet.frame_mut().redirect.map = 0;
+                port.adopt(&mut packet, ingress.lends_mbufs, counters);
+            }
+            Fate::Release.mark(&mut packet);
+            done += 1;
+        }
+        self.router.touched[index] |= done > 0;
+        done
     }
 
     /// Sends UDP datagrams whose checksums are unfinished, and lets a port finish those if it can.

@@ -139,7 +139,11 @@ impl Routing<'_, '_> {
     /// A port without an interface, such as a capture file, gets its `XDP_REDIRECT` verdicts unchanged.
     pub fn route(mut self, burst: &mut Burst, chosen: u64) -> Result<(), PortError> {
         let Some(ingress) = self.ingress else { return Ok(()) };
-        for (_, mut packet) in burst.packets().enumerate().filter(|(index, _)| chosen >> index & 1 != 0) {
+        let done =
+            if chosen == u64::MAX && !ingress.keeps_tags { self.hand_over_run(ingress, burst) } else { 0 };
+        for (_, mut packet) in
+            burst.packets().enumerate().skip(done).filter(|(index, _)| chosen >> index & 1 != 0)
+        {
             let is_redirected = packet.action() == Action::Redirect;
             if is_redirected || packet.action() == Action::Tx && ingress.needs_router_for_tx() {
                 if ingress.keeps_tags {

@@ -1,5 +1,7 @@
 //! Capture files as ports.
 
+mod framing;
+mod link;
 mod reader;
 
 use std::io::{self, Read, Write};
@@ -7,20 +9,29 @@ use std::path::Path;
 use std::time::Duration;
 
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
-use uxdp_core::{Burst, BurstBuffer, Misfit, Packet, Tally};
+use uxdp_core::{Burst, BurstBuffer, Packet, Tally};
 
 use crate::memory::{Observer, observe};
 use crate::{Counters, Device, DropReason, Frames, Needs, Port, PortError};
-use reader::{Reader, Record};
+pub use framing::Padding;
+use framing::{Framer, check_links};
+use reader::Reader;
 
-/// A pcap or pcapng file of Ethernet frames, read as a stream.
+/// A pcap or pcapng file, read as a stream.
+///
+/// Frames from `tcpdump -i any`, and of raw IP, loopback, PPP and Cisco HDLC, get an Ethernet header in place of their own.
+/// A frame check sequence is removed if the file declares it.
 pub struct Capture {
     reader: Reader,
+    framer: Framer,
     observer: Option<Observer>,
 }
 
 impl Capture {
     /// Opens a file and reads its header.
+    ///
+    /// # Errors
+    /// If the file cannot be opened, and as [`Self::from_reader`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self, PortError> {
         let path = path.as_ref();
         Self::from_reader(
@@ -30,8 +41,19 @@ impl Capture {
     }
 
     /// Reads a capture's header from any stream.
+    ///
+    /// # Errors
+    /// [`PortError::Capture`] if it is neither pcap nor pcapng, or is of a link that Ethernet cannot stand for.
     pub fn from_reader(reader: impl Read + Send + 'static) -> Result<Self, PortError> {
-        Ok(Self { reader: Reader::new(Box::new(reader))?, observer: None })
+        let reader = Reader::new(Box::new(reader))?;
+        check_links(reader.interfaces())?;
+        Ok(Self { reader, framer: Framer::default(), observer: None })
+    }
+
+    /// Says which incomplete frames run, with zeros for what is missing. By default they count as [`DropReason::Truncated`].
+    pub fn pad(mut self, padding: Padding) -> Self {
+        self.framer.padding = padding;
+        self
     }
 
     /// Calls `observer` with each packet after the program, and its timestamp, in order.
@@ -44,21 +66,27 @@ impl Capture {
 
     /// Appends the capture to `frames`, which after an error hold all that came before it.
     /// `fragments` admits frames too large for one buffer.
+    ///
+    /// # Errors
+    /// [`PortError::Capture`] at the first record that is damaged or cannot be read.
     pub fn read_into(mut self, frames: &mut Frames, fragments: bool) -> Result<(), PortError> {
-        let mut take = |record: Record<'_>| match usable(&record, fragments) {
-            Ok(()) => frames.append(record.data, record.time),
+        let mut take = |frame: Result<&[u8], _>, time| match frame {
+            Ok(frame) => frames.append(frame, time),
             Err(reason) => frames.leave_out(reason),
         };
-        while self.reader.next(&mut take)? {}
+        while self.next(fragments, &mut take)? {}
         Ok(())
     }
-}
 
-fn usable(record: &Record<'_>, fragments: bool) -> Result<(), DropReason> {
-    if record.data.len() < record.wire_len as usize {
-        Err(DropReason::Truncated)
-    } else {
-        Ok(Misfit::check(record.data.len(), fragments)?)
+    /// Reads one record or block, and gives `take` its frame and time if it has them. Returns false at the end.
+    fn next(
+        &mut self,
+        fragments: bool,
+        take: impl FnOnce(Result<&[u8], DropReason>, Duration),
+    ) -> Result<bool, PortError> {
+        let goes_on = self.reader.next(|record| take(self.framer.frame(&record, fragments), record.time))?;
+        // Only now are all of a pcapng file's interfaces known.
+        if goes_on { Ok(true) } else { check_links(self.reader.interfaces()).map(|()| false) }
     }
 }
 
@@ -90,11 +118,9 @@ impl Port for Stream {
         self.buffer.clear();
         self.times.clear();
         while self.ending.is_none() && !self.buffer.is_full() {
-            let read = self.capture.reader.next(|record| {
-                match usable(&record, self.buffer.takes_fragments())
-                    .and_then(|()| Ok(self.buffer.push(record.data)?))
-                {
-                    Ok(()) => self.times.push(record.time),
+            let read = self.capture.next(self.buffer.takes_fragments(), |frame, time| {
+                match frame.and_then(|frame| Ok(self.buffer.push(frame)?)) {
+                    Ok(()) => self.times.push(time),
                     Err(reason) => counters.add_drops(reason, 1),
                 }
             });

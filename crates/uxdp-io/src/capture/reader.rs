@@ -1,147 +1,304 @@
 //! Records from pcap and pcapng, with errors that say where and what.
+//!
+//! It decodes only what a program's frames depend on. The crates for these formats decode every block, and so
+//! refuse files that tcpdump reads: for a comment that is not UTF-8, say.
 
-use std::error::Error;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
-
-use pcap_file::DataLink;
-use pcap_file::pcap::{PcapReader, PcapTsResolution};
-use pcap_file::pcapng::{Block, PcapNgReader};
 
 use crate::PortError;
 
 /// The largest record that libpcap reads or writes for Ethernet.
 pub const MAX_RECORD: u32 = 262_144;
+/// The largest pcapng block that libpcap reads, which is for D-Bus.
+const MAX_BLOCK: u32 = 129 << 20;
 
-type Source = Box<dyn Read + Send>;
+const SECTION_BLOCK: u32 = 0x0a0d_0d0a;
+const INTERFACE_BLOCK: u32 = 1;
+const OLD_PACKET_BLOCK: u32 = 2;
+const SIMPLE_PACKET_BLOCK: u32 = 3;
+const ENHANCED_PACKET_BLOCK: u32 = 6;
+
+/// How the frames of one interface were captured. A pcap file has only one.
+#[derive(Clone, Copy)]
+pub struct Interface {
+    /// Its `LINKTYPE_` number.
+    pub link_type: u16,
+    /// Zero if there was no limit.
+    pub snap_length: u32,
+    /// The bytes of frame check sequence at the end of each frame.
+    pub checksum_len: u32,
+    ticks_per_second: u64,
+    /// Seconds to add to each timestamp.
+    offset: i64,
+}
 
 pub struct Record<'a> {
+    pub interface: Interface,
     pub data: &'a [u8],
     pub wire_len: u32,
     pub time: Duration,
 }
 
-enum Format {
-    Pcap(PcapReader<Source>),
-    PcapNg(PcapNgReader<Source>),
+/// Why the reading ends early.
+enum Fault {
+    Io(io::Error),
+    Damage(String),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl Fault {
+    fn in_part(self, part: &str) -> PortError {
+        PortError::Capture(match self {
+            Self::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                format!("the capture is truncated in {part}; copy or capture it again")
+            }
+            Self::Io(error) => format!("cannot read {part} of the capture: {error}"),
+            Self::Damage(why) => format!("the capture is damaged in {part}: {why}; copy or capture it again"),
+        })
+    }
+}
+
+/// The fields of a header or block that have not been read yet.
+struct Fields<'a> {
+    rest: &'a [u8],
+    is_big_endian: bool,
+}
+
+impl<'a> Fields<'a> {
+    fn bytes(&mut self, len: usize) -> Result<&'a [u8], Fault> {
+        self.rest
+            .split_off(..len)
+            .ok_or_else(|| Fault::Damage("its block is too short for its contents".into()))
+    }
+
+    fn number(&mut self, len: usize) -> Result<u64, Fault> {
+        let (bytes, append) = (self.bytes(len)?.iter(), |number, byte: &u8| number << 8 | u64::from(*byte));
+        Ok(if self.is_big_endian { bytes.fold(0, append) } else { bytes.rev().fold(0, append) })
+    }
+
+    fn word(&mut self) -> Result<u32, Fault> {
+        self.number(4).map(|number| number as u32)
+    }
+
+    /// Bytes that are padded to a whole number of words.
+    fn padded(&mut self, len: usize) -> Result<&'a [u8], Fault> {
+        let bytes = self.bytes(len)?;
+        self.rest = self.rest.get(len.wrapping_neg() % 4..).unwrap_or_default();
+        Ok(bytes)
+    }
+
+    /// The value of the option with this code, if it is a number of `len` bytes. A malformed option ends the search.
+    fn option(&self, code: u64, len: usize) -> Option<u64> {
+        let mut options = Self { ..*self };
+        loop {
+            let (own_code, own_len) = (options.number(2).ok()?, options.number(2).ok()? as usize);
+            if (own_code, own_len) == (code, len) {
+                return options.number(len).ok();
+            }
+            options.padded(own_len).ok().filter(|_| own_code != 0)?;
+        }
+    }
+}
+
+impl Interface {
+    fn from_block(mut block: Fields<'_>) -> Result<Self, Fault> {
+        const RESOLUTION: u64 = 9;
+        const CHECKSUM_LEN: u64 = 13;
+        const OFFSET: u64 = 14;
+        let (link_type, _reserved, snap_length) = (block.number(2)? as u16, block.number(2)?, block.word()?);
+        let resolution = block.option(RESOLUTION, 1).unwrap_or(6) as u32;
+        // The standard counts it in bits, but its own example, and many writers, in bytes.
+        let checksum_len = block.option(CHECKSUM_LEN, 1).unwrap_or(0) as u32;
+        Ok(Self {
+            link_type,
+            snap_length,
+            checksum_len: if checksum_len < 8 { checksum_len } else { checksum_len / 8 },
+            ticks_per_second: if resolution < 0x80 { 10u64 } else { 2 }.saturating_pow(resolution & 0x7f),
+            offset: block.option(OFFSET, 8).unwrap_or(0) as i64,
+        })
+    }
+
+    fn time(&self, ticks: u64) -> Duration {
+        let fraction =
+            u128::from(ticks % self.ticks_per_second) * 1_000_000_000 / u128::from(self.ticks_per_second);
+        Duration::new((ticks / self.ticks_per_second).saturating_add_signed(self.offset), fraction as u32)
+    }
 }
 
 pub struct Reader {
-    format: Format,
+    source: BufReader<Box<dyn Read + Send>>,
+    /// The header, record or block in hand.
+    bytes: Vec<u8>,
+    is_big_endian: bool,
+    /// The size of a pcap record's header. None in pcapng.
+    record_header: Option<u32>,
+    interfaces: Vec<Interface>,
     records: u64,
 }
 
-fn check_link(link: DataLink) -> Result<(), PortError> {
-    // The top bits say whether frames end with their checksum.
-    let remedy = match u32::from(link) & 0xffff {
-        1 => return Ok(()),
-        113 | 276 => "`tcpdump -i any` records no Ethernet headers; capture on one interface instead",
-        _ => "capture on an Ethernet interface",
-    };
-    Err(PortError::Capture(format!(
-        "the capture is not Ethernet: its link type is {link:?} ({}); {remedy}",
-        u32::from(link)
-    )))
-}
-
-fn unreadable(part: &str, error: &(dyn Error + 'static)) -> PortError {
-    let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
-    PortError::Capture(match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
-        Some(io::ErrorKind::UnexpectedEof) => format!(
-            "the capture is truncated in {part}, or its length is impossible; copy or capture it again"
-        ),
-        Some(_) => format!("cannot read {part} of the capture: {cause}"),
-        None => format!("the capture is damaged in {part}: {cause}"),
-    })
-}
-
 impl Reader {
-    pub fn new(mut source: Source) -> Result<Self, PortError> {
-        let mut magic = Vec::new();
-        source.by_ref().take(4).read_to_end(&mut magic).map_err(|error| unreadable("the header", &error))?;
-        let source: Source = Box::new(io::Cursor::new(magic.clone()).chain(source));
+    pub fn new(source: Box<dyn Read + Send>) -> Result<Self, PortError> {
+        let mut reader = Self {
+            source: BufReader::with_capacity(1 << 18, source),
+            bytes: Vec::new(),
+            is_big_endian: false,
+            record_header: None,
+            interfaces: Vec::new(),
+            records: 0,
+        };
+        let in_header = |fault: Fault| fault.in_part("the header");
+        (&mut reader.source)
+            .take(4)
+            .read_to_end(&mut reader.bytes)
+            .map_err(|error| in_header(error.into()))?;
         let refuse = |why: &str| Err(PortError::Capture(why.into()));
-        let format = match magic[..] {
-            [0x0a, 0x0d, 0x0d, 0x0a] => {
-                Format::PcapNg(PcapNgReader::new(source).map_err(|error| unreadable("the header", &error))?)
-            }
-            [0xa1, 0xb2, ..] | [_, _, 0xb2, 0xa1] => {
-                let reader = PcapReader::new(source).map_err(|error| unreadable("the header", &error))?;
-                check_link(reader.header().datalink)?;
-                Format::Pcap(reader)
-            }
-            [] => return refuse("the capture is empty: it has not even a header"),
-            [0x1f, 0x8b, ..] => return refuse("the capture is compressed; pipe it through `zcat`"),
-            _ => return refuse("the capture is neither pcap nor pcapng; `tcpdump -w` writes one"),
-        };
-        Ok(Self { format, records: 0 })
-    }
-
-    /// Reads one block, and gives `take` its frame if it has one. Returns false at the end.
-    pub fn next(&mut self, take: impl FnOnce(Record<'_>)) -> Result<bool, PortError> {
-        let number = self.records + 1;
-        let part = || format!("record {number}");
-        let deliver = |record: Record<'_>| {
-            if record.data.len() > record.wire_len.min(MAX_RECORD) as usize {
-                let lengths =
-                    format!("it holds {} bytes of a {}-byte frame", record.data.len(), record.wire_len);
-                return Err(PortError::Capture(format!(
-                    "the capture is damaged in {}, which is impossible: {lengths}",
-                    part()
-                )));
-            }
-            self.records = number;
-            take(record);
-            Ok(true)
-        };
-        match &mut self.format {
-            Format::Pcap(reader) => {
-                let unit =
-                    if reader.header().ts_resolution == PcapTsResolution::NanoSecond { 1 } else { 1000 };
-                let Some(packet) =
-                    reader.next_raw_packet().transpose().map_err(|error| unreadable(&part(), &error))?
-                else {
-                    return Ok(false);
-                };
-                let time = Duration::from_secs(packet.ts_sec.into())
-                    + Duration::from_nanos(u64::from(packet.ts_frac) * unit);
-                deliver(Record { data: &packet.data, wire_len: packet.orig_len, time })
-            }
-            Format::PcapNg(reader) => {
-                let Some((block, state)) =
-                    reader.next_block().transpose().map_err(|error| unreadable(&part(), &error))?
-                else {
-                    return Ok(false);
-                };
-                let (interface, data, wire_len, time) = match &block {
-                    Block::EnhancedPacket(packet) => {
-                        (packet.interface_id, &packet.data[..], packet.original_len, packet.timestamp)
-                    }
-                    Block::Packet(packet) => {
-                        (packet.interface_id.into(), &packet.data[..], packet.original_len, packet.timestamp)
-                    }
-                    // Its data includes the padding.
-                    Block::SimplePacket(packet) => (
-                        0,
-                        &packet.data[..packet.data.len().min(packet.original_len as usize)],
-                        packet.original_len,
-                        Duration::ZERO,
-                    ),
-                    _ => return Ok(true),
-                };
-                let interface = state.interfaces().get(interface as usize);
-                check_link(
-                    interface
-                        .ok_or_else(|| {
-                            PortError::Capture(format!(
-                                "the capture is damaged in {}: it has no interface",
-                                part()
-                            ))
-                        })?
-                        .linktype,
-                )?;
-                deliver(Record { data, wire_len, time })
+        reader.is_big_endian = reader.bytes.starts_with(&[0xa1, 0xb2]);
+        match reader.fields().word() {
+            _ if reader.bytes.is_empty() => return refuse("the capture is empty: it has not even a header"),
+            Ok(SECTION_BLOCK) => reader.start_section(),
+            Ok(0xa1b2_c3d4) => reader.start_pcap(1_000_000, 16),
+            Ok(0xa1b2_3c4d) => reader.start_pcap(1_000_000_000, 16),
+            // Some routers write this variant, whose records also name their interface.
+            Ok(0xa1b2_cd34) => reader.start_pcap(1_000_000, 24),
+            _ => {
+                return refuse(
+                    "the capture is neither pcap nor pcapng, as `tcpdump -w` writes them; if it is compressed, unpack it, or pipe it to `--pcap -`",
+                );
             }
         }
+        .map_err(in_header)?;
+        Ok(reader)
+    }
+
+    /// The interfaces that have been declared so far.
+    pub fn interfaces(&self) -> &[Interface] {
+        &self.interfaces
+    }
+
+    fn fields(&self) -> Fields<'_> {
+        Fields { rest: &self.bytes, is_big_endian: self.is_big_endian }
+    }
+
+    fn read(&mut self, len: u32) -> Result<Fields<'_>, Fault> {
+        self.bytes.resize(len as usize, 0);
+        self.source.read_exact(&mut self.bytes)?;
+        Ok(self.fields())
+    }
+
+    fn start_pcap(&mut self, ticks_per_second: u64, record_header: u32) -> Result<(), Fault> {
+        const DECLARES_CHECKSUM: u32 = 1 << 26;
+        let mut header = self.read(20)?;
+        let (_version_and_zone, snap_length, link) = (header.bytes(12)?, header.word()?, header.word()?);
+        let checksum_len = if link & DECLARES_CHECKSUM == 0 { 0 } else { 2 * (link >> 28) };
+        self.interfaces = vec![Interface {
+            link_type: link as u16,
+            snap_length,
+            checksum_len,
+            ticks_per_second,
+            offset: 0,
+        }];
+        self.record_header = Some(record_header);
+        Ok(())
+    }
+
+    /// Reads a section's first block, behind its type. Each section has its own byte order and interfaces.
+    fn start_section(&mut self) -> Result<(), Fault> {
+        self.is_big_endian = match self.read(8)?.rest[4..] {
+            [0x1a, 0x2b, 0x3c, 0x4d] => true,
+            [0x4d, 0x3c, 0x2b, 0x1a] => false,
+            _ => return Err(Fault::Damage("its section has no byte order".into())),
+        };
+        self.interfaces.clear();
+        let len = self.fields().word()?;
+        self.read_body(len, 12)
+    }
+
+    /// Reads the rest of a block of `len` bytes, of which `done` have been read.
+    fn read_body(&mut self, len: u32, done: u32) -> Result<(), Fault> {
+        if !(done + 4..=MAX_BLOCK).contains(&len) {
+            return Err(Fault::Damage(format!("its block claims {len} bytes")));
+        }
+        let mut body = self.read(len - done)?;
+        let end = body.bytes((len - done - 4) as usize)?.len();
+        if body.word()? != len {
+            return Err(Fault::Damage("its block has two different lengths".into()));
+        }
+        self.bytes.truncate(end);
+        Ok(())
+    }
+
+    fn next_record(&mut self, header_len: u32) -> Result<Record<'_>, Fault> {
+        let (interface, mut header) = (self.interfaces[0], self.read(header_len)?);
+        let [seconds, fraction, len, wire_len] =
+            [header.word()?, header.word()?, header.word()?, header.word()?];
+        if len > MAX_RECORD {
+            return Err(Fault::Damage(format!("it claims {len} bytes")));
+        }
+        let time = interface.time(u64::from(seconds) * interface.ticks_per_second + u64::from(fraction));
+        Ok(Record { interface, data: self.read(len)?.rest, wire_len, time })
+    }
+
+    fn next_block(&mut self) -> Result<Option<Record<'_>>, Fault> {
+        const FLAGS: u64 = 2;
+        let kind = self.read(4)?.word()?;
+        if kind == SECTION_BLOCK {
+            return self.start_section().map(|()| None);
+        }
+        let len = self.read(4)?.word()?;
+        self.read_body(len, 8)?;
+        let mut block = Fields { rest: &self.bytes, is_big_endian: self.is_big_endian };
+        let number = match kind {
+            INTERFACE_BLOCK => {
+                self.interfaces.push(Interface::from_block(block)?);
+                return Ok(None);
+            }
+            // A count of drops follows.
+            OLD_PACKET_BLOCK => [block.number(2)?, block.number(2)?][0],
+            SIMPLE_PACKET_BLOCK => 0,
+            ENHANCED_PACKET_BLOCK => block.number(4)?,
+            _ => return Ok(None),
+        };
+        let interface = self.interfaces.get(number as usize);
+        let mut interface = *interface.ok_or_else(|| Fault::Damage("it has no interface".into()))?;
+        if kind == SIMPLE_PACKET_BLOCK {
+            let wire_len = block.word()?;
+            let len = if interface.snap_length == 0 { wire_len } else { wire_len.min(interface.snap_length) };
+            let data = block.rest.get(..len as usize).unwrap_or(block.rest);
+            return Ok(Some(Record { interface, data, wire_len, time: Duration::ZERO }));
+        }
+        let time = interface.time(block.number(4)? << 32 | block.number(4)?);
+        let (len, wire_len) = (block.word()?, block.word()?);
+        let data = block.padded(len as usize)?;
+        if let Some(own @ 1..) = block.option(FLAGS, 4).map(|flags| flags as u32 >> 5 & 15) {
+            interface.checksum_len = own;
+        }
+        Ok(Some(Record { interface, data, wire_len, time }))
+    }
+
+    /// Reads one record or block, and gives `take` its frame if it has one. Returns false at the end.
+    pub fn next(&mut self, take: impl FnOnce(Record<'_>)) -> Result<bool, PortError> {
+        let number = self.records + 1;
+        let in_record = |fault: Fault| fault.in_part(&format!("record {number}"));
+        if self.source.fill_buf().map_err(|error| in_record(error.into()))?.is_empty() {
+            return Ok(false);
+        }
+        let record = match self.record_header {
+            Some(header_len) => self.next_record(header_len).map(Some),
+            None => self.next_block(),
+        };
+        let Some(record) = record.map_err(in_record)? else { return Ok(true) };
+        if record.data.len() > record.wire_len as usize {
+            let why = format!("it holds {} bytes of a {}-byte frame", record.data.len(), record.wire_len);
+            return Err(in_record(Fault::Damage(why)));
+        }
+        take(record);
+        self.records = number;
+        Ok(true)
     }
 }

@@ -79,12 +79,18 @@ impl Dpdk {
     }
 }
 
+/// Loads DPDK's libraries, or tells what to install.
+pub fn load_dpdk() -> Result<(), PortError> {
+    uxdp_dpdk_sys::load().map_err(|why| PortError::Dpdk(why.into()))
+}
+
 /// A port for an interface whose XDP program is the caller's, and how that must steer frames to it.
 pub fn open_diverted(
     interface: &Interface,
     policy: &Policy,
     needs: Needs,
 ) -> Result<(PortList, Route), PortError> {
+    load_dpdk()?;
     let takeover = Takeover::attached(interface, policy, needs, true)?;
     let route = takeover.route_to_proxy();
     Ok((ports::open(&Dpdk::new(), vec![takeover], needs)?, route))
@@ -92,6 +98,7 @@ pub fn open_diverted(
 
 impl Device for Dpdk {
     fn open(self: Box<Self>, needs: Needs) -> Result<Vec<Box<dyn Port>>, PortError> {
+        load_dpdk()?;
         self.policy.refuse_fallback("it cannot under DPDK; use AF_XDP, or `--on-exit closed`")?;
         let interfaces =
             self.interfaces.iter().map(|name| Interface::find(name)).collect::<Result<Vec<_>, _>>()?;

@@ -5,7 +5,7 @@
 //! happens to equal that, it comes out the same.
 
 use uxdp_core::Burst;
-use uxdp_core::checksum::{self, fold, pseudo_header, sum};
+use uxdp_core::checksum::{self, fold, long_sum, pseudo_header};
 
 fn word(bytes: &[u8], at: usize) -> Option<usize> {
     bytes.get(at..)?.first_chunk().map(|word| u16::from_be_bytes(*word).into())
@@ -84,7 +84,7 @@ pub fn finish_checksums(burst: &mut Burst) {
         let (mut total, mut at) = (0, 0);
         for bytes in packet.buffers() {
             let [from, to] = [covered.start, covered.end].map(|edge| edge.clamp(at, at + bytes.len()) - at);
-            total += u64::from(sum(&bytes[from..to]).rotate_left(8 * ((at + from) % 2) as u32));
+            total += u64::from(long_sum(&bytes[from..to]).rotate_left(8 * ((at + from) % 2) as u32));
             at += bytes.len();
         }
         packet.data_mut()[field..][..2].copy_from_slice(&checksum::field(fold(total)));

@@ -3,7 +3,7 @@
 //! A TAP device runs GRO only within one write. So the merged segment is made here, and goes to the host behind a
 //! header that says how to split it again. Segments are merged only if that would give back the same bytes.
 
-use uxdp_core::checksum::{fold, pseudo_header, sum};
+use uxdp_core::checksum::{fold, long_sum, pseudo_header, sum};
 
 /// The size of `struct virtio_net_hdr`.
 pub const VNET_HEADER: usize = 10;
@@ -92,7 +92,8 @@ impl<'a> Segment<'a> {
     /// Whether its checksums are right. The host checks none of a merged segment.
     fn is_intact(&self) -> bool {
         let segment = &self.frame[self.tcp..];
-        let total = u64::from(pseudo_header(self.addresses(), TCP, segment.len())) + u64::from(sum(segment));
+        let total =
+            u64::from(pseudo_header(self.addresses(), TCP, segment.len())) + u64::from(long_sum(segment));
         fold(total) == u16::MAX && (!self.is_v4() || sum(&self.frame[self.ip..self.tcp]) == u16::MAX)
     }
 }

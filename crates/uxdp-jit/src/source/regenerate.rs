@@ -12,6 +12,8 @@ unsafe extern "C" {
     fn LLVMInitializeBPFAsmParser();
 }
 
+use crate::LLVM_RELEASE;
+
 /// The `-mcpu` and the features that a module was built for.
 pub(super) fn processor(module: &Module<'_>) -> [String; 2] {
     ["target-cpu", "target-features"].map(|key| {
@@ -52,5 +54,7 @@ pub fn regenerate(bitcode: &[u8]) -> Result<Vec<u8>, String> {
             machine.write_to_memory_buffer(&module, FileType::Object).map_err(|error| error.to_string())?;
         Ok(object.as_slice().to_vec())
     })
-    .map_err(|why| format!("LLVM 19 cannot compile its IR, which is damaged or from a newer LLVM: {why}"))
+    .map_err(|why| {
+        format!("LLVM {LLVM_RELEASE} cannot compile its IR, which is damaged or from a newer LLVM: {why}")
+    })
 }

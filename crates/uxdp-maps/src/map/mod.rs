@@ -299,9 +299,6 @@ impl Map {
         if self.def().has_special_fields() {
             return Err(ENOTSUPP);
         }
-        if self.def().flags & flags::RDONLY != 0 {
-            return Err(Errno::PERM);
-        }
         if self.raw().state().frozen.swap(1, SeqCst) == 0 { Ok(()) } else { Err(Errno::PERM) }
     }
 
@@ -323,11 +320,11 @@ impl Map {
     }
 
     pub(crate) fn check_write(&self, key: &[u8]) -> Result<()> {
-        self.check(key, self.is_frozen() || self.def().flags & flags::RDONLY != 0)
+        self.check(key, self.is_frozen())
     }
 
     pub(crate) fn check_read(&self, key: &[u8], value_len: usize, lookup_flags: u64) -> Result<()> {
-        self.check(key, self.def().flags & flags::WRONLY != 0)?;
+        self.check(key, false)?;
         let allowed = if self.def().lock_offset == MapDef::ABSENT { 0 } else { flags::LOCK };
         if value_len == self.value_len() && lookup_flags & !allowed == 0 { Ok(()) } else { Err(Errno::INVAL) }
     }

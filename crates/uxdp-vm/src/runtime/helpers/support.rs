@@ -12,8 +12,15 @@ fn of_helpers(names: impl IntoIterator<Item = String>) -> String {
 }
 
 fn of_instruction(program: &Relocated, pc: usize) -> String {
-    let opcode = program.insns[pc].code;
-    format!("an instruction that is invalid or unknown to uxdp (number {pc}, opcode {opcode:#04x})")
+    const CALL_THROUGH_REGISTER: u8 = 0x8d;
+    match program.insns[pc].code {
+        CALL_THROUGH_REGISTER => format!(
+            "a call through a register (instruction {pc}), as clang makes them when it does not optimise; compile with -O2"
+        ),
+        opcode => {
+            format!("an instruction that is invalid or unknown to uxdp (number {pc}, opcode {opcode:#04x})")
+        }
+    }
 }
 
 /// Refuses a program that calls what uxdp cannot mirror, or has an unknown instruction, anywhere in its code.

@@ -1,8 +1,10 @@
 //! `uxdp dump`.
 
+mod lines;
+
 use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
 use std::net::Shutdown;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -11,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use indicatif::HumanCount;
 use serde_json::json;
-use uxdp_dataplane::capture::{Block, Filter, Point, Wanted, read_block};
+use uxdp_dataplane::capture::{Block, Captured, Filter, Point, Wanted, read_block};
 
 use crate::args::{Target, duration};
 use crate::files;
@@ -32,12 +34,15 @@ enum At {
 
 #[derive(Args)]
 pub struct Dump {
-    /// The file to write, or - for standard output
+    /// Write pcapng to this file, or to - for standard output, instead of printing a line for each frame
     #[arg(short = 'w', long = "write", value_name = "OUT")]
-    out: PathBuf,
+    out: Option<PathBuf>,
     /// Where to capture each packet
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "before,after,application")]
     at: Vec<At>,
+    /// Also capture a frame after the program if it matched the filter before it, whatever it has become
+    #[arg(long)]
+    follow: bool,
     /// Keep only this many bytes of each packet; 0 keeps all
     #[arg(
         short,
@@ -72,17 +77,19 @@ impl Dump {
                 .collect(),
             snap_length: if self.snap_length == 0 { WHOLE } else { self.snap_length.min(WHOLE) },
             filter: filter.as_deref().map(Filter::compile).transpose()?,
+            follows: self.follow,
         })
     }
 }
 
 pub fn dump(args: &Dump) -> Result<ExitCode> {
-    let is_stream = files::is_stream(&args.out);
-    if is_stream && io::stdout().is_terminal() {
-        bail!("pcapng is not for a terminal; name a file, or add `| tcpdump -nr -`");
+    let path = args.out.as_deref().unwrap_or(Path::new("-"));
+    let is_stream = files::is_stream(path);
+    if is_stream && args.out.is_some() && io::stdout().is_terminal() {
+        bail!("pcapng is not for a terminal; name a file, or leave -w out for a line of text for each frame");
     }
     let (wanted, client) = (args.wanted()?, args.target.connect()?);
-    let (mut out, interrupted) = (BufWriter::new(files::create(&args.out)?), interruption()?);
+    let (mut out, interrupted) = (BufWriter::new(files::create(path)?), interruption()?);
     let (name, stream) = (client.name().to_owned(), client.dump(wanted)?);
     log::info!("capturing from {}", uxdp_core::Plain(name));
 
@@ -97,7 +104,7 @@ pub fn dump(args: &Dump) -> Result<ExitCode> {
 
     let (mut stream, mut bytes) = (BufReader::with_capacity(1 << 18, stream), Vec::new());
     let (mut packets, mut lost_at) = (0, [0; 3]);
-    let unwritable = || format!("cannot write {}", args.out.display());
+    let unwritable = || format!("cannot write {}", path.display());
     while Some(packets) != args.count
         && let Some(block) = read_block(&mut stream, &mut bytes)?
     {
@@ -106,7 +113,14 @@ pub fn dump(args: &Dump) -> Result<ExitCode> {
             Block::Losses { point, lost } => lost_at[point as usize % lost_at.len()] = lost,
             Block::Other => {}
         }
-        out.write_all(&bytes).with_context(unwritable)?;
+        match block {
+            _ if args.out.is_some() => out.write_all(&bytes).with_context(unwritable)?,
+            Block::Packet => {
+                let packet = Captured::from_block(&bytes).context("the instance sent a damaged packet")?;
+                lines::write(&mut out, &packet, args.target.json)?;
+            }
+            _ => {}
+        }
         if stream.buffer().is_empty() {
             out.flush().with_context(unwritable)?;
         }
