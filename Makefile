@@ -41,9 +41,9 @@ package:
 	@scripts/setup build
 	packaging/package $(TARGET)
 
-# It builds only if there is no binary yet, so that `make && sudo make install` does not build as root.
+# Under sudo it takes the binary that `make` has built, so that nothing is built as root.
 install:
-	[ -x $(UXDP) ] || { scripts/setup build && cargo build --release -p uxdp-cli; }
+	[ -n "$$SUDO_USER" ] && [ -x $(UXDP) ] || { scripts/setup build && cargo build --release -p uxdp-cli; }
 	packaging/install $(UXDP) $(PREFIX) $(DESTDIR)
 
 lint: setup

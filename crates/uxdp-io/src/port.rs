@@ -172,10 +172,10 @@ pub trait Device {
         None
     }
 
-    /// Has its AF_XDP sockets share their buffers with those of the devices that start with it.
+    /// Has its AF_XDP sockets share their buffers with those of the devices that start with it. They all get the same `Umems`,
+    /// a type of that driver's which this trait need not know.
     #[doc(hidden)]
-    #[cfg(feature = "af-xdp")]
-    fn share_buffers(&mut self, _: &crate::Umems) {}
+    fn share_buffers(&mut self, _: &dyn std::any::Any) {}
 
     /// How many workers it can keep busy, which decides their number unless CPUs are named.
     fn queues(&self) -> usize {

@@ -122,7 +122,10 @@ fn the_comparison_of_two_machines_runs_between_namespaces() {
     ));
     let results = Vec::from_iter(table.lines().skip(2).map(|row| row.split('|').nth(3).unwrap().trim()));
     assert!(results.len() == 4 && results[2] == "does not start", "{table}");
-    assert!([0, 1, 3].iter().all(|row| results[*row].parse::<f64>().is_ok()), "{table}");
+    assert!(
+        [0, 1, 3].iter().all(|row| results[*row].trim_end_matches(" or more").parse::<f64>().is_ok()),
+        "{table}"
+    );
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn parse_address(text: &str, size: usize) -> Option<Vec<u8>> {
     let octets = |address: &str| match address.parse().ok()? {
         IpAddr::V4(address) => Some(address.octets().to_vec()),
         // Eight pairs of hex digits look the same.
-        IpAddr::V6(address) => Some(address.octets().to_vec()).filter(|_| size != 8),
+        IpAddr::V6(address) => Some(address.octets().to_vec()).filter(|_| size != 8 || text.contains('/')),
     };
     match text.split_once('/') {
         Some((address, bits)) => {

@@ -160,8 +160,8 @@ impl Routing<'_, '_> {
     /// Returns their number. A forwarder's bursts are often like that, and then the way is worked out only once.
     #[inline(never)]
     pub(super) fn hand_over_run(&mut self, ingress: Ingress, burst: &mut Burst) -> usize {
-        // SAFETY: the frame is only read.
         let target_of = |packet: &mut Packet<'_>| {
+            // SAFETY: the frame is only read.
             (packet.action() == Action::Redirect).then(|| unsafe { packet.frame_mut() }.redirect)
         };
         let Some(target) = burst.packets().next().and_then(|mut first| target_of(&mut first)) else {

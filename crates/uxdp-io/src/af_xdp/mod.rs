@@ -139,8 +139,8 @@ impl Device for AfXdp {
         Some((self.interface.clone(), Policy { on_exit, ..self.policy.clone() }))
     }
 
-    fn share_buffers(&mut self, umems: &Umems) {
-        self.umems = umems.clone();
+    fn share_buffers(&mut self, umems: &dyn std::any::Any) {
+        self.umems = umems.downcast_ref().cloned().unwrap_or_default();
     }
 
     fn queues(&self) -> usize {
