@@ -109,7 +109,11 @@ impl<'a, 'c> Shared<'a, 'c> {
     fn global(&self, name: &str, constant: Option<&[u8]>) -> Ptr<'c> {
         let ir = self.ir;
         let declare = || {
-            let bytes = ir.context.const_string(constant.unwrap_or_default(), false);
+            // `const_string` would need LLVM 19.
+            let byte = ir.context.i8_type();
+            let values =
+                constant.unwrap_or_default().iter().map(|value| byte.const_int((*value).into(), false));
+            let bytes = byte.const_array(&Vec::from_iter(values));
             let global = ir.module.add_global(bytes.get_type(), None, name);
             global.set_alignment(if constant.is_some() { 8 } else { 4096 });
             if constant.is_some() {
