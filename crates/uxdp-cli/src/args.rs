@@ -14,7 +14,7 @@ pub enum MapCommand {
     /// List the maps
     #[command(alias = "show")]
     List(Target),
-    /// Print a map's entries, or every map's; with --json, as a state that loads again
+    /// Print the entries of MAP, or without one of every map; with --json, as a state that loads again
     #[command(override_usage = "uxdp map dump [OPTIONS] [MAP]")]
     Dump(Words),
     /// Print one entry
@@ -220,7 +220,7 @@ pub enum Padding {
 
 #[derive(Args, Clone, Copy)]
 pub struct Pad {
-    /// Which of a capture's incomplete frames run, with zeros for the missing bytes. By itself it means on
+    /// Which of a capture's incomplete frames run, with zeros for the missing bytes. Write --pad=MODE, or --pad for on
     #[arg(long, value_name = "MODE", default_value = "auto", default_missing_value = "on", num_args = 0..=1, require_equals = true)]
     pad: Padding,
 }
@@ -346,7 +346,7 @@ pub struct Loading {
     /// Set a map's capacity
     #[arg(long, value_name = "MAP=N", value_parser = assignment::<u32>)]
     pub max_entries: Vec<(String, u32)>,
-    /// What runs the program
+    /// What runs the program [default: jit]
     #[arg(long)]
     pub engine: Option<Engine>,
     /// What to compile. IR is safe only if the source has no undefined behaviour [default: bytecode]

@@ -42,7 +42,7 @@ pub fn find_clang() -> Result<(OsString, Option<u32>)> {
 fn write_whole(path: &Path, input: &Path, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<usize> {
     files::check_distinct(&[path], &[input])?;
     let (file, bytes) = (Replacement::prepare(path)?, make()?);
-    let failed = |error: io::Error| Error::Invalid(format!("cannot write {}: {error}", path.display()));
+    let failed = |error: io::Error| Error::Invalid(format!("cannot write it: {error}"));
     file.write(|out| out.write_all(&bytes).map_err(failed)).map(|()| bytes.len())
 }
 

@@ -124,11 +124,12 @@ impl<'a> Replacement<'a> {
     }
 
     pub fn write(self, write: impl FnOnce(&mut dyn Write) -> uxdp::Result<()>) -> Result<()> {
-        let Some(mut temporary) = self.temporary else { return Ok(write(&mut create(self.path)?)?) };
-        write(&mut temporary)?;
-        temporary
-            .persist(self.path)
-            .map(drop)
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        let in_file = || self.path.display().to_string();
+        let Some(mut temporary) = self.temporary else {
+            return write(&mut create(self.path)?).with_context(in_file);
+        };
+        write(&mut temporary).with_context(in_file)?;
+        let persisted = temporary.persist(self.path).map(drop).map_err(|failure| failure.error);
+        persisted.with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

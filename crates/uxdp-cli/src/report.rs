@@ -191,7 +191,7 @@ pub fn warn_of_unseen(count: impl Fn(DropReason) -> u64) {
     let reasons = [
         (
             DropReason::Truncated,
-            "cut short by a snap length; add --pad to run them with zeros for the rest, or capture with `tcpdump -s 0`",
+            "cut short, as by a snap length; add --pad to run them with zeros for the rest, or capture with `tcpdump -s 0`",
         ),
         (
             DropReason::TooLarge,

@@ -140,6 +140,13 @@ fn tap() -> Check {
     .warn_if(error.is_some(), "passed frames need it; run `modprobe tun`, and give a container the device")
 }
 
+fn runtime_folder() -> Check {
+    match uxdp_control::Client::all() {
+        Ok(instances) => Check::new("instances", format!("{} running", instances.len())),
+        Err(error) => Check::new("instances", "cannot be reached").warn_if(true, error.to_string()),
+    }
+}
+
 fn hugepages() -> Check {
     const POOLS: &str = "/sys/kernel/mm/hugepages";
     let free_in = |pool: String| {
@@ -217,7 +224,17 @@ fn orphan(Orphan { found, remedy, is_running, .. }: Orphan) -> Check {
 }
 
 pub fn doctor(args: &Doctor) -> Result<ExitCode> {
-    let machine = [kernel(), privileges(), verifier(), memlock(), tap(), hugepages(), dpdk_drivers(), vfio()];
+    let machine = [
+        kernel(),
+        privileges(),
+        verifier(),
+        memlock(),
+        tap(),
+        runtime_folder(),
+        hugepages(),
+        dpdk_drivers(),
+        vfio(),
+    ];
     let checks: Vec<_> = machine
         .into_iter()
         .chain(crate::orphans::all().into_iter().map(orphan))

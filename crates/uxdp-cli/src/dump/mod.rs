@@ -33,6 +33,7 @@ enum At {
 }
 
 #[derive(Args)]
+#[command(mut_arg("json", |json| json.help("Print the summary as a JSON object, and without -w each frame too")))]
 pub struct Dump {
     /// Write pcapng to this file, or to - for standard output, instead of printing a line for each frame
     #[arg(short = 'w', long = "write", value_name = "OUT")]

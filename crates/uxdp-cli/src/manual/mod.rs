@@ -52,11 +52,27 @@ pub fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
 }
 
 fn render(command: &Command, words: &str, out: &mut dyn Write) -> io::Result<()> {
-    // The examples get a section of their own.
-    let man = Man::new(command.clone().after_long_help(None::<&str>))
-        .source(concat!("uxdp ", env!("CARGO_PKG_VERSION")));
-    man.render(out)?;
     let Some(page) = page(words) else { return Ok(()) };
+    let man = Man::new(command.clone()).source(concat!("uxdp ", env!("CARGO_PKG_VERSION")));
+    man.render_title(out)?;
+    man.render_name_section(out)?;
+    let mut roff = Roff::new();
+    roff.control("SH", ["SYNOPSIS"]);
+    for line in command.clone().render_usage().to_string().trim_start_matches("Usage:").lines() {
+        roff.text([bold(line.trim())]).control("br", []);
+    }
+    roff.control("SH", ["DESCRIPTION"]);
+    let about = command.get_about().map(|about| format!("{about}."));
+    let note = command.get_after_help().map(ToString::to_string);
+    for paragraph in about.into_iter().chain(page.details.iter().map(|text| (*text).into())).chain(note) {
+        roff.control("PP", []).text([roman(paragraph)]);
+    }
+    roff.to_writer(out)?;
+    man.render_options_section(out)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(out)?;
+    }
+
     let mut roff = Roff::new();
     roff.control("SH", ["EXAMPLES"]);
     for (what, line) in page.examples {
@@ -66,9 +82,11 @@ fn render(command: &Command, words: &str, out: &mut dyn Write) -> io::Result<()>
     for (status, meaning) in page.statuses {
         roff.control("TP", []).text([bold(*status)]).text([roman(*meaning)]);
     }
-    roff.control("SH", ["SEE ALSO"]).text([roman(
-        "The tutorial and the manual are in share/doc/uxdp, beside the folder of this command.",
-    )]);
+    roff.control("SH", ["SEE ALSO"]).text([
+        bold(if words.is_empty() { "bpftool" } else { "uxdp" }),
+        roman(if words.is_empty() { "(8)" } else { "(1)" }),
+        roman(". The tutorial and the manual are in share/doc/uxdp/docs, under /usr or /usr/local."),
+    ]);
     roff.to_writer(out)
 }
 

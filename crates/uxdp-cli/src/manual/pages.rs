@@ -3,6 +3,8 @@
 pub struct Page {
     /// The words after `uxdp`.
     pub command: &'static str,
+    /// Paragraphs that follow its one-line description.
+    pub details: &'static [&'static str],
     /// What each example does, and its command line.
     pub examples: &'static [(&'static str, &'static str)],
     /// Each exit status, and what it means.
@@ -17,12 +19,22 @@ const DONE: (&str, &str) = ("0", "The command has done its work.");
 const FAILED: (&str, &str) = ("1", "The command failed, and standard error says why.");
 const USAGE: (&str, &str) = ("2", "The arguments are wrong.");
 
-const PLAIN: Page =
-    Page { command: "", examples: &[], statuses: &[DONE, FAILED, USAGE], verifies: false, ignores: &[] };
+const PLAIN: Page = Page {
+    command: "",
+    details: &[],
+    examples: &[],
+    statuses: &[DONE, FAILED, USAGE],
+    verifies: false,
+    ignores: &[],
+};
 
 pub const PAGES: &[Page] = &[
     Page {
         command: "",
+        details: &[
+            "The kernel verifies a BPF object, and uxdp compiles it together with its helpers and map lookups. It then runs the program on AF_XDP, on DPDK or on a capture, with the results that the kernel would give.",
+            "Each running `uxdp run`, and the process behind `uxdp exec`, is an instance. Other commands reach it through a socket in /run/uxdp, or for other users than root in /tmp/uxdp-UID. The variable UXDP_RUNTIME_DIR names another folder, which must have mode 700.",
+        ],
         examples: &[
             ("See whether uxdp has all that an object needs", "uxdp check prog.o"),
             ("Compare its results with the kernel's on a capture", "uxdp diff prog.o --pcap in.pcap"),
@@ -35,6 +47,10 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "run",
+        details: &[
+            "It takes every queue of the interfaces, with a pinned worker for each, and hands passed frames to the host. It ends on Ctrl-C, SIGTERM or `uxdp stop`, or at the end of a capture, and prints its counts.",
+            "By default a crash leaves the interfaces unfiltered. With --on-exit kernel, the kernel runs the program whenever uxdp does not.",
+        ],
         examples: &[
             (
                 "Run a capture through the program, and keep the frames that it does not drop",
@@ -81,6 +97,9 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "compile",
+        details: &[
+            "The file holds native code, which nothing can verify again. So `uxdp run` takes it only with --trust.",
+        ],
         examples: &[(
             "Compile for any processor with AVX2, with a hot path for this traffic",
             "uxdp compile prog.o --train in.pcap --cpu x86-64-v3 -o prog.uxdp",
@@ -91,6 +110,9 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "diff",
+        details: &[
+            "It compares each packet's verdict and bytes, the events, and the maps at the end. A difference that comes from a clock, random numbers or LRU eviction is named as such, and is no failure.",
+        ],
         examples: &[(
             "Compare verdicts, frames, events and maps with the kernel's",
             "uxdp diff prog.o --maps state.json --pcap in.pcap",
@@ -105,6 +127,9 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "bench",
+        details: &[
+            "Both sides take turns on one CPU, and play the capture many times. The times are for the program, not for a NIC. It ends with advice on whether the saving is worth bringing the frames to userspace.",
+        ],
         examples: &[
             ("Time a program on both sides", "uxdp bench prog.o --maps state.json --pcap in.pcap"),
             ("Time the operations on LRU maps", "uxdp bench --helpers --only LRU_HASH"),
@@ -157,6 +182,9 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "replace",
+        details: &[
+            "The new program is verified and compiled while the old one runs. A map of the same name and shape keeps its contents.",
+        ],
         examples: &[("Swap the program, and start one map empty", "uxdp replace new.o --reset flows")],
         statuses: &[DONE, ("1", "The program was not replaced, and the old one runs on."), USAGE],
         verifies: true,
@@ -222,6 +250,9 @@ pub const PAGES: &[Page] = &[
     },
     Page {
         command: "dump",
+        details: &[
+            "tcpdump cannot see the frames that uxdp drops or sends. This command captures them before and after the program. A reader that falls behind loses captures, never traffic.",
+        ],
         examples: &[
             (
                 "Print a line for each DNS query, and for what the program makes of it",
@@ -259,6 +290,9 @@ pub const PAGES: &[Page] = &[
     #[cfg(feature = "af-xdp")]
     Page {
         command: "exec",
+        details: &[
+            "The command's bpf(2) calls go to an instance, which is started if there is none. The instance runs the XDP programs that the command attaches, and keeps their maps.",
+        ],
         examples: &[
             (
                 "Run a control plane, with the kernel as the fallback",

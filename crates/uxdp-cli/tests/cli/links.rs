@@ -68,7 +68,7 @@ impl Passer {
 #[test]
 fn other_links_get_an_ethernet_header() {
     let (passer, v4, v6) = (Passer::new(), &datagram()[14..], &[0x60; 48][..]);
-    let cases: [(u32, &str, &[u8], String); 12] = [
+    let cases: [(u32, &str, &[u8], String); 17] = [
         (101, "", v4, format!("{MADE_UP}0800")),
         (12, "", v6, format!("{MADE_UP}86dd")),
         (229, "", v6, format!("{MADE_UP}86dd")),
@@ -81,6 +81,11 @@ fn other_links_get_an_ethernet_header() {
         (9, "ff030021", v4, format!("{MADE_UP}0800")),
         (9, "57", v6, format!("{MADE_UP}86dd")),
         (104, "0f000800", v4, format!("{MADE_UP}0800")),
+        (107, "1841038e", v6, format!("{MADE_UP}86dd")),
+        (8, &"00".repeat(16), v4, format!("{MADE_UP}0800")),
+        (239, "0200000005000a000000000054000900", v4, format!("{MADE_UP}0800")),
+        (178, "4d4743800002aaaa0a0a0a0a0a0a0b0b0b0b0b0b0800", v4, "0a0a0a0a0a0a0b0b0b0b0b0b0800".into()),
+        (284, "0a0a0a0a0a0a0b0b0b0b0b0bc00a00000800", v4, "0a0a0a0a0a0a0b0b0b0b0b0bc00a00000800".into()),
     ];
     for (link, header, packet, ethernet) in cases {
         let frame = [&hex_simd::decode_to_vec(header).unwrap(), packet].concat();

@@ -19,8 +19,14 @@ fn bpftools_dumps_load_rightly_or_not_in_silence() {
     needs_root!();
     enter_new_mounts();
     let workspace = Workspace::with(&[]);
-    let maps = [("hosts", "__be32"), ("ports", "__be16"), ("ids", "__u32")]
-        .map(|(name, key)| map(name, "HASH", key, "0"));
+    let maps = [
+        ("hosts", "__be32"),
+        ("ports", "__be16"),
+        ("ids", "__u32"),
+        ("cookies", "__u64"),
+        ("unions", "union { __u8 bytes[2]; __be16 word; }"),
+    ]
+    .map(|(name, key)| map(name, "HASH", key, "0"));
     workspace.compile("p.o", &(maps.concat() + "SEC(\"xdp\") int p(void *ctx) { return XDP_DROP; }"));
     workspace.write("in", pcap(&mixed(1, 1)));
     shell(&format!(
@@ -53,7 +59,15 @@ fn bpftools_dumps_load_rightly_or_not_in_silence() {
             }
         }
     }
-    load(r#"{"hosts": [{"key": 16908480, "value": 1}]}"#).fails(0, "bpftool -j map dump");
+    for (state, status, message) in [
+        (r#"{"hosts": [{"key": 16908480, "value": 1}]}"#, 0, "bpftool -j map dump"),
+        (r#"{"ports": [{"key": 20480, "value": 1}]}"#, 0, "bpftool -j map dump"),
+        (r#"{"unions": [{"key": {"bytes": [192, 0], "word": 192}, "value": 1}]}"#, 1, "bytes swapped"),
+        (r#"{"cookies": [{"key": 1735880461161534000, "value": 1}]}"#, 0, "looks rounded"),
+        ("{\"ids\": key: 01 02 03 04  value: 01 00 00 00}", 1, "bpftool -j map dump"),
+    ] {
+        load(state).fails(status, message);
+    }
     assert!(
         load(r#"{"ports": [{"key": 80, "value": 1}]}"#).stderr.is_empty()
             && workspace.read("out").contains("\"0050\"")

@@ -8,6 +8,7 @@ use serde_json::Value;
 use uxdp_core::btf::{Kind, MAX_DEPTH, Member, Type};
 use uxdp_core::{Namesakes, name_list};
 
+use super::doubts::Doubts;
 use super::{is_big_endian, is_text};
 
 type Outcome = Result<(), String>;
@@ -19,8 +20,7 @@ const SEARCH_BUDGET: usize = 100_000;
 #[derive(Clone, Copy)]
 struct Walk<'a> {
     depth: usize,
-    /// The size of the widest big-endian field whose JSON number would be other bytes in the host's order.
-    widest_swapped: &'a Cell<usize>,
+    doubts: &'a Cell<Doubts>,
 }
 
 impl Walk<'_> {
@@ -121,9 +121,9 @@ fn integer(json: &Value, ty: Option<Type<'_>>, out: &mut [u8], walk: Walk<'_>) -
     );
     if ty.is_some_and(is_big_endian) {
         out.reverse();
-        if json.is_number() && !out.iter().eq(out.iter().rev()) {
-            walk.widest_swapped.update(|widest| widest.max(size));
-        }
+    }
+    if json.is_number() {
+        walk.doubts.update(|doubts| doubts.with_number(number, size, ty.is_some_and(is_big_endian)));
     }
     Ok(())
 }
@@ -214,7 +214,16 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], walk: Walk<'_
                         name_list(fields.iter().map(|(own, _)| own))
                     )
                 })?;
-                member(json, *known, out, walk).map_err(|why| format!("in `{name}`, {why}"))
+                // Only in a union, which a dump shows through all its members, are any of these bytes set already.
+                let start = (known.bit_offset / 8) as usize;
+                let own =
+                    out.get(start..start + known.ty.size().unwrap_or(0) as usize).filter(|_| known.bits == 0);
+                let before = own.filter(|bytes| bytes.iter().any(|byte| *byte != 0)).map(<[u8]>::to_vec);
+                member(json, *known, out, walk).map_err(|why| format!("in `{name}`, {why}"))?;
+                if before.is_some_and(|before| !out[start..].starts_with(&before)) {
+                    walk.doubts.update(Doubts::contradicted);
+                }
+                Ok(())
             })
         }
         (Value::Object(_), None) => {
@@ -247,14 +256,14 @@ fn typed(json: &Value, declared: Option<Type<'_>>, out: &mut [u8], walk: Walk<'_
     }
 }
 
-/// Like [`typed`], for a whole key or value. Returns [`Walk::widest_swapped`], which is zero if there is no such field.
-fn whole(json: &Value, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<usize, String> {
-    let widest_swapped = &Cell::new(0);
-    typed(json, ty, out, Walk { depth: 0, widest_swapped }).map(|()| widest_swapped.get())
+/// Like [`typed`], for a whole key or value.
+fn whole(json: &Value, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<Doubts, String> {
+    let doubts = &Cell::default();
+    typed(json, ty, out, Walk { depth: 0, doubts }).map(|()| doubts.get())
 }
 
 /// Like [`whole`], for a state file, where a string of hex digits is raw bytes.
-pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<usize, String> {
+pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Result<Doubts, String> {
     let digits = raw
         .strip_prefix('"')
         .and_then(|rest| rest.strip_suffix('"'))
@@ -262,7 +271,7 @@ pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Re
     if digits
         .is_some_and(|digits| hex_simd::decode(digits.as_bytes(), hex_simd::Out::from_slice(out)).is_ok())
     {
-        return Ok(0);
+        return Ok(Doubts::default());
     }
     out.fill(0);
     let json: Value = serde_json::from_str(raw).map_err(|error| error.to_string())?;
@@ -271,7 +280,7 @@ pub(super) fn encode_json(raw: &str, ty: Option<Type<'_>>, out: &mut [u8]) -> Re
     };
     match &json {
         Value::String(text) if parse_address(text.trim(), out.len()).is_none() => match parse_hex(text) {
-            Some(bytes) => fill(out, &bytes).map(|()| 0),
+            Some(bytes) => fill(out, &bytes).map(|()| Doubts::default()),
             None if ty
                 .is_some_and(|ty| is_text(ty.resolved()) || ty.resolved().variants().next().is_some()) =>
             {

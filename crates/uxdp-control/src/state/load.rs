@@ -10,7 +10,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use serde_json::value::RawValue;
 use uxdp_maps::{MapKind, flags, possible_cpus};
 
-use super::byte_order::ByteOrder;
+use super::doubts::{Provenance, advise_on_syntax};
 use super::encode::encode_json;
 use super::{Catalogue, TypedMap};
 use uxdp_core::{Error, Plain, PortError, Result, name_list};
@@ -77,20 +77,20 @@ impl<'de> Deserialize<'de> for Checked {
 }
 
 /// Loads a list of entries into a map, and yields nothing. The reason for an error goes in the second field.
-struct Load<'a>(&'a TypedMap, &'a mut String, &'a ByteOrder<'a>);
+struct Load<'a>(&'a TypedMap, &'a mut String, &'a Provenance<'a>);
 
 impl<'de> DeserializeSeed<'de> for Load<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, list: D) -> Result<(), D::Error> {
-        let (Self(map, failure, order), mut number) = (self, 0);
+        let (Self(map, failure, provenance), mut number) = (self, 0);
         let (mut key, mut value) = (vec![0; map.def().key_size as usize], vec![0; map.def().value_len()]);
         let load = |entry: Entry<'de>| {
             number += 1;
             if number == 1 {
-                order.start_list(entry.key);
+                provenance.start_list(entry.key.or(entry.value));
             }
-            let Err(why) = load_entry(map, &entry, order, &mut key, &mut value) else { return true };
+            let Err(why) = load_entry(map, &entry, provenance, &mut key, &mut value) else { return true };
             let shown =
                 |key: &RawValue| format!(" (key {:.80})", key.get().split_whitespace().collect::<String>());
             *failure = format!("entry {number}{}: {why}", entry.key.map(shown).unwrap_or_default());
@@ -120,7 +120,7 @@ impl<'de> Visitor<'de> for Names {
 }
 
 /// Loads a state into the maps of those names, as [`Load`] does.
-struct LoadAll<'a>(&'a [TypedMap], &'a mut String, &'a ByteOrder<'a>);
+struct LoadAll<'a>(&'a [TypedMap], &'a mut String, &'a Provenance<'a>);
 
 impl<'de> Visitor<'de> for LoadAll<'_> {
     type Value = ();
@@ -205,7 +205,7 @@ impl<'a> Parsed<'a> {
         }
         let mut parser = serde_json::Deserializer::from_str(&text);
         let names = parser.deserialize_map(Names).and_then(|names| parser.end().map(|()| names));
-        let names = names.map_err(|error| malformed(error.to_string()))?;
+        let names = names.map_err(|error| malformed(advise_on_syntax(&text, error.to_string())))?;
         let maps = names.iter().map(|name| find(catalogue, name)).collect::<Result<Vec<_>>>()?;
         let mut meant_by = HashMap::new();
         for (name, map) in names.iter().zip(&maps) {
@@ -221,11 +221,11 @@ impl<'a> Parsed<'a> {
 
     /// With `warns`, it logs what may have been misread.
     pub fn load_into(&self, maps: &[TypedMap], warns: bool) -> Result<()> {
-        let (mut failure, order) = (String::new(), ByteOrder::new(&self.text, warns));
+        let (mut failure, provenance) = (String::new(), Provenance::new(&self.text, warns));
         let loaded = serde_json::Deserializer::from_str(&self.text).deserialize_map(LoadAll(
             maps,
             &mut failure,
-            &order,
+            &provenance,
         ));
         loaded.map_err(|_| Error::invalid(failure))
     }
@@ -239,7 +239,7 @@ pub fn load(catalogue: &dyn Catalogue, json: &[u8]) -> Result<()> {
 fn load_entry(
     map: &TypedMap,
     entry: &Entry<'_>,
-    order: &ByteOrder<'_>,
+    provenance: &Provenance<'_>,
     key: &mut [u8],
     value: &mut [u8],
 ) -> Result<(), String> {
@@ -247,9 +247,9 @@ fn load_entry(
     let plainly =
         |error: Error| error.to_string().trim_start_matches(&format!("map `{}`: ", map.spec.name)).to_owned();
     let encode_part = |part: &str, raw: &RawValue, type_id, out: &mut [u8]| {
-        let swapped = encode_json(raw.get(), map.btf_type(type_id), out)
-            .map_err(|why| format!("the {part} is wrong: {why}"))?;
-        order.check(&map.spec.name, swapped)
+        let doubts = encode_json(raw.get(), map.btf_type(type_id), out)
+            .map_err(|why| provenance.advise(format!("the {part} is wrong: {why}")))?;
+        provenance.check(&map.spec.name, doubts)
     };
     match entry.key {
         _ if map.spec.frozen => {
@@ -289,8 +289,9 @@ fn load_entry(
         (None, None, Some(given), None) if kind.holds_maps() => {
             let fill = |inner: &TypedMap| {
                 let mut failure = String::new();
-                let loaded =
-                    given.entries.map_or(Ok(()), |list| Load(inner, &mut failure, order).deserialize(list));
+                let loaded = given
+                    .entries
+                    .map_or(Ok(()), |list| Load(inner, &mut failure, provenance).deserialize(list));
                 loaded.map_err(|_| Error::Invalid(format!("in its map, {failure}")))
             };
             let set = map
@@ -313,10 +314,11 @@ fn load_entry(
                     .starts_with('{')
                     .then(|| serde_json::from_str::<OnCpu<'_>>(raw.get()).ok())
                     .flatten();
-                encode(
-                    wrapped.filter(|wrapped| wrapped.cpu == cpu).map_or(raw, |wrapped| wrapped.value),
-                    out,
-                )?;
+                let wrapped = wrapped.filter(|wrapped| wrapped.cpu == cpu);
+                if wrapped.is_some() {
+                    provenance.note_bpftool();
+                }
+                encode(wrapped.map_or(raw, |wrapped| wrapped.value), out)?;
             }
         }
         (None, Some(each), None, None) if kind.is_per_cpu() => {

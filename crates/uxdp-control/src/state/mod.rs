@@ -1,8 +1,8 @@
 //! Map state as JSON: map names to lists of entries. `docs/state.md` has the format.
 
-mod byte_order;
 mod command;
 mod decode;
+mod doubts;
 mod dump;
 mod encode;
 mod events;

@@ -66,7 +66,7 @@ impl Framer {
             self.made.extend(header.to_ethernet(len - start));
             if !std::mem::replace(&mut self.has_made_header, true) {
                 log::info!(
-                    "the capture has no Ethernet headers, so its frames get them with made-up addresses"
+                    "frames of the capture that have no Ethernet header get one, with made-up addresses"
                 );
             }
         }

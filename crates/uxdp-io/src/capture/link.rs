@@ -13,8 +13,6 @@ const LEAST_ETHERTYPE: u16 = 0x0600;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Link {
     Ethernet,
-    /// None at all: a packet starts with its IP header.
-    Raw,
     /// A BSD's loopback, with an address family in either byte order.
     Loopback,
     /// Linux's "cooked" headers, as `tcpdump -i any` writes them.
@@ -22,6 +20,13 @@ pub enum Link {
     Cooked2,
     Ppp,
     CiscoHdlc,
+    FrameRelay,
+    /// A header of this size that says nothing of use, and then an IP header.
+    Fixed(usize),
+    /// Netfilter's log, which has the packet among its attributes.
+    NetfilterLog,
+    /// Juniper's header before a whole Ethernet frame.
+    Juniper,
 }
 
 /// What a frame's own header says.
@@ -42,8 +47,16 @@ impl Link {
     /// The link with this `LINKTYPE_` number.
     pub fn from_number(number: u16) -> Option<Self> {
         Some(match number {
-            1 => Self::Ethernet,
-            12 | 14 | 101 | 228 | 229 => Self::Raw,
+            // With the tag of a switch chip, which a program on that port sees too.
+            1 | 281 | 282 | 284 | 285 => Self::Ethernet,
+            12 | 14 | 101 | 228 | 229 => Self::Fixed(0),
+            // SLIP, Solaris and InfiniBand.
+            8 => Self::Fixed(16),
+            226 => Self::Fixed(24),
+            242 => Self::Fixed(44),
+            107 => Self::FrameRelay,
+            178 => Self::Juniper,
+            239 => Self::NetfilterLog,
             0 | 108 => Self::Loopback,
             113 => Self::Cooked,
             276 => Self::Cooked2,
@@ -57,11 +70,43 @@ impl Link {
     pub fn header(self, frame: &[u8]) -> Option<Header> {
         match self {
             Self::Ethernet => None,
-            Self::Raw => match frame.first()? >> 4 {
-                4 => Some(Header::new(0, IPV4)),
-                6 => Some(Header::new(0, IPV6)),
+            Self::Fixed(len) => match frame.get(len)? >> 4 {
+                4 => Some(Header::new(len, IPV4)),
+                6 => Some(Header::new(len, IPV6)),
                 _ => None,
             },
+            // RFC 2427's encapsulation, and Cisco's.
+            Self::FrameRelay => match word(frame, 2)? {
+                0x03cc | IPV4 => Some(Header::new(4, IPV4)),
+                0x038e | IPV6 => Some(Header::new(4, IPV6)),
+                _ => None,
+            },
+            Self::NetfilterLog => {
+                const PACKET: u16 = 9;
+                let mut at = 4;
+                loop {
+                    let [len, kind] = [word(frame, at)?, word(frame, at + 2)?].map(u16::swap_bytes);
+                    if kind == PACKET {
+                        return Self::Fixed(at + 4).header(frame);
+                    }
+                    at += usize::from(len).max(4).next_multiple_of(4);
+                }
+            }
+            Self::Juniper => {
+                const HAS_EXTENSIONS: u8 = 0x80;
+                const LACKS_ETHERNET: u8 = 2;
+                let flags = *frame.strip_prefix(b"MGC")?.first()?;
+                let at = if flags & HAS_EXTENSIONS == 0 { 4 } else { 6 + usize::from(word(frame, 4)?) };
+                if flags & LACKS_ETHERNET != 0 {
+                    return Self::Fixed(at + 4).header(frame);
+                }
+                let (ethertype, [destination, source, ..]) =
+                    (Some(word(frame, at + 12)?), frame[at..].as_chunks().0)
+                else {
+                    return None;
+                };
+                Some(Header { len: at + 14, destination: *destination, source: *source, ethertype })
+            }
             // Each system has its own number for IPv6.
             Self::Loopback => match frame.first_chunk()? {
                 [2, 0, 0, 0] | [0, 0, 0, 2] => Some(Header::new(4, IPV4)),
@@ -100,9 +145,11 @@ impl Link {
                 };
                 Some(Header::new(frame.len() - payload.len(), ethertype))
             }
-            Self::CiscoHdlc => word(frame, 2)
-                .filter(|number| *number >= LEAST_ETHERTYPE)
-                .map(|number| Header::new(4, number)),
+            Self::CiscoHdlc => {
+                // Its keepalives have the number of Ethernet's RARP.
+                let is_ethertype = |number: &u16| *number >= LEAST_ETHERTYPE && *number != 0x8035;
+                word(frame, 2).filter(is_ethertype).map(|number| Header::new(4, number))
+            }
         }
     }
 }

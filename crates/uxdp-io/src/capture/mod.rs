@@ -19,7 +19,7 @@ use reader::Reader;
 
 /// A pcap or pcapng file, read as a stream.
 ///
-/// Frames from `tcpdump -i any`, and of raw IP, loopback, PPP and Cisco HDLC, get an Ethernet header in place of their own.
+/// Frames from `tcpdump -i any`, and of other links that carry IP, get an Ethernet header in place of their own.
 /// A frame check sequence is removed if the file declares it.
 pub struct Capture {
     reader: Reader,

@@ -28,7 +28,8 @@ uxdp stop --leave open
 echo STATE=/inputs/state.json > /etc/uxdp/exec.conf
 systemctl start uxdp-exec
 uxdp exec -- ip link set dev near xdp obj /inputs/firewall.o sec xdp
-uxdp stats --check --name exec
+# The kernel runs the program until it is compiled.
+timeout 120 sh -c 'until uxdp stats --check --name exec; do sleep 0.5; done'
 systemctl reload uxdp-exec
 only 3 2
 survives uxdp-exec
