@@ -5,7 +5,7 @@ use uxdp_io::Umems;
 use uxdp_testkit::packets::{ethernet, tcp_train};
 use uxdp_testkit::sniffer::Sniffer;
 use uxdp_testkit::wire::Wire;
-use uxdp_testkit::{eventually, needs_root};
+use uxdp_testkit::{eventually, needs_root, shell};
 
 fn open(name: &str, umems: &Umems) -> Box<dyn Port> {
     let mut device = Box::new(AfXdp::new(name));
@@ -40,9 +40,17 @@ fn a_redirect_sends_the_buffer_that_the_frame_came_in() {
 }
 
 #[test]
-fn a_burst_of_tcp_segments_reaches_the_host_as_one() {
+fn a_burst_of_tcp_segments_reaches_the_host_as_one_unless_that_would_show() {
     needs_root!();
+    pass_segments("true", true);
+    pass_segments("echo 1 > /proc/sys/net/ipv4/ip_forward", false);
+    pass_segments("echo 1 > /proc/sys/net/ipv6/conf/near/forwarding; ethtool -K near gro on", true);
+    pass_segments("ip link add name switch type bridge; ip link set dev near master switch", false);
+}
+
+fn pass_segments(set_up: &str, are_merged: bool) {
     let (wire, counters) = (Wire::new(1), Counters::default());
+    shell(&format!("echo 0 > /proc/sys/net/ipv4/ip_forward; {set_up}"));
     let (mut port, host, sender) =
         (open("near", &Umems::default()), Sniffer::on("near"), wire.far.run(|| Sniffer::on("far")));
     for (is_v6, headers) in [(false, 58), (true, 78)] {
@@ -66,6 +74,10 @@ fn a_burst_of_tcp_segments_reaches_the_host_as_one() {
             arrived.extend(host.next().map(|frame| frame.bytes[headers..].to_vec()));
             arrived.concat().len() >= sent.len()
         });
-        assert_eq!((arrived.concat(), arrived.len()), (sent, bursts));
+        assert_eq!(
+            (arrived.concat(), arrived.len()),
+            (sent, if are_merged { bursts } else { segments.len() }),
+            "{set_up}"
+        );
     }
 }

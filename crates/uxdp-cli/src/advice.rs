@@ -77,11 +77,13 @@ impl Advice {
     }
 
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "\nsaving    {:.0} ns a packet, in the program", self.saving)?;
+        writeln!(out, "\nsaving    {:.0} ns a packet: the kernel, less uxdp's program alone", self.saving)?;
+        let passes =
+            if self.shares[1] > 0.0 { ", and passed frames' way to the host as timed on a veth" } else { "" };
         writeln!(
             out,
-            "costs     {:.0} ns or more in zero-copy mode and on DPDK, for the worker's loop and passed frames",
-            self.any_mode()
+            "costs     about {:.0} ns in zero-copy mode and on DPDK: the worker's loop, {LEAST_GAIN} ns allowed for the NIC's rings{passes}",
+            self.any_mode() + LEAST_GAIN
         )?;
         match (self.copy_mode(), &self.copy_mode) {
             (Some(cost), Ok(each)) => {

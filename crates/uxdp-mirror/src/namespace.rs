@@ -115,6 +115,8 @@ struct Attachments {
     /// The interfaces whose programs must run in the kernel for now, and use maps that are served.
     in_kernel: BTreeMap<u32, Obstacle>,
     status: Arc<Mutex<Vec<InterfaceStatus>>>,
+    /// The interfaces that the caller has named, and that are gone. A control plane's may come and go.
+    removed: Vec<InterfaceStatus>,
     has_started: bool,
     is_closed: bool,
 }
@@ -249,6 +251,17 @@ impl Attachments {
                 // It may have moved to another namespace.
                 self.mirror.has_lost_track.fetch_or(self.by_index.contains_key(&index), SeqCst);
                 self.in_kernel.remove(&index);
+                if let Some(Attachment { name, program, .. }) =
+                    self.by_index.get(&index).filter(|_| self.settings.dataplane.is_some())
+                {
+                    log::warn!("interface `{}` was removed", Plain(name));
+                    let error = Some("it was removed; restart uxdp".into());
+                    self.removed.push(InterfaceStatus {
+                        name: name.clone(),
+                        program: program.name().into(),
+                        error,
+                    });
+                }
                 return self.close(index);
             }
             other => other?,
@@ -379,7 +392,8 @@ impl Attachments {
             program: program.name().into(),
             error: ports.as_ref().err().map(|(why, _)| why.clone()),
         };
-        *self.status.lock() = self.by_index.values().map(describe).collect();
+        *self.status.lock() =
+            self.by_index.values().map(describe).chain(self.removed.iter().cloned()).collect();
         self.has_started |= !self.by_index.is_empty();
     }
 
@@ -414,6 +428,7 @@ impl Namespace {
                 by_index: BTreeMap::new(),
                 in_kernel: BTreeMap::new(),
                 status: status.clone(),
+                removed: Vec::new(),
                 has_started: false,
                 is_closed: false,
             };

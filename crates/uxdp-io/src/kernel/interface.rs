@@ -75,6 +75,8 @@ pub struct Interface {
     /// The bus and the address of its hardware.
     pub(crate) hardware: Option<[String; 2]>,
     pub(crate) master: Option<u32>,
+    /// Whether the host routes the packets that come in here onward, in IPv4 or IPv6.
+    pub(crate) forwards: bool,
     /// The device that it lies on or is paired with, and the id of that device's namespace if it is another.
     pub(crate) lower: Option<(u32, Option<i32>)>,
     pub(crate) alternative_names: Vec<String>,
@@ -140,6 +142,14 @@ impl Interface {
             _ => None,
         };
         let hardware = attributes.get_parent_dev_bus_name().ok().zip(attributes.get_parent_dev_name().ok());
+        // In both families that is the first of the interface's settings.
+        let forwards = attributes.get_af_spec().is_ok_and(|families| {
+            let settings = [
+                families.get_inet().and_then(|v4| v4.get_conf()),
+                families.get_inet6().and_then(|v6| v6.get_conf()),
+            ];
+            settings.iter().flatten().any(|words| !words.starts_with(&[0; 4]))
+        });
         let are_known = attributes.get_num_rx_queues().is_ok_and(|most| most == 1);
         Self {
             name: attributes.get_ifname().map(text).unwrap_or_default(),
@@ -156,6 +166,7 @@ impl Interface {
             kind,
             hardware: hardware.map(|(bus, address)| [bus, address].map(text)),
             master: attributes.get_master().ok(),
+            forwards,
             lower: attributes.get_link().ok().map(|lower| (lower, attributes.get_link_netnsid().ok())),
             alternative_names: attributes
                 .get_prop_list()

@@ -141,7 +141,9 @@ impl Monitor {
         let could_send = link.wire_limit() > 0;
         link.set_limits(now.mtu, if can_send { largest } else { 0 });
         // A veth's peer splits its segments only because a program is attached, so up to Linux 6.7 that turned GRO on.
-        link.has_gro.store(now.is_kind("veth") || self.netlink.has_gro(now), Relaxed);
+        // A socket cannot tell merged segments from single ones, but a bridge or a router treats them differently.
+        let ends_here = now.is_kind("veth") && now.master.is_none() && !now.forwards;
+        link.has_gro.store(ends_here || self.netlink.has_gro(now), Relaxed);
         if could_send && !can_send {
             *went_down = Some(Instant::now());
         }

@@ -242,11 +242,15 @@ impl Changes<'_> {
         self.registry.tables.write().origins.insert(map, origin);
     }
 
-    /// Notes the inner shape that an object declares for a map of maps, if that is empty. Another loader may have
-    /// chosen another shape, which only its inner maps show.
+    /// Notes the inner shape that an object declares for a map of maps, if the inner maps that it holds fit that. Another
+    /// loader may have chosen another shape, which only those maps show. Their capacity says nothing, for it may vary.
     pub fn suggest_template(&self, map: u32, spec: &MapSpec) {
-        if let Some(inner) = spec.inner.filter(|_| kernel::inner_maps(map).is_some_and(|all| all.is_empty()))
-        {
+        let fits = |inner: &uxdp_core::Shape| {
+            let is_admitted =
+                |id: &u32| kernel::Description::of(*id).is_ok_and(|held| inner.def.admits(&held.shape.def));
+            kernel::inner_maps(map).is_some_and(|all| all.first().is_none_or(is_admitted))
+        };
+        if let Some(inner) = spec.inner.filter(fits) {
             self.registry.tables.write().origins.entry(map).or_insert(Origin::Template(inner.def));
         }
     }

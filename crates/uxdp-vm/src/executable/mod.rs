@@ -47,10 +47,13 @@ pub struct Executable {
 
 impl Executable {
     fn new(program: Relocated, maps: Vec<Map>, engine: Engine) -> Result<Arc<Self>> {
-        let fits = program.maps.len() == maps.len()
-            && program.maps.iter().zip(&maps).all(|(spec, map)| spec.describes(map));
-        if !fits {
-            return Err(Error::invalid("a map is not of the shape that the program was verified with"));
+        if let Some((spec, _)) = program.maps.iter().zip(&maps).find(|(spec, map)| !spec.describes(map)) {
+            return Err(Error::invalid(format!(
+                "map `{0}`, or the maps that it holds, are not of the shape that the program was verified with; to start it empty, use `--reset {0}`",
+                uxdp_core::Plain(&spec.name)
+            )));
+        } else if program.maps.len() != maps.len() {
+            return Err(Error::invalid("the program was verified with another number of maps"));
         }
         Ok(Arc::new(Self { program, maps, engine }))
     }

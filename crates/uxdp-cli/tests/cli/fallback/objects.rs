@@ -138,3 +138,19 @@ fn an_empty_map_of_maps_is_taken_up_in_a_callee_and_after_a_crash() {
     machine.run("exec -- true").text();
     assert!(stream.passes(ALLOWED) && count(&healthy(&machine)["packets"]) > 0);
 }
+
+#[test]
+fn inner_maps_of_their_own_size_outlive_a_restart_and_a_removed_interface_is_reported() {
+    needs_root!();
+    let (machine, _) = guarded();
+    let _other = uxdp_testkit::wire::Wire::add("other", 1, 1500);
+    machine.write("balancer.o", uxdp_testkit::clang::example("balancer"));
+    machine.write("state", r#"{"core_flows": [{"key": 0, "map": {"max_entries": 3024}}]}"#);
+    start(&machine, "balancer.o --iface near other --on-exit kernel --maps state").interrupt();
+    let mut again = start(&machine, "balancer.o --iface near other --on-exit kernel");
+    assert!(machine.run("map dump core_flows").text().contains("3024"));
+
+    machine.shell("ip link delete dev other");
+    again.logs(&["`other` was removed"]);
+    uxdp_testkit::eventually(|| machine.run("stats --check").stderr.contains("other is not served"));
+}
