@@ -83,6 +83,9 @@ impl BurstBuffer {
     }
 
     /// Adds a copy of a frame.
+    ///
+    /// # Errors
+    /// If the frame is too short or too large, or the burst is full.
     pub fn push(&mut self, bytes: &[u8]) -> Result<(), Misfit> {
         Misfit::check(bytes.len(), self.takes_fragments())?;
         let frame = self.frames.get_mut(self.len).ok_or(Misfit::Full)?;
@@ -110,6 +113,9 @@ impl BurstBuffer {
     }
 
     /// Like [`Self::push`], for a frame of one buffer whose headers and payload lie apart.
+    ///
+    /// # Errors
+    /// As [`Self::push`].
     pub fn push_parts(&mut self, parts: &[&[u8]]) -> Result<(), Misfit> {
         let len = parts.iter().map(|part| part.len()).sum();
         Misfit::check(len, false)?;

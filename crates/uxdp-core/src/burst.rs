@@ -191,6 +191,9 @@ impl<'a> Packet<'a> {
     }
 
     /// Removes `by` bytes from the front, or adds that many zeros if it is negative. There is room for 216.
+    ///
+    /// # Errors
+    /// If there is no room, or less than an Ethernet header would be left.
     #[doc(alias = "bpf_xdp_adjust_head")]
     pub fn adjust_head(&mut self, by: isize) -> Result<(), Misfit> {
         if by < self.0.floor as isize - self.0.meta as isize {
@@ -206,6 +209,9 @@ impl<'a> Packet<'a> {
 
     /// Makes the packet one buffer of `len` bytes, by cutting its end off or adding zeros. A multi-buffer
     /// packet can only be cut to within its first buffer.
+    ///
+    /// # Errors
+    /// If the buffer has no room, or `len` is less than an Ethernet header.
     #[doc(alias = "bpf_xdp_adjust_tail")]
     pub fn resize(&mut self, len: usize) -> Result<(), Misfit> {
         let (old, room) = (self.0.linear_len(), self.0.ceiling as usize - self.0.data as usize);

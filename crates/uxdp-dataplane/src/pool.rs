@@ -247,6 +247,9 @@ impl WorkerHandle {
 
     /// Has the worker send copies of these frames through an interface, after its present burst.
     /// Returns how many it took, which is none while 8,192 are waiting.
+    ///
+    /// # Errors
+    /// [`Error::Stopped`] once the workers have stopped.
     pub fn send(&self, interface: u32, frames: &mut Burst) -> Result<usize> {
         self.check_interface(interface)?;
         let pool = self.pool.upgrade().filter(|pool| !pool.is_stopping() && !pool.is_finished());

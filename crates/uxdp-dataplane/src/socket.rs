@@ -97,6 +97,9 @@ impl Socket {
     }
 
     /// Pins the calling thread to the worker's CPU.
+    ///
+    /// # Errors
+    /// If the process may not use that CPU.
     pub fn pin_thread(&self) -> Result<()> {
         crate::cpus::pin(self.handle.cpu())
     }
@@ -104,7 +107,8 @@ impl Socket {
     /// Runs the program on what has arrived, and lends `handler` the packets that are for the
     /// application, as `Attachment::on_xsk` does. Returns their number. It does not block.
     ///
-    /// After the workers are stopped, or the ports have ended, the error is [`Error::Stopped`].
+    /// # Errors
+    /// [`Error::Stopped`] after the workers are stopped or the ports have ended, or the error of a port that has failed.
     pub fn receive(&mut self, mut handler: impl FnMut(&mut Burst)) -> Result<usize> {
         let (pool, state, count) =
             (self.pool.clone(), self.worker.clone().ok_or(Error::Stopped)?, std::cell::Cell::new(0));
@@ -174,6 +178,9 @@ impl Socket {
 
     /// Sends copies of these frames through an interface, whatever their actions. Returns how many
     /// of the first it took, which is fewer while the port is full.
+    ///
+    /// # Errors
+    /// As [`Self::receive`].
     pub fn send(&mut self, interface: u32, frames: &mut Burst) -> Result<usize> {
         self.originate(interface, frames, false, 0)
     }
@@ -219,6 +226,9 @@ impl Socket {
     }
 
     /// Blocks until [`Self::receive`] may have something to do, or for `timeout`.
+    ///
+    /// # Errors
+    /// If the system cannot wait on the socket.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         match poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.try_into().ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => Ok(()),

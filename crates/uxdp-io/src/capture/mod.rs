@@ -152,6 +152,9 @@ fn write_failed(error: pcap_file::pcap::PcapWriteError) -> io::Error {
 
 impl<W: Write> CaptureWriter<W> {
     /// Writes the file's header.
+    ///
+    /// # Errors
+    /// If the writer fails.
     pub fn new(writer: W) -> io::Result<Self> {
         let header = PcapHeader {
             snaplen: reader::MAX_RECORD,
@@ -163,6 +166,9 @@ impl<W: Write> CaptureWriter<W> {
     }
 
     /// Appends a frame, with its time since 1970.
+    ///
+    /// # Errors
+    /// If the writer fails.
     pub fn write(&mut self, frame: &[u8], time: Duration) -> io::Result<()> {
         let packet =
             PcapPacket::new(time.min(Duration::from_secs(u32::MAX.into())), frame.len() as u32, frame)
@@ -171,6 +177,9 @@ impl<W: Write> CaptureWriter<W> {
     }
 
     /// Flushes the writer.
+    ///
+    /// # Errors
+    /// If the writer fails.
     pub fn flush(&mut self) -> io::Result<()> {
         self.0.flush().map_err(write_failed)
     }
