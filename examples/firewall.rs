@@ -1,5 +1,5 @@
 //! A firewall of two halves. The XDP program drops blocked sources at full speed. Rust reads DNS
-//! queries, which is awkward in BPF, and blocks whoever asks for a name under a forbidden collector.
+//! queries, which is awkward in BPF, and blocks whoever asks for a name under a forbidden domain.
 //!
 //! `make examples && sudo target/release/examples/firewall target/xdp/dns_guard.o eth1 evil.example`
 
@@ -19,12 +19,12 @@ fn query(frame: &[u8]) -> Option<([u8; 4], String)> {
 }
 
 fn main() -> anyhow::Result<()> {
-    let [_, object, interface, collector] = &Vec::from_iter(std::env::args())[..] else {
+    let [_, object, interface, domain] = &Vec::from_iter(std::env::args())[..] else {
         bail!("usage: firewall OBJECT INTERFACE DOMAIN");
     };
     let loaded = Object::open(object)?.load()?;
     let (blocked, suffix) =
-        (loaded.hash_map::<[u8; 4], u64>("blocked")?, format!(".{}", collector.to_lowercase()));
+        (loaded.hash_map::<[u8; 4], u64>("blocked")?, format!(".{}", domain.to_lowercase()));
 
     let attachment =
         loaded.program("dns_guard")?.attach(AfXdp::new(interface)).on_xsk("queries", move |_worker| {

@@ -249,7 +249,7 @@ impl WorkerHandle {
     /// Returns how many it took, which is none while 8,192 are waiting.
     ///
     /// # Errors
-    /// [`Error::Stopped`] once the workers have stopped.
+    /// If the workers do not serve that interface, and [`Error::Stopped`] once they have stopped.
     pub fn send(&self, interface: u32, frames: &mut Burst) -> Result<usize> {
         self.check_interface(interface)?;
         let pool = self.pool.upgrade().filter(|pool| !pool.is_stopping() && !pool.is_finished());
