@@ -98,9 +98,11 @@ impl<T> Producer<T> {
 
     /// Like [`Self::push`] for each item, with the position in a register meanwhile.
     #[inline]
-    pub fn extend(&mut self, items: impl IntoIterator<Item = T>) {
-        let Shared { producer, consumer, slots, size } = self.shared;
-        let mut local = Self { shared: Shared { producer, consumer, slots, size }, ..*self };
+    pub fn extend(&mut self, items: impl IntoIterator<Item = T>)
+    where
+        T: Copy,
+    {
+        let mut local = Self { ..*self };
         items.into_iter().for_each(|item| local.push(item));
         self.next = local.next;
     }
