@@ -67,9 +67,8 @@ impl Plan {
 
     fn named(object: &Object, index: usize) -> Self {
         let (spec, variables) = (&object.file.maps[index], object.variables(index));
-        let declared = variables
-            .into_iter()
-            .map(|(name, offset, size)| (uxdp_core::Namesakes::declared(name), offset, size));
+        let declared =
+            variables.into_iter().map(|(name, offset, size)| (uxdp_core::unnumbered(name), offset, size));
         let variables = std::collections::BTreeSet::from_iter(declared)
             .iter()
             .map(|(name, offset, size)| format!("{name} {offset} {size};"))

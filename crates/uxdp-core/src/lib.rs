@@ -47,4 +47,4 @@ pub use extension::{DISPATCHER, Part};
 pub use frame::*;
 pub use hints::{BurstHints, HintReader, Hints};
 pub use program::*;
-pub use text::{Namesakes, Plain, name_list};
+pub use text::{Namesakes, Plain, name_list, unnumbered};

@@ -42,11 +42,9 @@ impl<'a> Namesakes<'a> {
             count => format!("{name}#{count}").into(),
         }
     }
+}
 
-    /// The name in the source, without its number.
-    pub fn declared(name: &str) -> &str {
-        name.rsplit_once('#')
-            .filter(|(_, count)| count.parse::<u32>().is_ok())
-            .map_or(name, |(declared, _)| declared)
-    }
+/// A name without the `#` and number that tell it from its namesakes.
+pub fn unnumbered(name: &str) -> &str {
+    name.rsplit_once('#').filter(|(_, number)| number.parse::<u32>().is_ok()).map_or(name, |(stem, _)| stem)
 }

@@ -180,7 +180,7 @@ impl Socket {
     /// of the first it took, which is fewer while the port is full.
     ///
     /// # Errors
-    /// As [`Self::receive`].
+    /// As [`Self::receive`], and if the workers do not serve that interface.
     pub fn send(&mut self, interface: u32, frames: &mut Burst) -> Result<usize> {
         self.originate(interface, frames, false, 0)
     }

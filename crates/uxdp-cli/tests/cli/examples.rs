@@ -60,7 +60,8 @@ fn the_gateway_serves_an_independent_client_beside_the_host() {
             rows[0] == "before 4 QUIC" && rows.iter().any(|row| row.starts_with("application 3 ")),
             "{rows:?}"
         );
-        let lines = uxdp_testkit::shell(&format!("tcpdump -nr - < {}", workspace.path("quic").display()));
+        // Without timestamps, whose fractions may look like the port.
+        let lines = uxdp_testkit::shell(&format!("tcpdump -tnr - < {}", workspace.path("quic").display()));
         assert_eq!(lines.matches(".4433").count(), 200);
         let mut stats = serde_json::Value::Null;
         let outcomes =

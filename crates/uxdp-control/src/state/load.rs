@@ -13,7 +13,7 @@ use uxdp_maps::{MapKind, flags, possible_cpus};
 use super::doubts::{Provenance, advise_on_syntax};
 use super::encode::encode_json;
 use super::{Catalogue, TypedMap};
-use uxdp_core::{Error, Plain, PortError, Result, name_list};
+use uxdp_core::{Error, Plain, PortError, Result, name_list, unnumbered};
 
 /// How many letters of a map's name the kernel keeps.
 const KERNEL_NAME: usize = 15;
@@ -171,8 +171,7 @@ pub fn interface_index(name: &str) -> Result<u32, String> {
 /// The map that a state means by a name. That may be the kernel's, as `uxdp exec` dumps it: cut short, and with `#ID`.
 fn find(catalogue: &dyn Catalogue, name: &str) -> Result<TypedMap> {
     catalogue.find(name).or_else(|unknown| {
-        let stem =
-            name.rsplit_once('#').filter(|(_, id)| id.parse::<u32>().is_ok()).map_or(name, |(stem, _)| stem);
+        let stem = unnumbered(name);
         let is_meant = |map: &TypedMap| {
             map.spec.name == stem || stem.len() == KERNEL_NAME && map.spec.name.starts_with(stem)
         };

@@ -312,19 +312,16 @@ impl Map {
         self.def().value_len()
     }
 
-    pub(crate) fn check(&self, key: &[u8], forbidden: bool) -> Result<()> {
-        if forbidden {
-            return Err(Errno::PERM);
-        }
+    pub(crate) fn check_key(&self, key: &[u8]) -> Result<()> {
         if key.len() == self.def().key_size as usize { Ok(()) } else { Err(Errno::INVAL) }
     }
 
     pub(crate) fn check_write(&self, key: &[u8]) -> Result<()> {
-        self.check(key, self.is_frozen())
+        if self.is_frozen() { Err(Errno::PERM) } else { self.check_key(key) }
     }
 
     pub(crate) fn check_read(&self, key: &[u8], value_len: usize, lookup_flags: u64) -> Result<()> {
-        self.check(key, false)?;
+        self.check_key(key)?;
         let allowed = if self.def().lock_offset == MapDef::ABSENT { 0 } else { flags::LOCK };
         if value_len == self.value_len() && lookup_flags & !allowed == 0 { Ok(()) } else { Err(Errno::INVAL) }
     }

@@ -113,7 +113,7 @@ impl Map {
 
     /// Sets a key's value or deletes the key, also in a map that is frozen.
     pub fn restore(&self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        self.check(key, false)?;
+        self.check_key(key)?;
         let (raw, _write) = (self.raw(), self.begin_write());
         match value {
             Some(value) => {

@@ -16,7 +16,7 @@ impl Map {
     /// `BPF_MAP_GET_NEXT_KEY`. After a key that is not in the map comes the first.
     pub fn next_key(&self, key: Option<&[u8]>, next: &mut [u8]) -> Result<()> {
         self.check_read(next, self.value_len(), 0)?;
-        key.map_or(Ok(()), |key| self.check(key, false))?;
+        key.map_or(Ok(()), |key| self.check_key(key))?;
         let table = Table(self.raw());
         let found = match self.def().kind.storage() {
             Storage::Array => {
