@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde_json::json;
@@ -150,6 +151,29 @@ fn only_steered_traffic_leaves_the_kernel() {
     workspace
         .run("run counter.o --dpdk --steer udp:1 -- --vdev net_null0")
         .fails(1, "needs a kernel interface");
+}
+
+#[test]
+fn a_packet_socket_brings_no_frame_of_another_interface() {
+    needs_root!();
+    Namespace::enter_new();
+    let (workspace, _wire) = (Workspace::with(&["counter"]), Wire::add("near", 1, 9000));
+    shell("ip link set lo up");
+    let (socket, is_ready) = (UdpSocket::bind("127.0.0.1:0").unwrap(), AtomicBool::new(false));
+    for mode in ["--dpdk --iface near", "--dpdk -- --vdev net_af_packet0,iface=near"] {
+        is_ready.store(false, Relaxed);
+        let uxdp = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in (0..200_000).take_while(|_| !is_ready.load(Relaxed)) {
+                    socket.send_to(b"private", socket.local_addr().unwrap()).unwrap();
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+            });
+            (Running::data_plane(&workspace, "counter.o", mode), is_ready.store(true, Relaxed)).0
+        });
+        let stats = uxdp.interrupt();
+        assert_eq!((&stats["packets"], &stats["drops"]), (&json!(0), &json!({})), "{mode}");
+    }
 }
 
 #[test]

@@ -6,12 +6,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::net::AddressFamily;
 use rustix::net::xdp::XdpOptionsFlags;
-use uxdp_core::{HEADROOM, MAX_LINEAR};
+use uxdp_core::{BURST, HEADROOM, MAX_LINEAR};
 use uxdp_dpdk_sys as sys;
 
+use super::mbuf::Batch;
 use super::monitor::Limits;
 use super::registry::{self, Pool};
 use crate::PortError;
+use crate::kernel::take_packet_drops;
 use crate::link::FRAMING;
 
 const RING_SIZE: u16 = 1024;
@@ -95,6 +97,10 @@ impl Started {
         self.driver == "net_af_xdp"
     }
 
+    pub fn is_af_packet(&self) -> bool {
+        self.driver == "net_af_packet"
+    }
+
     pub fn is_zero_copy(&self) -> bool {
         let options = |socket| rustix::net::sockopt::xdp_options(socket);
         self.sockets.iter().all(|socket| {
@@ -121,7 +127,7 @@ impl Started {
             mtu: if is_hardware || is_given { self.mtu } else { u32::MAX },
             largest_frame: if is_hardware { self.info.max_frame.min(buffers) } else { u32::MAX },
             needs_link: is_hardware,
-            has_late_errors: is_hardware || self.driver == "net_af_packet",
+            has_late_errors: is_hardware || self.is_af_packet(),
         }
     }
 
@@ -236,7 +242,30 @@ impl Started {
         if !self.is_af_xdp() {
             self.receive_all();
         }
+        if self.is_af_packet() {
+            self.discard_early_frames();
+        }
         Ok(())
+    }
+
+    /// `net_af_packet` maps a socket's ring before it binds the socket. In between, the ring takes frames of
+    /// every interface in the namespace, which a program must neither see nor send on.
+    fn discard_early_frames(&self) {
+        let mut batch = Batch::new();
+        for queue in 0..self.queues {
+            // The bound is for a flood on its own interface.
+            for _ in 0..usize::from(u16::MAX) / BURST {
+                // SAFETY: no worker has the queue yet, and the batch is empty.
+                batch.len =
+                    unsafe { sys::uxdp_dpdk_receive(self.id, queue, batch.as_mut_ptr(), BURST as u16) }
+                        .into();
+                if batch.free() < BURST as u64 {
+                    break;
+                }
+            }
+        }
+        // Nor are they this port's losses if the ring had no room for them.
+        self.sockets.iter().for_each(|socket| _ = take_packet_drops(socket));
     }
 
     fn receive_all(&self) {

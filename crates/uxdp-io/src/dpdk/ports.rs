@@ -222,7 +222,7 @@ impl Ports {
                 (takeover.interface.index, format!(", for {}{mode}", takeover.interface))
             }
             // The kernel's routes name the interface that this driver listens on.
-            Host::Own(..) if device.driver == "net_af_packet" => (device.if_index, String::new()),
+            Host::Own(..) if device.is_af_packet() => (device.if_index, String::new()),
             Host::Own(_, Some(tap)) => {
                 let interface = &tap.interface;
                 (interface.index, format!("; the host has it as {interface}, ifindex {}", interface.index))

@@ -73,7 +73,7 @@ impl Queue {
                 let member = &ports.takeovers[*place].members[0];
                 (member.link.clone(), member.tags, member.interface.kind.is_some() && device.is_af_xdp())
             }
-            Host::Own(watched, _) => (watched.link.clone(), Tags::Absent, device.driver == "net_af_packet"),
+            Host::Own(watched, _) => (watched.link.clone(), Tags::Absent, device.is_af_packet()),
         };
         Self {
             link,

@@ -28,7 +28,7 @@ impl SocketLosses {
 }
 
 /// How many frames a packet socket has had no room for, since this was last asked.
-fn take_packet_drops(socket: impl AsFd) -> u32 {
+pub fn take_packet_drops(socket: impl AsFd) -> u32 {
     let (mut stats, mut len) =
         (libc::tpacket_stats { tp_packets: 0, tp_drops: 0 }, size_of::<libc::tpacket_stats>() as u32);
     // SAFETY: the buffer has the size given.

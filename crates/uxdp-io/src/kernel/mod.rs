@@ -31,6 +31,8 @@ pub(crate) use checksum::finish_checksums;
 pub use forecast::{Forecast, Occupant, Stripping};
 pub use interface::{Attached, Interface, Queues};
 pub(crate) use losses::SocketLosses;
+#[cfg(feature = "dpdk")]
+pub(crate) use losses::take_packet_drops;
 pub use netlink::Netlink;
 pub(crate) use proxy::PROXY_QUEUE;
 pub use proxy::{PROXY_FRAME, disguise_for_proxy};
