@@ -25,6 +25,10 @@ pub enum Phase {
 }
 
 impl Phase {
+    /// How far below its marker a worker's stack may reach, and so the bytes that a sample must copy.
+    /// One function of DPDK's AF_XDP driver takes 16 KiB.
+    pub const DEPTH: usize = 24 << 10;
+
     const ALL: [Self; 8] = {
         use Phase::*;
         [Receive, Program, Redirect, Application, Send, Dump, Loop, Idle]
@@ -37,6 +41,12 @@ impl Phase {
             Some((*Self::ALL.get(number as usize)?, address))
         })
     }
+}
+
+/// Writes to the stack below the caller. The kernel's copy for a sample ends at the first page that was never touched.
+#[inline(never)]
+pub(crate) fn touch_stack() {
+    std::hint::black_box(&mut [1u8; Phase::DEPTH]);
 }
 
 #[derive(Default)]

@@ -11,8 +11,7 @@ use rustix::io::Errno;
 
 use crate::{Error, Result};
 
-/// The bytes of stack in a sample, which must reach from a helper up to the worker's loop.
-const STACK: u32 = 16 << 10;
+const STACK: u32 = uxdp_dataplane::Phase::DEPTH as u32;
 /// The sizes to try for a thread's buffer. Any user may lock the second.
 const BUFFERS: [usize; 3] = [4 << 20, 512 << 10, 128 << 10];
 /// The frame pointer, the stack pointer and the instruction pointer.

@@ -19,7 +19,7 @@ use uxdp_maps::lock;
 use uxdp_vm::Runner;
 
 use crate::capture::Point;
-use crate::phase::{Marker, Phase};
+use crate::phase::{Marker, Phase, touch_stack};
 use crate::pool::{Peer, Pool};
 use crate::router::{Application, OtherPorts, Router, Routing};
 use crate::telemetry::Traffic;
@@ -94,6 +94,7 @@ pub(crate) fn serve(
     let application = &mut |handler: usize, burst: &mut Burst| handlers[handler](burst);
     lock(&pool.progress).began.get_or_insert_with(Instant::now);
     lock(worker).time.start();
+    touch_stack();
     let marker = Marker::default();
     loop {
         let mut state = pool.enter(worker);
