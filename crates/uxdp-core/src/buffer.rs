@@ -148,6 +148,8 @@ impl BurstBuffer {
     #[doc(hidden)]
     #[inline]
     pub fn refill(&mut self, lengths: &[u32], mut lines: &[Line]) -> (usize, usize) {
+        // The next burst's lengths are 256 bytes, too few for the processor to see a stream in them.
+        lengths.iter().skip(BURST).take(BURST).step_by(16).for_each(|len| uxdp_maps::prefetch(len));
         let (lengths, available) = (&lengths[..lengths.len().min(BURST)], lines.len());
         let mut next = |len: u32| {
             lines.split_off(..(len as usize).div_ceil(size_of::<Line>())).expect("a frame for each length")

@@ -84,18 +84,40 @@ impl<'c> Lifter<'_, 'c> {
         self.ir.add(geometry!(self, map, entries), self.ir.mul(self.ir.resize(index, 64), map.layout.stride))
     }
 
-    /// The word of the first slot with the probe's tag, or else the overflow count. Its number goes in `hint`.
+    fn overflow_count(&self, bucket: Ptr<'c>) -> Int<'c> {
+        let count = self.ir.field(bucket, offset_of!(Bucket, overflow));
+        self.ir.load(32, count, self.racy(), self.shared.aliases.index())
+    }
+
+    /// The first slot with the probe's tag, or else the bucket's overflow count, and whether it is that count.
+    fn first_match(&self, map: &KnownMap<'c>, probe: &Probe<'c>) -> (Ptr<'c>, Int<'c>) {
+        let (ir, lanes) = (self.ir, self.matching_lanes(map, probe));
+        let lane = ir.count_zeros("cttz", ir.or(lanes, 1 << LANES));
+        (ir.inside(probe.bucket, ir.mul(lane, 4)), ir.is_zero(lanes))
+    }
+
+    /// The word of the first slot with the probe's tag, or else an overflow count. Its number goes in `hint`.
     pub(super) fn likely_slot(
         &self,
         map: &KnownMap<'c>,
         probe: &Probe<'c>,
         hint: Option<Ptr<'c>>,
     ) -> Int<'c> {
-        let ir = self.ir;
-        let lane = ir.count_zeros("cttz", ir.or(self.matching_lanes(map, probe), 1 << LANES));
-        let slot = ir.inside(probe.bucket, ir.mul(lane, 4));
+        let (ir, buckets) = (self.ir, self.ir.inside(map.base, DATA));
+        let offset_of = |pointer| ir.sub(ir.int(pointer), ir.int(buckets));
+        let slot = ir.ptr(ir.merge(|merge| {
+            let (slot, is_absent) = self.first_match(map, probe);
+            // In a full table a few keys in a hundred are in the next bucket, and each would stall the last stage.
+            let overflow =
+                ir.select(is_absent, self.overflow_count(probe.bucket), ir.int_type(32).const_zero());
+            merge.give_if(ir.is_zero(overflow), slot, Odds::Usual);
+            let size = size_of::<Bucket>() as u64;
+            let last = ir.mul(geometry!(self, map, bucket_mask), size);
+            let bucket = ir.inside(buckets, ir.and(ir.add(offset_of(probe.bucket), size), last));
+            self.first_match(map, &Probe { bucket, ..*probe }).0
+        }));
         if let Some(hint) = hint {
-            let number = ir.shr(ir.sub(ir.int(slot), ir.int(ir.inside(map.base, DATA))), 2);
+            let number = ir.shr(offset_of(slot), 2);
             ir.store(hint, ir.resize(number, 32), self.shared.aliases.hints());
         }
         ir.load(32, slot, self.racy(), self.shared.aliases.index())
@@ -190,13 +212,7 @@ impl<'c> Lifter<'_, 'c> {
                     }
                     let lanes = self.matching_lanes(map, &probe);
                     ir.when(ir.is_zero(lanes), hits.inverse(), || {
-                        let overflow = ir.load(
-                            32,
-                            ir.field(probe.bucket, offset_of!(Bucket, overflow)),
-                            self.racy(),
-                            tag,
-                        );
-                        ir.branch(ir.is_zero(overflow), absent, slow, Odds::Usual);
+                        ir.branch(ir.is_zero(self.overflow_count(probe.bucket)), absent, slow, Odds::Usual);
                         ir.enter(ir.block("unreached"));
                     });
                     let index = self.candidate(&probe, lanes);
