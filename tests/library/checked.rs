@@ -70,12 +70,12 @@ fn metadata_and_writable_slices() {
     let (invalid, access) = (-22i8 as u8, -13i8 as u8);
     let expected =
         [&[0xaa, 0, 0, 0, 0, 0, 0, 0, 7, access, invalid, invalid, 0, invalid, 0][..], &[7; 11]].concat();
-    let compiler = |level| Some(uxdp_jit::Compiler { level, ..uxdp_jit::Compiler::new(program.clone()) });
-    for native in [None, compiler(uxdp::Optimisation::NoInlining), compiler(uxdp::Optimisation::LookAhead)] {
-        assert_eq!(
-            random::in_uxdp(&program, native.as_ref(), &[vec![7; 20]], 0).packets,
-            [(2, expected.clone())]
-        );
+    let compile = |level| {
+        let compiler = uxdp_jit::Compiler { level, ..uxdp_jit::Compiler::new(program.clone()) };
+        Some(uxdp_vm::CodeSource::make(&compiler, uxdp_vm::Form::Burst, None).unwrap())
+    };
+    for object in [None, compile(uxdp::Optimisation::NoInlining), compile(uxdp::Optimisation::LookAhead)] {
+        assert_eq!(random::in_uxdp(&program, object, &[vec![7; 20]], 0).packets, [(2, expected.clone())]);
     }
     if uxdp_testkit::privileged() {
         let object = uxdp::Object::from_bytes(&bytes).unwrap();

@@ -32,7 +32,9 @@ const MIX: Operand = Imm(0x0100_0193);
 const VALUE_SIZE: i16 = 16;
 const RESULTS: usize = 0;
 pub const HASH: usize = 1;
+const PER_CPU_HASH: usize = 4;
 pub const LRU: usize = 5;
+const TRIE: usize = 6;
 pub const OUTER: usize = 7;
 const QUEUE: usize = 8;
 const KEYED: std::ops::Range<usize> = 1..7;
@@ -43,6 +45,8 @@ pub enum Shape {
     Anything,
     /// It starts with some lookups whose keys may depend on each other.
     Lookups,
+    /// It only looks up, inserts and deletes, in one or two maps. So the packets of a burst often meet at a key.
+    Churn,
 }
 
 fn maps(rng: &mut Rng, shape: Shape) -> Vec<MapSpec> {
@@ -53,7 +57,7 @@ fn maps(rng: &mut Rng, shape: Shape) -> Vec<MapSpec> {
     let defs = [
         MapDef::new(MapKind::Array, 4, 8, 1),
         hash,
-        def(MapKind::Array, 4, if shape == Shape::Lookups { 2048 } else { 3 }),
+        def(MapKind::Array, 4, if shape == Shape::Anything { 3 } else { 2048 }),
         def(MapKind::PerCpuArray, 4, 3),
         def(MapKind::PerCpuHash, 4, 3),
         def(MapKind::LruHash, 8, 1024),
@@ -175,12 +179,7 @@ impl Generator {
             let source = self.operand();
             self.code.store(memory(FP, AREA + offset, 8), source);
         }
-        if self.shape == Shape::Lookups {
-            (0..self.rng.u8(..if self.is_main { 5 } else { 2 })).for_each(|_| self.chained_lookup());
-        }
-        // Most are small, because compiling takes nearly all of the time.
-        let most = if self.is_main { self.pick(&[1, 2, 2, 2, 3, 3, 3, 9]) } else { 2 };
-        self.block(most, 0);
+        self.body();
         // Everything goes into the result.
         for reg in &NUMBERS[1..] {
             self.code.alu(Alu::Mul, 0, MIX).alu(Alu::Add, 0, Reg(*reg));
@@ -193,6 +192,38 @@ impl Generator {
             self.code.alu(Alu::And, 0, Imm(1));
         }
         self.code.exit();
+    }
+
+    fn body(&mut self) {
+        match self.shape {
+            Shape::Anything => {}
+            Shape::Lookups => {
+                for _ in 0..self.rng.u8(..if self.is_main { 5 } else { 2 }) {
+                    let map = self.rng.usize(KEYED);
+                    self.block(1, 2);
+                    self.chained_lookup(map);
+                }
+            }
+            Shape::Churn => return self.churn(),
+        }
+        // Most are small, because compiling takes nearly all of the time.
+        let most = if self.is_main { self.pick(&[1, 2, 2, 2, 3, 3, 3, 9]) } else { 2 };
+        self.block(most, 0);
+    }
+
+    fn churn(&mut self) {
+        let maps = [(); 2].map(|()| self.pick(&[HASH, HASH, LRU, LRU, PER_CPU_HASH, TRIE]));
+        for map in &maps[..self.rng.usize(1..=2)] {
+            self.chained_lookup(*map);
+            for _ in 0..self.rng.u8(1..=2) {
+                let helper = self.pick(&[Helper::MapDelete, Helper::MapDelete, Helper::MapUpdate]);
+                // A value that depends on the packet shows which of a burst's updates came last.
+                self.code.store(memory(FP, AREA, 8), Reg(7));
+                self.key();
+                self.code.map(1, *map).address(3, FP, AREA.into()).set(4, self.rng.i32(0..=2));
+                self.helper(helper);
+            }
+        }
     }
 
     /// Puts numbers back in the argument registers.
@@ -334,10 +365,8 @@ impl Generator {
     }
 
     /// Inserts a key that is missing. Otherwise its value goes into later keys.
-    fn chained_lookup(&mut self) {
-        let ([missing, done], map, reg) =
-            ([(); 2].map(|()| self.code.label()), self.rng.usize(KEYED), self.pick(&[7, 8]));
-        self.block(1, 2);
+    fn chained_lookup(&mut self, map: usize) {
+        let ([missing, done], reg) = ([(); 2].map(|()| self.code.label()), self.pick(&[7, 8]));
         self.key();
         self.code.map(1, map);
         self.lookup(missing);

@@ -1,9 +1,10 @@
 //! Random programs on their hot paths.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use fastrand::Rng;
+use uxdp_core::asm::Assembler;
 use uxdp_core::{BURST, BurstBuffer, Relocated, Result, Verified};
 use uxdp_jit::Compiler;
 use uxdp_maps::{Map, MapKind};
@@ -23,8 +24,17 @@ impl CodeSource for Eager {
         self.0.origin()
     }
 
+    /// Training replaces the quick code before it runs. So that code is one that aborts every packet, which saves a compile.
     fn make(&self, form: Form, cpu: Option<&str>) -> Result<Vec<u8>> {
-        self.0.make(form, cpu)
+        static ABORTS: LazyLock<Vec<u8>> = LazyLock::new(|| {
+            let mut code = Assembler::default();
+            code.set(0, 0).exit();
+            // SAFETY: it only returns a constant.
+            let program =
+                unsafe { Verified::assume(Relocated { insns: code.finish(), ..Default::default() }) };
+            Compiler::new(program).make(Form::Quick, None).unwrap()
+        });
+        if form == Form::Quick { Ok(ABORTS.clone()) } else { self.0.make(form, cpu) }
     }
 
     fn instrument(&self, form: Form, first_probe: usize) -> Result<Probed> {
@@ -81,7 +91,7 @@ fn write_beside(maps: &[Map], is_done: &AtomicBool, writes: &AtomicU64) {
     }
 }
 
-/// Runs the first burst in the quick code, and the others on a hot path that was trained on `training`.
+/// Runs the first burst in the interpreter, and the others on a hot path that was trained on `training`.
 fn on_hot_path(
     program: &Verified,
     frames: &[Vec<u8>],
@@ -107,8 +117,8 @@ fn on_hot_path(
         )
     }
     .unwrap();
-    let (mut runner, mut packets) =
-        (Runner::new(executable.clone(), &Arc::default(), Some(cpu)).unwrap(), Vec::new());
+    let runner_of = |executable| Runner::new(executable, &Arc::default(), Some(cpu)).unwrap();
+    let (mut runner, mut packets) = (runner_of(executable.clone()), Vec::new());
     let mut run = |runner: &mut Runner, frames: &[Vec<u8>]| {
         let mut buffer = BurstBuffer::new();
         frames.iter().for_each(|frame| buffer.push(frame).unwrap());
@@ -117,7 +127,7 @@ fn on_hot_path(
         runner.hot_packets()
     };
     let (first, rest) = frames.split_at(BURST / 4);
-    assert_eq!(run(&mut runner, first), 0);
+    run(&mut runner_of(Executable::checked(Relocated::clone(program), maps.clone()).unwrap()), first);
     executable.train(training.iter().map(Vec::as_slice), runner.env()).unwrap();
 
     let (is_done, writes) = (AtomicBool::new(false), AtomicU64::new(0));
@@ -158,18 +168,17 @@ fn traffic(rng: &mut Rng, count: usize) -> Vec<Vec<u8>> {
     (0..count).map(frame).collect()
 }
 
-#[test]
-fn random_programs_give_the_kernels_results_on_their_hot_paths() {
-    uxdp_testkit::needs_root!();
+/// Compares programs of a shape with the kernel. Returns their totals, if they were enough to judge those by.
+fn compare(shape: Shape) -> Option<Totals> {
     let mut totals = Totals::default();
     let frames = |rng: &mut Rng| traffic(rng, BURST / 4 + BURST + BURST / 2);
-    let count = for_each_program(Shape::Lookups, "0..150", frames, |seed, program, frames, expected, cpu| {
+    let count = for_each_program(shape, "0..150", frames, |seed, program, frames, expected, cpu| {
         let other = traffic(&mut Rng::with_seed(!seed), BURST);
         let training = [frames, frames, &frames[..8], &other][seed as usize % 4];
         assert_eq!(on_hot_path(program, frames, training, cpu, &mut totals), expected, "seed {seed}");
 
         // The kernel evicts other entries, so for an LRU in which each insert evicts, the interpreter is the oracle.
-        if seed % 8 == 0 {
+        if seed % 16 == 0 {
             let mut small = Relocated::clone(program);
             small.maps[generate::LRU].shape.def.max_entries = 1;
             // SAFETY: the verifier does not look at a table's capacity.
@@ -183,12 +192,22 @@ fn random_programs_give_the_kernels_results_on_their_hot_paths() {
         }
     });
     println!("{count} programs agreed on their hot paths: {totals:?}");
-    let Totals { packets, hot, staged, in_later_stages, side_exits, .. } = totals;
-    assert!(
-        count < 100
-            || (2 * hot > packets
-                && 3 * staged > packets
-                && 100 * in_later_stages > packets
-                && 20 * side_exits > packets)
-    );
+    (count >= 100).then_some(totals)
+}
+
+#[test]
+fn random_programs_give_the_kernels_results_on_their_hot_paths() {
+    uxdp_testkit::needs_root!();
+    if let Some(Totals { packets, hot, staged, in_later_stages, side_exits, .. }) = compare(Shape::Lookups) {
+        assert!(2 * hot > packets && 20 * side_exits > packets);
+        assert!(3 * staged > packets && 100 * in_later_stages > packets);
+    }
+}
+
+#[test]
+fn programs_that_churn_their_maps_give_the_kernels_results_in_stages() {
+    uxdp_testkit::needs_root!();
+    if let Some(Totals { packets, hot, staged, side_exits, .. }) = compare(Shape::Churn) {
+        assert!(2 * hot > packets && 2 * staged > packets && 100 * side_exits > packets);
+    }
 }

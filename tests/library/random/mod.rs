@@ -79,13 +79,12 @@ fn maps_of(program: &Relocated) -> Vec<Map> {
     maps
 }
 
-/// Runs a program natively, after every one of its bucket prefetches, or else in the interpreter.
-pub fn in_uxdp(program: &Verified, compiler: Option<&Compiler>, frames: &[Vec<u8>], cpu: u32) -> Results {
+/// Runs a program's compiled `object`, after every one of its bucket prefetches, or else runs it in the interpreter.
+pub fn in_uxdp(program: &Verified, object: Option<Vec<u8>>, frames: &[Vec<u8>], cpu: u32) -> Results {
     let (maps, mut env) = (maps_of(program), Env::new(cpu, Arc::<Services>::default()).unwrap());
     let interpreter =
         Arc::new(Interpreter::new(Relocated::clone(program), maps.clone(), INSTRUCTION_BUDGET).unwrap());
-    let code = compiler
-        .map(|compiler| native::link(compiler.make(Form::Burst, None).unwrap(), &maps, None).unwrap());
+    let code = object.map(|object| native::link(object, &maps, None).unwrap());
     // SAFETY: the code is the compiler's, and outlives these.
     let native = code.as_ref().map(|code| unsafe { native::passes(code) }.unwrap());
     PREFETCHING.set(PREFETCHING.get() + usize::from(native.is_some_and(|(_, passes)| passes.is_some())));
@@ -177,7 +176,8 @@ fn random_programs_give_the_kernels_results() {
                 ..Compiler::new(program.clone())
             };
             assert_eq!(in_uxdp(program, None, frames, cpu), expected, "the interpreter, seed {seed}");
-            assert_eq!(in_uxdp(program, Some(&compiler), frames, cpu), expected, "the JIT, seed {seed}");
+            let object = compiler.make(if seed % 4 == 2 { Form::Quick } else { Form::Burst }, None).unwrap();
+            assert_eq!(in_uxdp(program, Some(object), frames, cpu), expected, "the JIT, seed {seed}");
         });
     let prefetching = PREFETCHING.get();
     assert!(prefetching >= count / 20, "only {prefetching} had a prefetch pass");
