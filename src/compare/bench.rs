@@ -163,7 +163,7 @@ impl Comparison<'_> {
                 programs.iter().for_each(|program| program.loaded.tidy());
                 continue;
             }
-            kernel.push(timing.nanoseconds);
+            kernel.push(timing.nanoseconds.max(LEAST_NS));
             empty.samples.push((times[last] - overhead).max(LEAST_NS));
             sides.iter_mut().zip(times).for_each(|(side, time)| side.samples.push(time));
         }

@@ -194,6 +194,18 @@ fn a_planted_difference_fails_diff_and_worries_bench() {
 }
 
 #[test]
+fn a_program_that_does_nothing_has_no_negative_time() {
+    needs_root!();
+    let workspace = Workspace::with(&[]);
+    workspace.compile("empty.o", "SEC(\"xdp\") int empty(void *ctx) { return XDP_PASS; }");
+    workspace.write("in", pcap(&mixed(100, 1)));
+    let bench = workspace.run("bench empty.o --pcap in --json").json();
+    for key in ["kernel_ns", "program_ns", "speedup", "program_speedup"] {
+        assert!(bench[key].as_f64() > Some(0.0), "{bench}");
+    }
+}
+
+#[test]
 fn nothing_to_compare_is_no_success() {
     let workspace = Workspace::with(&["macswap"]);
     for frames in [vec![], vec![vec![0; 5]]] {
