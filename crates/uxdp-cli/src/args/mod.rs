@@ -93,6 +93,7 @@ pub struct Metrics {
 }
 
 #[derive(Args)]
+#[command(mut_arg("engine", as_it_runs), mut_arg("hot_path", as_it_runs))]
 pub struct Replace {
     #[command(flatten)]
     pub source: Source,
@@ -102,6 +103,13 @@ pub struct Replace {
     /// The instance, if several are running
     #[arg(long, value_name = "INSTANCE")]
     pub name: Option<String>,
+}
+
+/// Corrects the default in the help of a flag whose value a replacement inherits.
+fn as_it_runs(flag: clap::Arg) -> clap::Arg {
+    let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+    let meaning = help.split(" [default:").next().unwrap_or_default();
+    flag.help(format!("{meaning} [default: as the instance runs now]"))
 }
 
 #[derive(Args)]
