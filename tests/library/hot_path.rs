@@ -55,6 +55,55 @@ fn each_case_is_planned_as_its_comments_say_and_agrees_with_the_kernel() {
 }
 
 #[test]
+fn a_plan_foresees_the_calls_that_fail() {
+    needs_root!();
+    let traffic = noise(1000, 64..65);
+    let (key, prefix) = ("&a.q[0]", "&(struct prefix){32, a.q[0]}");
+    let update = |key| format!("bpf_map_update_elem(&map, {key}, &a.q[1], 0)");
+    let ring =
+        "struct { __uint(type, BPF_MAP_TYPE_RINGBUF); __uint(max_entries, 4096); } map SEC(\".maps\");";
+    for (map, fails) in [
+        ("MAP(map, HASH, __u64, __u64, 100, 0);", update(key)),
+        ("MAP(map, ARRAY, __u32, __u64, 100, 0);", update(key)),
+        ("MAP(map, ARRAY, __u32, __u64, 100, 0);", "bpf_map_delete_elem(&map, &(__u32){0})".into()),
+        (
+            "struct prefix { __u32 len, addr; }; MAP(map, LPM_TRIE, struct prefix, __u64, 100, 1);",
+            update(prefix),
+        ),
+        (ring, "bpf_ringbuf_output(&map, &(__u64){1}, 8, 0)".into()),
+        (
+            ring,
+            "({ void *at = bpf_ringbuf_reserve(&map, 8, 0); if (at) bpf_ringbuf_submit(at, 0); !at; })"
+                .into(),
+        ),
+        (
+            "MAP(map, PERF_EVENT_ARRAY, __u32, __u32, 0, 0);",
+            "bpf_perf_event_output(ctx, &map, BPF_F_CURRENT_CPU, &(__u64){1}, 8)".into(),
+        ),
+    ] {
+        let source = format!(
+            "{map} __u64 failures; PROGRAM(test) {{ if (!({fails})) return XDP_TX; failures++; return XDP_DROP; }}"
+        );
+        let program = object(&source, &[]).set_hot_path(HotPath::On).load().unwrap().program("test").unwrap();
+        let mut runner = program.runner().unwrap();
+        // This fills the map.
+        run(&mut runner, &traffic[..400]);
+        program.train(&frames(&traffic[400..]), None).unwrap();
+        assert_eq!(run(&mut runner, &traffic[400..]), (vec![Action::Drop; 600], 600), "{source}");
+    }
+}
+
+#[test]
+fn training_fills_a_map_no_further_than_its_capacity() {
+    needs_root!();
+    let source = "MAP(map, HASH, __u64, __u64, 250, 0); __u64 failures;
+        PROGRAM(test) { if (!bpf_map_update_elem(&map, &a.q[0], &a.q[1], 0)) return XDP_TX; failures++; return XDP_DROP; }";
+    let traffic: Vec<_> = (0..1000u64).map(|key| key.to_le_bytes().repeat(8)).collect();
+    let plan = trained(&object(source, &[]), "test", "{}", &traffic).emit(Emit::Plan).unwrap();
+    assert!(plan.contains("path 1: 75.0%") && plan.contains("path 2: 25.0%"), "{plan}");
+}
+
+#[test]
 fn training_changes_no_map() {
     needs_root!();
     let (traffic, nat) = (

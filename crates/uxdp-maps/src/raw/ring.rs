@@ -51,14 +51,23 @@ impl Ring<'_> {
         self.0.at(DATA + (position & (self.capacity() - 1))).cast()
     }
 
+    /// Where a record of `len` bytes that starts at `produced` would end, if it fits.
+    #[inline]
+    fn end_of_record(self, produced: u64, len: u64) -> Option<u64> {
+        let end = produced + HEADER + len.min(LEN_MASK + 1).next_multiple_of(8);
+        let consumed = self.0.state().consumed.load(Acquire);
+        (len <= LEN_MASK && end.saturating_sub(consumed) < self.capacity()).then_some(end)
+    }
+
+    /// Whether a record of `len` bytes would fit now.
+    pub fn has_room(self, len: u64) -> bool {
+        self.end_of_record(self.positions().1, len).is_some()
+    }
+
     /// Room for `len` bytes, which [`Self::commit`] must release. A failure counts as a loss.
     pub fn reserve(self, len: u64, cpu: u32) -> Option<*mut u8> {
         let state = self.0.state();
-        let advance = |produced: u64| {
-            let end = produced + HEADER + len.min(LEN_MASK + 1).next_multiple_of(8);
-            (len <= LEN_MASK && end.saturating_sub(state.consumed.load(Acquire)) < self.capacity())
-                .then_some(end)
-        };
+        let advance = |produced| self.end_of_record(produced, len);
         let Ok(position) = state.produced.fetch_update(AcqRel, Acquire, advance) else {
             state.lost.fetch_add(1, Relaxed);
             return None;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use uxdp_core::{Frame, Packet};
-use uxdp_maps::{Errno, MapKind, RawMap, flags};
+use uxdp_maps::{Errno, MapKind, RawMap, Ring, flags};
 
 use super::calls::negated;
 use super::{Activation, Interpreter, Machine, Sandbox, Stop, alu};
@@ -66,8 +66,8 @@ pub struct Scratch {
     bytes: HashMap<u64, u8>,
     /// By map and key: the address of a new entry's value, or zero for a deleted one.
     entries: HashMap<(usize, Vec<u8>), u64>,
-    /// By map: how many keys were inserted.
-    inserted: HashMap<usize, u32>,
+    /// By map: how many keys were inserted, less those deleted.
+    growth: HashMap<usize, i32>,
     buffers: Vec<Vec<u64>>,
 }
 
@@ -76,9 +76,21 @@ impl Scratch {
         self.buffers.push_mut(vec![0; len.div_ceil(8).max(1) as usize]).as_mut_ptr() as u64
     }
 
-    fn find(&self, map: RawMap<'_>, key: &[u8], cpu: u32) -> u64 {
-        let own = self.entries.get(&(map.address(), key.into()));
-        own.copied().unwrap_or_else(|| map.lookup_quietly(key, cpu) as u64)
+    /// The value that `helper` would find, or zero. In a trie, only a lookup settles for a shorter prefix.
+    fn find(&self, helper: Helper, map: RawMap<'_>, key: &[u8], cpu: u32) -> u64 {
+        let is_exact = map.def().kind == MapKind::LpmTrie && helper != Helper::MapLookup;
+        let stored = || if is_exact { map.lookup_exact(key) } else { map.lookup_quietly(key, cpu) };
+        self.entries.get(&(map.address(), key.into())).copied().unwrap_or_else(|| stored() as u64)
+    }
+
+    fn count(&self, map: RawMap<'_>) -> u32 {
+        map.entries().saturating_add_signed(self.growth.get(&map.address()).copied().unwrap_or(0))
+    }
+
+    /// Gives a key this value, or deletes it if that is zero. `found` is its value so far.
+    fn set(&mut self, map: RawMap<'_>, key: Vec<u8>, found: u64, value: u64) {
+        *self.growth.entry(map.address()).or_default() += i32::from(value != 0) - i32::from(found != 0);
+        self.entries.insert((map.address(), key), value);
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) {
@@ -176,6 +188,10 @@ impl Machine<'_> {
         Ok(self.dry.as_mut().ok_or("this is no dry run")?.scratch)
     }
 
+    fn ring(&self, map: u64) -> Result<Ring<'_>, Stop> {
+        Ok(self.sandbox.map(map)?.ring().ok_or("this map has no ring")?)
+    }
+
     /// In a dry run, what a helper would most likely return, unless it is harmless and so is really called.
     pub(super) fn pretend(&mut self, this: &Activation<'_>, helper: Helper) -> Result<Option<u64>, Stop> {
         use Helper::*;
@@ -199,6 +215,9 @@ impl Machine<'_> {
                 return Ok((!is_harmless).then_some(0));
             }
             _ if is_harmless => return Ok(None),
+            RingReserve if !self.ring(args[0])?.has_room(args[1]) => 0,
+            RingOutput if !self.ring(args[0])?.has_room(args[2]) => negated(Errno::AGAIN),
+            PerfEventOutput if !self.ring(args[1])?.has_consumer() => negated(Errno::NOENT),
             RingReserve if args[1] <= MAX_WRITE => {
                 let record = self.scratch()?.allocate(args[1]);
                 self.sandbox.grant_bytes(record, args[1]);
@@ -214,10 +233,8 @@ impl Machine<'_> {
     fn pretend_search(&mut self, helper: Helper, args: [u64; 5]) -> Result<u64, Stop> {
         let (map, cpu) = (self.sandbox.map(args[0])?, self.env.cpu);
         let (def, key) = (map.def(), self.read(args[1], map.def().key_size)?);
-        let found = self.scratch()?.find(map, &key, cpu);
+        let (found, entries) = (self.scratch()?.find(helper, map, &key, cpu), self.scratch()?.count(map));
         if helper != Helper::MapLookupPerCpu {
-            let inserted = self.scratch()?.inserted.get(&map.address()).copied().unwrap_or(0);
-            let entries = map.entries().saturating_add(inserted);
             self.note(Event::Search(Search {
                 key: hash(map.address(), &key),
                 is_hit: found != 0,
@@ -226,19 +243,24 @@ impl Machine<'_> {
             }));
         }
         let is_array = matches!(def.kind, MapKind::Array | MapKind::PerCpuArray);
+        let is_full = entries >= def.max_entries && !def.kind.is_lru();
         Ok(match (helper, found, args[3] & !flags::LOCK) {
+            (Helper::MapDelete, ..) if is_array => negated(Errno::INVAL),
+            (Helper::MapUpdate, 0, _) if is_array => negated(Errno::TOOBIG),
             (Helper::MapUpdate, 1.., flags::NOEXIST) => negated(Errno::EXIST),
             (Helper::MapUpdate, 0, flags::EXIST) | (Helper::MapDelete, 0, _) => negated(Errno::NOENT),
+            (Helper::MapUpdate, 0, _) if is_full => {
+                negated(if def.kind == MapKind::LpmTrie { Errno::NOSPC } else { Errno::TOOBIG })
+            }
             (Helper::MapUpdate, ..) => {
                 let (value, scratch) = (self.read(args[2], def.value_size)?, self.scratch()?);
                 let address = if is_array { found } else { scratch.allocate(value.len() as u64) };
                 scratch.write(address, &value);
-                *scratch.inserted.entry(map.address()).or_default() += u32::from(found == 0);
-                scratch.entries.insert((map.address(), key), address);
+                scratch.set(map, key, found, address);
                 0
             }
             (Helper::MapDelete, ..) => {
-                self.scratch()?.entries.extend((!is_array).then_some(((map.address(), key), 0)));
+                self.scratch()?.set(map, key, found, 0);
                 0
             }
             _ => self.grant_results(helper, args, found).map(|()| found)?,
