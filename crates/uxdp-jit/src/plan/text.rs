@@ -80,7 +80,7 @@ impl Plan {
         let (program, mut path) = (code.program, Vec::from_iter(self.path(end)));
         path.reverse();
         let (mut lines, mut instructions, mut guards) = (Vec::new(), 0, 0);
-        for Node { block, state, sites, inner, children, .. } in path {
+        for (step, Node { block, state, sites, inner, .. }) in path.iter().enumerate() {
             let (here, _, last) = self.graph.walk(code, *block, state, |here, state| {
                 instructions += 1;
                 let (Some(site), Some(helper)) = (sites.get(&here.pc), code.at(here.pc).1) else { return };
@@ -101,11 +101,8 @@ impl Plan {
                 }
                 (Some((Op::Branch { .. }, _)), None) => guards += 1,
                 (Some((_, Some(Helper::TailCall))), _) => {
-                    let callees = children
-                        .iter()
-                        .map(|child| self.nodes[*child].block)
-                        .filter(|entry| entry.activation != here.activation);
-                    lines.extend(callees.map(|entry| {
+                    let next = path.get(step + 1).map(|node| node.block);
+                    lines.extend(next.filter(|entry| entry.activation != here.activation).map(|entry| {
                         format!(
                             "  a tail call of {} at {}",
                             Plain(&program.function_name(entry.pc)),
