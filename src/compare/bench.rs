@@ -124,6 +124,7 @@ impl Comparison<'_> {
     fn instances(&self, ablate: bool) -> Result<Vec<Program>> {
         let side = |object: &Object| self.instantiate_trained(object, Controls::default(), true);
         let whole = side(&self.object)?;
+        self.warn_of_unused_training(&whole);
         let is_from_ir = whole.compiled_from() == Some(CompiledFrom::Ir);
         let origins = [CompileFrom::Bytecode].into_iter().chain(is_from_ir.then_some(CompileFrom::Ir));
         let mut variants: Vec<_> =

@@ -65,6 +65,9 @@ impl Comparison<'_> {
                     Controls::without(removed, self.frames.len()),
                     false,
                 )?;
+                if removed.is_empty() {
+                    self.warn_of_unused_training(&program);
+                }
                 Ok::<_, Error>((
                     self.first_difference(&program)?,
                     Variation::possible(&program.loaded.executables()),

@@ -74,6 +74,14 @@ impl<'a> Comparison<'a> {
         }
         Ok(program)
     }
+
+    fn warn_of_unused_training(&self, program: &Program) {
+        if self.training.is_some() && !program.can_train() {
+            log::warn!(
+                "the frames to train on are not used, because the hot path is off, the engine is the checked one, or the program is from a compiled file"
+            );
+        }
+    }
 }
 
 uxdp_core::opaque_debug!(Comparison<'_>);

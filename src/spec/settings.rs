@@ -30,6 +30,7 @@ impl Object {
         }
         if let Some(running) = running {
             (object.engine, object.hot_path) = (running.engine, running.hot_path);
+            object.has_chosen_engine = running.has_chosen_engine;
         }
         object.hot_path = settings.hot_path.unwrap_or(object.hot_path);
         if let Some(insists) = settings.insists_on_ir {

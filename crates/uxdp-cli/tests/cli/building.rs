@@ -106,6 +106,7 @@ fn the_hot_path_is_trained_shown_and_stored() {
     workspace
         .run(&format!("diff prog.o {trained} --pcap in.pcap --hot-path on"))
         .fails(0, "100 of 100 packets finished");
+    workspace.run(&format!("diff prog.o {trained} --pcap in.pcap --hot-path off")).fails(0, "are not used");
     workspace.run(&format!("compile prog.o {trained} -o prog.uxdp")).text();
     assert_eq!(hot("prog.uxdp --trust --maps maps.json --hot-path on"), 100);
 

@@ -168,7 +168,7 @@ impl Reader {
             Ok(0xa1b2_cd34) => reader.start_pcap(1_000_000, 24),
             _ => {
                 return refuse(
-                    "the capture is neither pcap nor pcapng, as `tcpdump -w` writes them; if it is compressed, unpack it, or pipe it to `--pcap -`",
+                    "the capture is neither pcap nor pcapng, as `tcpdump -w` writes them; if it is compressed, unpack it, or pipe it in and give `-` as its name",
                 );
             }
         }

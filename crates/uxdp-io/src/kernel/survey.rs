@@ -182,12 +182,12 @@ impl Survey {
             return Some("it has jumbo frames, which this kernel's AF_XDP does not take".into());
         } else if own.is_jumbo() && is_generic && !purpose.fragments {
             return Some("it has jumbo frames, which the program takes only in one piece".into());
-        } else if purpose.is_dpdk
-            && (own.is_jumbo() || own.bond.is_some() || own.queues.receive > own.queues.transmit)
-        {
-            return Some(
-                "DPDK's AF_XDP driver takes no jumbo frames, bonds or queues that cannot send".into(),
-            );
+        } else if purpose.is_dpdk && own.is_jumbo() {
+            return Some("it has jumbo frames, which DPDK's AF_XDP driver does not take".into());
+        } else if purpose.is_dpdk && own.bond.is_some() {
+            return Some("it is a bond, which DPDK's AF_XDP driver cannot serve".into());
+        } else if purpose.is_dpdk && own.queues.receive > own.queues.transmit {
+            return Some("it has queues that cannot send, which DPDK's AF_XDP driver cannot serve".into());
         }
         self.members(is_generic).iter().find_map(|member| {
             let (name, is_fixed) = (&member.interface, member.driver.stripping.contains(&Offload::Fixed));

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use tiers::Tiers;
 use uxdp_core::{
-    Action, Burst, BurstBuffer, Error, Frame, MAX_LINEAR, Packet, Redirect, Relocated, Result, Tally,
+    Action, Burst, BurstBuffer, Error, Frame, MAX_LINEAR, Packet, Plain, Redirect, Relocated, Result, Tally,
 };
 use uxdp_maps::{Collector, Map, Target};
 
@@ -22,6 +22,9 @@ use crate::checked::{Callee, Scratch};
 use crate::edges::Instrumented;
 use crate::native::{self, RunBurst, symbol};
 use crate::{Code, Env, Fault, INSTRUCTION_BUDGET, Interpreter};
+
+const NOT_WORTH_A_HOT_PATH: &str =
+    "too few of the frames take the same paths to its end, or its main function has over 6,000 instructions";
 
 struct Native {
     tiers: Arc<Tiers>,
@@ -50,7 +53,7 @@ impl Executable {
         if let Some((spec, _)) = program.maps.iter().zip(&maps).find(|(spec, map)| !spec.describes(map)) {
             return Err(Error::invalid(format!(
                 "map `{0}`, or the maps that it holds, are not of the shape that the program was verified with; to start it empty, use `--reset {0}`",
-                uxdp_core::Plain(&spec.name)
+                Plain(&spec.name)
             )));
         } else if program.maps.len() != maps.len() {
             return Err(Error::invalid("the program was verified with another number of maps"));
@@ -127,7 +130,7 @@ impl Executable {
                 Err("its hot path is off; leave out `--hot-path off`")
             }
             Some(_) => Err("it comes from a compiled file; give --train to `uxdp compile`"),
-            None => Err("only the JIT has a hot path; use `--engine jit`"),
+            None => Err("only the JIT has a hot path; use `--engine jit`, in a build that has it"),
         };
         let tiers = tiers.map_err(|why| Error::invalid(format!("cannot train the program: {why}")))?;
         let mut participant =
@@ -159,18 +162,24 @@ impl Executable {
 
     /// The hot path of its last training, compiled again as `form`.
     pub fn trained(&self, form: Form, cpu: Option<&str>) -> Result<Option<Specialised>> {
-        self.tiers().map_or(Ok(None), |tiers| tiers.trained(form, cpu))
+        let Some(tiers) = self.tiers().filter(|tiers| tiers.is_trained()) else { return Ok(None) };
+        let hot = tiers.trained(form, cpu)?;
+        if hot.is_none() {
+            log::warn!("program `{}` gets no hot path: {NOT_WORTH_A_HOT_PATH}", Plain(&self.program().name));
+        }
+        Ok(hot)
     }
 
     /// Its code or its plan as text. After a training, the code is the hot path's.
     pub fn emit(&self, what: Emit) -> Result<String> {
         let (source, form) = (self.source()?, Form::Text(what));
         if what == Emit::Plan {
-            let why = match self.tiers().is_some_and(|tiers| tiers.is_trained()) {
-                true => {
-                    "too few of the frames take the same paths to its end, or its main function has over 6,000 instructions"
+            let why = match self.tiers() {
+                Some(tiers) if tiers.is_trained() => NOT_WORTH_A_HOT_PATH,
+                Some(tiers) if tiers.source.stack_size().is_none() => {
+                    "its compiled file was made without one"
                 }
-                false => "give it frames to plan for, with --train",
+                _ => "give it frames to plan for, with --train",
             };
             let plan = self.tiers().and_then(|tiers| tiers.plan());
             return plan.ok_or_else(|| Error::invalid(format!("the program has no hot path: {why}")));

@@ -234,9 +234,6 @@ impl Tiers {
     /// Compiles the hot path of the last training again, for this program alone if it is to be stored.
     pub fn trained(&self, form: Form, cpu: Option<&str>) -> Result<Option<Specialised>> {
         let traces = self.state().training.clone();
-        if traces.is_empty() {
-            return Ok(None);
-        }
         let (_, profile) = self.profile(&traces, matches!(form, Form::Text(_)));
         self.source.specialise(&profile, form, cpu, &|_| true)
     }
