@@ -93,7 +93,7 @@ pub struct Metrics {
 }
 
 #[derive(Args)]
-#[command(mut_arg("engine", as_it_runs), mut_arg("hot_path", as_it_runs))]
+#[command(mut_args(as_it_runs))]
 pub struct Replace {
     #[command(flatten)]
     pub source: Source,
@@ -105,8 +105,11 @@ pub struct Replace {
     pub name: Option<String>,
 }
 
-/// Corrects the default in the help of a flag whose value a replacement inherits.
+/// Corrects the default in the help of the flags whose values a replacement inherits.
 fn as_it_runs(flag: clap::Arg) -> clap::Arg {
+    if !["engine", "hot_path"].contains(&flag.get_id().as_str()) {
+        return flag;
+    }
     let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
     let meaning = help.split(" [default:").next().unwrap_or_default();
     flag.help(format!("{meaning} [default: as the instance runs now]"))
