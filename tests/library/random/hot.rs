@@ -1,10 +1,9 @@
 //! Random programs on their hot paths.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use uxdp_core::asm::Assembler;
 use uxdp_core::{BURST, BurstBuffer, Relocated, Result, Verified};
 use uxdp_jit::Compiler;
 use uxdp_maps::{Map, MapKind};
@@ -24,17 +23,8 @@ impl CodeSource for Eager {
         self.0.origin()
     }
 
-    /// Training replaces the quick code before it runs. So that code is one that aborts every packet, which saves a compile.
     fn make(&self, form: Form, cpu: Option<&str>) -> Result<Vec<u8>> {
-        static ABORTS: LazyLock<Vec<u8>> = LazyLock::new(|| {
-            let mut code = Assembler::default();
-            code.set(0, 0).exit();
-            // SAFETY: it only returns a constant.
-            let program =
-                unsafe { Verified::assume(Relocated { insns: code.finish(), ..Default::default() }) };
-            Compiler::new(program).make(Form::Quick, None).unwrap()
-        });
-        if form == Form::Quick { Ok(ABORTS.clone()) } else { self.0.make(form, cpu) }
+        self.0.make(form, cpu)
     }
 
     fn instrument(&self, form: Form, first_probe: usize) -> Result<Probed> {
@@ -91,7 +81,7 @@ fn write_beside(maps: &[Map], is_done: &AtomicBool, writes: &AtomicU64) {
     }
 }
 
-/// Runs the first burst in the interpreter, and the others on a hot path that was trained on `training`.
+/// Runs the first burst in the quick code, and the others on a hot path that was trained on `training`.
 fn on_hot_path(
     program: &Verified,
     frames: &[Vec<u8>],
@@ -117,8 +107,8 @@ fn on_hot_path(
         )
     }
     .unwrap();
-    let runner_of = |executable| Runner::new(executable, &Arc::default(), Some(cpu)).unwrap();
-    let (mut runner, mut packets) = (runner_of(executable.clone()), Vec::new());
+    let (mut runner, mut packets) =
+        (Runner::new(executable.clone(), &Arc::default(), Some(cpu)).unwrap(), Vec::new());
     let mut run = |runner: &mut Runner, frames: &[Vec<u8>]| {
         let mut buffer = BurstBuffer::new();
         frames.iter().for_each(|frame| buffer.push(frame).unwrap());
@@ -127,7 +117,7 @@ fn on_hot_path(
         runner.hot_packets()
     };
     let (first, rest) = frames.split_at(BURST / 4);
-    run(&mut runner_of(Executable::checked(Relocated::clone(program), maps.clone()).unwrap()), first);
+    assert_eq!(run(&mut runner, first), 0);
     executable.train(training.iter().map(Vec::as_slice), runner.env()).unwrap();
 
     let (is_done, writes) = (AtomicBool::new(false), AtomicU64::new(0));
@@ -178,7 +168,7 @@ fn compare(shape: Shape) -> Option<Totals> {
         assert_eq!(on_hot_path(program, frames, training, cpu, &mut totals), expected, "seed {seed}");
 
         // The kernel evicts other entries, so for an LRU in which each insert evicts, the interpreter is the oracle.
-        if seed % 16 == 0 {
+        if seed % 8 == 0 {
             let mut small = Relocated::clone(program);
             small.maps[generate::LRU].shape.def.max_entries = 1;
             // SAFETY: the verifier does not look at a table's capacity.

@@ -104,7 +104,7 @@ impl<'c> Lifter<'_, 'c> {
         hint: Option<Ptr<'c>>,
     ) -> Int<'c> {
         let (ir, buckets) = (self.ir, self.ir.inside(map.base, DATA));
-        let offset_of = |pointer| ir.sub(ir.int(pointer), ir.int(buckets));
+        let distance = |pointer| ir.sub(ir.int(pointer), ir.int(buckets));
         let slot = ir.ptr(ir.merge(|merge| {
             let (slot, is_absent) = self.first_match(map, probe);
             // In a full table a few keys in a hundred are in the next bucket, and each would stall the last stage.
@@ -113,11 +113,11 @@ impl<'c> Lifter<'_, 'c> {
             merge.give_if(ir.is_zero(overflow), slot, Odds::Usual);
             let size = size_of::<Bucket>() as u64;
             let last = ir.mul(geometry!(self, map, bucket_mask), size);
-            let bucket = ir.inside(buckets, ir.and(ir.add(offset_of(probe.bucket), size), last));
+            let bucket = ir.inside(buckets, ir.and(ir.add(distance(probe.bucket), size), last));
             self.first_match(map, &Probe { bucket, ..*probe }).0
         }));
         if let Some(hint) = hint {
-            let number = ir.shr(offset_of(slot), 2);
+            let number = ir.shr(distance(slot), 2);
             ir.store(hint, ir.resize(number, 32), self.shared.aliases.hints());
         }
         ir.load(32, slot, self.racy(), self.shared.aliases.index())
